@@ -1,0 +1,1 @@
+"""Reads a graph without running it."""

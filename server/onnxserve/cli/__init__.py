@@ -1,0 +1,1 @@
+"""Turns flags and environment into frozen settings; one file per subcommand."""

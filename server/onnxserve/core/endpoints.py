@@ -1,0 +1,86 @@
+"""What dialects hand to transports: routes and methods, over small request types of our own.
+
+Neither side imports the other, and no handler sees a server library's objects.
+"""
+
+import random
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+JSON_TYPE = b"application/json"
+
+# Writes a dialect's JSON error body from the HTTP status and the message.
+ErrorBody: TypeAlias = Callable[[int, str], bytes]
+
+
+@dataclass(slots=True)
+class HttpRequest:
+    method: str
+    path: str
+    path_parameters: Mapping[str, str]
+    query: bytes
+    headers: dict[bytes, bytes]  # Names are lower case.
+    body: bytes
+    error_body: ErrorBody  # A handler replaces it once it knows the caller's dialect.
+
+
+@dataclass(slots=True)
+class HttpReply:
+    body: bytes
+    content_type: bytes | None = JSON_TYPE
+    status: int = 200
+    headers: Sequence[tuple[bytes, bytes]] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class HttpRoute:
+    """In `path`, `{name}` stands for a model name and `{version}` for digits."""
+
+    method: str
+    path: str
+    handler: Callable[[HttpRequest], Awaitable[HttpReply]]
+    error_body: ErrorBody
+    openapi: Mapping[str, Any] = field(default_factory=dict)  # The route's Operation object.
+    is_inference: bool = False  # Dispatched ahead of FastAPI.
+    sends_request_id: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class HttpFallback:
+    """Answers requests under `prefix` that match no route, given the methods that the path has."""
+
+    prefix: str
+    refusal: Callable[[HttpRequest, Sequence[str]], tuple[int, str]]
+    error_body: ErrorBody
+
+
+@dataclass(slots=True)
+class GrpcCall:
+    metadata: Mapping[str, str | bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class UnaryMethod:
+    """Handlers take and give serialised messages, so that a malformed one is theirs to report."""
+
+    path: str
+    handler: Callable[[GrpcCall, bytes], Awaitable[bytes]]
+    sends_request_id: bool = False  # In initial metadata, which costs a round through grpcio.
+
+
+@dataclass(frozen=True, slots=True)
+class StreamMethod:
+    """Any streaming method: on the wire, a single request is a stream of one."""
+
+    path: str
+    handler: Callable[[GrpcCall, AsyncIterator[bytes]], AsyncGenerator[bytes, None]]
+
+
+GrpcMethod: TypeAlias = UnaryMethod | StreamMethod
+
+
+def new_request_id() -> str:
+    """A random UUID. It need not be secret, and `uuid.uuid4` costs four times as much."""
+    digits = random.randbytes(16).hex()
+    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:]}"

@@ -1,0 +1,64 @@
+"""Errors say what happened; each transport picks the status. Messages are shown to callers."""
+
+from collections.abc import Collection
+from itertools import islice
+
+_MAX_QUOTED_CHARACTERS = 80
+_MAX_LISTED_NAMES = 12
+
+
+class ServeError(Exception):
+    """A request's failure, with a message that is safe to send back."""
+
+
+class InvalidInput(ServeError):
+    """The request is malformed, does not fit the model, or holds a value that the graph rejects."""
+
+
+class NotFound(ServeError):
+    """The thing that the request names does not exist."""
+
+
+class ModelNotFound(NotFound):
+    """No such model or version is served."""
+
+
+class TooLarge(ServeError):
+    """The request, its reply or its run is over a size or memory limit."""
+
+
+class Unavailable(ServeError):
+    """Trying again later may work: the model is loading, or the server is draining."""
+
+
+class DeadlineExceeded(ServeError):
+    """The request's time ran out."""
+
+
+class LoadFailed(Exception):
+    """A model cannot be served. The message is one line, for the operator."""
+
+
+class StartupFailed(Exception):
+    """The server cannot start. The message is one line, for the operator."""
+
+
+def quoted(text: str) -> str:
+    """Outside text for a message: bounded, with control characters escaped."""
+    if len(text) > _MAX_QUOTED_CHARACTERS:
+        return repr(text[:_MAX_QUOTED_CHARACTERS]) + "..."
+    return repr(text)
+
+
+def quoted_list(names: Collection[str]) -> str:
+    listed = ", ".join(quoted(name) for name in islice(names, _MAX_LISTED_NAMES))
+    if len(names) > _MAX_LISTED_NAMES:
+        return f"{listed} and {len(names) - _MAX_LISTED_NAMES} more"
+    return listed or "none"
+
+
+def printable(text: str) -> str:
+    """The text as one line that cannot steer a terminal or forge a log entry."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -1,0 +1,117 @@
+"""Values as the server holds them, their size checks, and their raw byte form."""
+
+import math
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxserve.core.element_types import BOOL, BY_DTYPE, STRING, ElementType
+from onnxserve.core.errors import InvalidInput
+
+Array: TypeAlias = NDArray[Any]
+# A tensor, a sequence, a map, or an absent optional. Arrays are always in native byte order.
+Value: TypeAlias = "Array | list[Value] | dict[Any, Any] | None"
+
+MAX_RANK = 32
+# At eight bytes an element, the byte count still fits a signed 64-bit integer.
+_MAX_ELEMENTS = 2**60 - 1
+
+# Read at each call, so that tests can run the other branch.
+HOST_IS_BIG_ENDIAN = sys.byteorder == "big"
+
+
+def element_count(shape: Sequence[int], label: str) -> int:
+    """Checks a caller's shape. `label` names the tensor in errors, as in "input 'x'"."""
+    if len(shape) > MAX_RANK:
+        raise InvalidInput(f"{label} has rank {len(shape)}; the limit is {MAX_RANK}")
+    # An empty tensor's other dimensions must not overflow either.
+    extent = 1
+    for size in shape:
+        if size < 0:
+            raise InvalidInput(f"{label} has a negative dimension in its shape {list(shape)}")
+        extent *= size or 1
+    if extent > _MAX_ELEMENTS:
+        raise InvalidInput(f"{label} has shape {list(shape)}, whose size overflows")
+    return 0 if 0 in shape else extent
+
+
+def from_raw(
+    raw: bytes | memoryview, element: ElementType, shape: Sequence[int], label: str
+) -> Array:
+    """Reads little-endian row-major bytes. The result is a view of `raw` where that is safe."""
+    count = element_count(shape, label)
+    if len(raw) != element.raw_size_bytes(count):
+        raise InvalidInput(
+            f"{label} has {len(raw)} bytes of raw data; {element.name} of shape {list(shape)} "
+            f"needs {element.raw_size_bytes(count)}"
+        )
+    if element is BOOL:
+        # onnxruntime does arithmetic on the byte, so a true that is not 1 gives wrong answers.
+        return np.frombuffer(raw, np.uint8).astype(np.bool_).reshape(shape)
+    flat = np.frombuffer(raw, element.storage)
+    if HOST_IS_BIG_ENDIAN:
+        flat = flat.byteswap()
+    elif not flat.flags.aligned:
+        flat = flat.copy()
+    return (flat if element.in_numpy else unpack(flat, element, count)).reshape(shape)
+
+
+def to_raw(array: Array) -> bytes:
+    """The little-endian row-major bytes of any tensor but a string one."""
+    element = BY_DTYPE[array.dtype]
+    stored = array if element.in_numpy else pack(array)
+    return (stored.byteswap() if HOST_IS_BIG_ENDIAN else stored).tobytes()
+
+
+def pack(array: Array) -> Array:
+    """A flat contiguous array of the storage type, with small elements packed as ONNX does."""
+    element = BY_DTYPE[array.dtype]
+    flat = array.ravel().view(element.storage)
+    if element.bits >= 8:
+        return flat
+    per_byte = 8 // element.bits
+    packed = np.zeros(element.raw_size_bytes(flat.size), np.uint8)
+    for slot in range(per_byte):
+        members = flat[slot::per_byte]
+        packed[: members.size] |= members << slot * element.bits
+    return packed
+
+
+def unpack(stored: Array, element: ElementType, count: int) -> Array:
+    """Undoes `pack`, dropping the padding bits of the last byte."""
+    if element.bits < 8:
+        shifts = np.arange(0, 8, element.bits, dtype=np.uint8)
+        stored = ((stored[:, None] >> shifts) & (2**element.bits - 1)).ravel()[:count]
+    return stored.view(element.dtype)
+
+
+def from_utf8(items: Iterable[bytes], label: str) -> Array:
+    """A flat string tensor. Only object arrays keep NULs, and only `str` reaches the runtime."""
+    texts: list[str] = []
+    try:
+        for item in items:
+            texts.append(item.decode())
+    except UnicodeDecodeError:
+        raise InvalidInput(f"{label} has invalid UTF-8 at element {len(texts)}") from None
+    return np.array(texts, STRING.dtype)
+
+
+def position(flat_index: int, shape: Sequence[int]) -> str:
+    """Where an element lies, as a JSON path such as `[1][3]`."""
+    steps = []
+    for axis in range(len(shape)):
+        index, flat_index = divmod(flat_index, math.prod(shape[axis + 1 :]))
+        steps.append(f"[{index}]")
+    return "".join(steps)
+
+
+def size_bytes(value: Value) -> int:
+    """Roughly the memory that a value takes."""
+    if isinstance(value, np.ndarray):
+        return value.nbytes + (sum(map(len, value.flat)) if value.dtype.hasobject else 0)
+    if isinstance(value, list):
+        return sum(size_bytes(item) + sys.getsizeof(item) for item in value)
+    return sys.getsizeof(value)

@@ -1,0 +1,1 @@
+"""Wire formats: each is a pure codec plus thin routes over the service."""

@@ -1,0 +1,86 @@
+"""The routes under `/v1/models` that list and describe models, in TensorFlow Serving's forms."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import orjson
+
+from onnxserve.core.control import State, VersionStatus
+from onnxserve.core.endpoints import HttpReply, HttpRequest, HttpRoute
+from onnxserve.core.model_info import ModelInfo
+from onnxserve.dialects.shared.error_body import error_body
+from onnxserve.dialects.shared.model_paths import model_of, model_paths
+from onnxserve.dialects.shared.value_info import value_info
+from onnxserve.service import Service
+
+_STATE_NAMES = {State.LOADING: "LOADING", State.READY: "AVAILABLE", State.FAILED: "END"}
+_TENSORFLOW_TYPE_NAMES = {"float32": "FLOAT", "float64": "DOUBLE", "float16": "HALF"}
+
+
+def model_status_routes(service: Service) -> list[HttpRoute]:
+    async def names(_: HttpRequest) -> HttpReply:
+        return HttpReply(orjson.dumps({"models": service.model_names()}))
+
+    async def status(request: HttpRequest) -> HttpReply:
+        return HttpReply(orjson.dumps(_status_body(service.model_statuses(*model_of(request)))))
+
+    async def metadata(request: HttpRequest) -> HttpReply:
+        return HttpReply(orjson.dumps(_metadata_body(service.model_info(*model_of(request)))))
+
+    return [
+        HttpRoute("GET", "/v1/models", names, error_body),
+        *(HttpRoute("GET", path, status, error_body) for path in model_paths("/v1")),
+        *(HttpRoute("GET", path, metadata, error_body) for path in model_paths("/v1", "/metadata")),
+    ]
+
+
+def _status_body(statuses: list[VersionStatus]) -> dict[str, Any]:
+    return {
+        "name": statuses[0].name,
+        "ready": any(status.state is State.READY for status in statuses),
+        "model_version_status": [
+            {
+                "version": str(status.version),
+                "state": _STATE_NAMES[status.state],
+                "status": {
+                    "error_code": "UNKNOWN" if status.reason else "OK",
+                    "error_message": status.reason,
+                },
+            }
+            for status in statuses
+        ],
+    }
+
+
+def _metadata_body(info: ModelInfo) -> dict[str, Any]:
+    inputs = [value_info(spec) for spec in info.signature.inputs.values()]
+    outputs = [value_info(spec) for spec in info.signature.outputs.values()]
+    serving_default = {
+        "inputs": _tensorflow_tensors(inputs),
+        "outputs": _tensorflow_tensors(outputs),
+        "method_name": "tensorflow/serving/predict",
+    }
+    return {
+        "model_spec": {"name": info.name, "signature_name": "", "version": str(info.version)},
+        "metadata": {"signature_def": {"signature_def": {"serving_default": serving_default}}},
+        "signature": {"inputs": inputs, "outputs": outputs},
+        "properties": info.properties,
+        "session": info.session,
+    }
+
+
+def _tensorflow_tensors(infos: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    tensors = {}
+    for info in infos:
+        if info["kind"] == "tensor":
+            dtype = _TENSORFLOW_TYPE_NAMES.get(info["element_type"], info["element_type"].upper())
+            dim = [{"size": str(each["size"]), "name": each["name"]} for each in info["shape"]]
+            shape = {"dim": dim, "unknown_rank": info["unknown_rank"]}
+        else:
+            dtype, shape = "VARIANT", {"dim": [], "unknown_rank": True}
+        tensors[info["name"]] = {
+            "dtype": f"DT_{dtype}",
+            "tensor_shape": shape,
+            "name": info["name"],
+        }
+    return tensors

@@ -1,0 +1,1 @@
+"""Codec parts that more than one dialect needs."""

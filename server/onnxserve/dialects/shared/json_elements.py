@@ -1,0 +1,117 @@
+"""Reads parsed JSON values as tensor elements: exactly, or not at all.
+
+`np.array` alone would turn null into NaN, "1" into 1.0, 1.9 into 1 and 1e39 into infinity.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from onnxserve.core.element_types import FLOAT32, FLOAT64, ElementType
+from onnxserve.core.errors import InvalidInput
+from onnxserve.core.tensors import MAX_RANK, Array
+from onnxserve.dialects.shared.json_text import shown
+
+# Names the element at a flat index for a message, as in "input 'x' at [0][3]".
+Locate = Callable[[int], str]
+
+# The one float32 whose shortest decimal, read through float64, rounds to its neighbour.
+DOUBLE_ROUNDED_DECIMAL = 7.038531e-26
+DOUBLE_ROUNDED_FLOAT32 = 7.0385307e-26
+
+NON_FINITE_TEXTS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+# From here on, a number written with a fraction or exponent may have been rounded when parsed.
+_EXACT_FLOAT_LIMIT = 2**53
+_NUMBER_TYPES = {int, float}
+# Below this many numbers, looking at the list beats numpy's cost per call.
+_SHORT_LIST = 64
+
+
+def flatten(nested: list[Any], label: str) -> list[Any]:
+    """The leaves of lists nested in any way, in order."""
+    for _ in range(MAX_RANK + 1):
+        types = set(map(type, nested))
+        if list not in types:
+            return nested
+        if len(types) > 1:
+            nested = [item if type(item) is list else [item] for item in nested]
+        nested = list(chain.from_iterable(nested))
+    raise InvalidInput(f"{label} is nested more than {MAX_RANK} deep")
+
+
+def read_floats(items: Sequence[Any], element: ElementType, locate: Locate) -> Array:
+    """Takes numbers, and the quoted forms of NaN and the infinities."""
+    if not set(map(type, items)) <= _NUMBER_TYPES:
+        items = [_as_float(item, index, element, locate) for index, item in enumerate(items)]
+    if element is FLOAT32 and len(items) < _SHORT_LIST and _is_ordinary_float32(items):
+        return np.array(items, np.float32)
+    wide = np.fromiter(items, np.float64, len(items))
+    if element is FLOAT64:
+        return wide
+    with np.errstate(over="ignore"):
+        narrow = wide.astype(element.dtype)
+    overflowed = np.isinf(narrow) & np.isfinite(wide)
+    if overflowed.any():
+        index = int(overflowed.argmax())
+        raise InvalidInput(
+            f"{locate(index)} is {shown(items[index])}, too large for {element.name}"
+        )
+    if element is FLOAT32:
+        misrounded = np.abs(wide) == DOUBLE_ROUNDED_DECIMAL
+        narrow[misrounded] = np.copysign(DOUBLE_ROUNDED_FLOAT32, wide[misrounded])
+    return narrow
+
+
+def read_integers(items: Sequence[Any], element: ElementType, locate: Locate) -> Array:
+    """Takes integers, and floats that are certainly whole, such as 3.0."""
+    if not set(map(type, items)) <= {int}:
+        items = [_as_integer(item, index, element, locate) for index, item in enumerate(items)]
+    lowest, highest = element.integer_range
+    if items and (min(items) < lowest or max(items) > highest):
+        index = next(index for index, item in enumerate(items) if not lowest <= item <= highest)
+        raise _out_of_range(items[index], index, element, locate)
+    return np.fromiter(items, element.storage, len(items))
+
+
+def _is_ordinary_float32(items: Sequence[float]) -> bool:
+    """Whether none of them needs more than a cast. A NaN makes the sum NaN, and so says no."""
+    sizes = list(map(abs, items))
+    return sum(sizes) < 1e38 and DOUBLE_ROUNDED_DECIMAL not in sizes
+
+
+def _as_float(item: Any, index: int, element: ElementType, locate: Locate) -> Any:
+    if type(item) in _NUMBER_TYPES:
+        return item
+    if item is None:
+        return math.nan
+    if isinstance(item, str) and item in NON_FINITE_TEXTS:
+        return NON_FINITE_TEXTS[item]
+    raise InvalidInput(f"{locate(index)} is {shown(item)}; expected a number ({element.name})")
+
+
+def _as_integer(item: Any, index: int, element: ElementType, locate: Locate) -> int:
+    if type(item) is int:
+        return item
+    if type(item) is not float or not item.is_integer():
+        raise InvalidInput(
+            f"{locate(index)} is {shown(item)}; expected an integer ({element.name})"
+        )
+    if abs(item) < _EXACT_FLOAT_LIMIT:
+        return int(item)
+    lowest, highest = element.integer_range
+    if not lowest < item <= highest:
+        raise _out_of_range(item, index, element, locate)
+    raise InvalidInput(
+        f"{locate(index)} is {shown(item)}, which may have been rounded; "
+        "write an integer this large with no fraction or exponent"
+    )
+
+
+def _out_of_range(item: Any, index: int, element: ElementType, locate: Locate) -> InvalidInput:
+    lowest, highest = element.integer_range
+    return InvalidInput(
+        f"{locate(index)} is {shown(item)}, outside {element.name} ({lowest} to {highest})"
+    )

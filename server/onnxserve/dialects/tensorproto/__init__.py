@@ -1,0 +1,1 @@
+"""ONNX Runtime Server's dialect: TensorProto as protobuf or as JSON."""

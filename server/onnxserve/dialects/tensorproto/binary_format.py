@@ -1,0 +1,110 @@
+"""PredictRequest and PredictResponse as protobuf."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxserve.core import tensors
+from onnxserve.core.element_types import BY_DTYPE, STRING, ElementType
+from onnxserve.core.signature import Signature
+from onnxserve.core.tensors import Array, Value
+from onnxserve.core.value_types import SequenceType, TensorType, ValueType, present_type
+from onnxserve.dialects.shared.typed_fields import field_to_array
+from onnxserve.dialects.tensorproto.reply import map_tensors
+from onnxserve.dialects.tensorproto.request import WireMap, WireRequest, WireValue, check_depth
+from onnxserve.dialects.tensorproto.tensor import FIELD_ELEMENTS, WireTensor, typed_entries
+from onnxserve.schemas.generated import prediction_service_pb2 as pb
+from onnxserve.schemas.parsing import parse_message
+from onnxserve.schemas.wire import field_header
+
+_FIELD_NUMBERS = {field.name: field.number for field in pb.TensorProto.DESCRIPTOR.fields}
+
+
+def read_request(payload: bytes) -> WireRequest:
+    message = parse_message(pb.PredictRequest, payload)
+    inputs: list[tuple[str, WireValue]] = [
+        (name, _read_tensor(tensor)) for name, tensor in message.inputs.items()
+    ]
+    if message.values:
+        inputs += [(name, _read_value(value, 1)) for name, value in message.values.items()]
+    return WireRequest(
+        inputs, list(message.output_filter), message.model_name, message.model_version
+    )
+
+
+def write_reply(outputs: Mapping[str, Value], signature: Signature, is_raw: bool) -> bytes:
+    reply = pb.PredictResponse()
+    for name, value in outputs.items():
+        declared = signature.outputs[name].type
+        if isinstance(declared, TensorType) and isinstance(value, np.ndarray):
+            _write_tensor(reply.outputs[name], value, is_raw)
+        else:
+            _write_value(reply.values[name], value, declared, is_raw)
+    return reply.SerializeToString()
+
+
+def _read_tensor(tensor: pb.TensorProto) -> WireTensor:
+    # Each read of raw_data copies it, so all fields are read once, together.
+    fields = {field.name: value for field, value in tensor.ListFields()}
+    return WireTensor(
+        list(fields.get("dims", ())),
+        fields.get("data_type", 0),
+        fields.get("raw_data"),
+        {name: value for name, value in fields.items() if name in FIELD_ELEMENTS},
+        bool(fields.get("data_location")) or "external_data" in fields,
+        "segment" in fields,
+        _read_entries,
+    )
+
+
+def _read_entries(entries: Sequence[Any], element: ElementType, label: str) -> Array:
+    if element is STRING:
+        return tensors.from_utf8(entries, label)
+    return field_to_array(entries, element.dtype)
+
+
+def _read_value(value: pb.Value, depth: int) -> WireValue:
+    check_depth(depth)
+    match value.WhichOneof("kind"):
+        case "tensor":
+            return _read_tensor(value.tensor)
+        case "sequence":
+            return [_read_value(item, depth + 1) for item in value.sequence.values]
+        case "map":
+            return WireMap(_read_tensor(value.map.keys), _read_tensor(value.map.values))
+    return None
+
+
+def _write_tensor(target: pb.TensorProto, array: Array, is_raw: bool) -> None:
+    element = BY_DTYPE[array.dtype]
+    target.dims.extend(array.shape)
+    target.data_type = element.number
+    if element is STRING:
+        target.string_data.extend([text.encode() for text in array.flat])
+    elif is_raw:
+        target.raw_data = tensors.to_raw(array)
+        target.data_location = pb.TensorProto.DEFAULT
+    else:
+        field, entries = typed_entries(array)
+        if entries.dtype.kind == "f":
+            # Packed floats are raw bytes on the wire. This is fast, and keeps a NaN's bits.
+            header = field_header(_FIELD_NUMBERS[field], entries.nbytes)
+            target.MergeFromString(header + tensors.to_raw(entries))
+        else:
+            getattr(target, field).extend(entries.tolist())
+
+
+def _write_value(target: pb.Value, value: Value, declared: ValueType, is_raw: bool) -> None:
+    declared = present_type(declared)
+    if isinstance(value, np.ndarray):
+        _write_tensor(target.tensor, value, is_raw)
+    elif isinstance(value, list):
+        assert isinstance(declared, SequenceType)
+        target.sequence.SetInParent()
+        for item in value:
+            _write_value(target.sequence.values.add(), item, declared.item, is_raw)
+    elif value is not None:
+        keys, values = map_tensors(value, declared)
+        _write_tensor(target.map.keys, keys, is_raw)
+        _write_tensor(target.map.values, values, is_raw)

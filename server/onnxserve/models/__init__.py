@@ -1,0 +1,1 @@
+"""What is loaded: load, warm up, lease, swap."""

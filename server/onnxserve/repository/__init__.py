@@ -1,0 +1,1 @@
+"""What is on disk. Runs in the supervisor, so it never imports onnxruntime."""

@@ -1,0 +1,115 @@
+"""Turns onnxruntime's exceptions into errors that name the cause and hold no C++ or path."""
+
+import re
+from collections.abc import Mapping
+from itertools import islice
+
+import onnxruntime
+from onnxruntime.capi import onnxruntime_pybind11_state as native
+
+from onnxserve.core.errors import InvalidInput, LoadFailed, TooLarge, printable, quoted
+from onnxserve.core.tensors import Value
+from onnxserve.core.value_types import describe_value
+
+_MAX_REASON_CHARACTERS = 400
+_MAX_DESCRIBED_INPUTS = 8
+
+# With a loaded model and checked inputs, these mean that the graph rejected a value.
+_REJECTIONS = (
+    native.InvalidArgument,
+    native.Fail,
+    native.RuntimeException,
+    native.NotImplemented,
+    ValueError,
+)
+_STATUS_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
+_NODE = re.compile(
+    r"Non-zero status code returned while running (\S+) node\. Name:'(.*?)' Status Message: ", re.S
+)
+_SOURCE_LINE = re.compile(r"(\S*[/\\])?[\w.-]+\.(?:cc|cpp|cu|h|hpp):\d+ ")
+_SIGNATURE_SUFFIX = re.compile(r"const |mutable |\[with .*?\] ")
+_FAILED_CHECK = re.compile(r"(.*?) was (?:false|true)\. ?(.*)", re.S)
+_CPP_OR_PATH = re.compile(r"\S*::\S*|(?<![^\s\"'(=])/[^\s\"']+/(?=[^\s/])")
+_OUT_OF_MEMORY = re.compile(r"Failed to allocate memory|bad_alloc|Available memory of")
+_DEVICE_FAULT = re.compile(r"(?:CUDA|CUBLAS|CUDNN) (?:failure|error)")
+# Casting text reports only the name of the C++ function that threw.
+_NOT_A_NUMBER = re.compile(r"sto(?:d|f|i|l|ll|ul|ull)")
+_OPSET_TOO_NEW = re.compile(r"Opset (\d+) is under development.*till opset (\d+)", re.S)
+_IR_TOO_NEW = re.compile(r"Unsupported model IR version: (\d+), max supported IR version: (\d+)")
+_WEIGHTS_MISSING = re.compile(r'External data path does not exist: "(?:.*/)?(.*)"')
+_WEIGHTS_CUT_SHORT = re.compile(r"External initializer: (.*) offset:.* out of bounds", re.S)
+
+
+def run_failure(error: Exception, inputs: Mapping[str, Value]) -> Exception:
+    """What to raise for a failed run: the caller's error, or `error` itself if it is ours."""
+    if isinstance(error, UnicodeDecodeError):
+        return InvalidInput("the model produced a string that is not valid UTF-8")
+    text = str(error)
+    is_memory = isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text)
+    if not is_memory and (not isinstance(error, _REJECTIONS) or _DEVICE_FAULT.search(text)):
+        return error
+    where = "the model"
+    # A subgraph's failure is wrapped in that of each node around it; the last is the cause.
+    if nodes := list(_NODE.finditer(text)):
+        operator, name = nodes[-1].groups()
+        where = f"node {quoted(name)} ({operator})" if name else f"a {operator} node"
+        text = text[nodes[-1].end() :]
+    described = ", ".join(
+        f"{quoted(name)} {describe_value(value)}"
+        for name, value in islice(inputs.items(), _MAX_DESCRIBED_INPUTS)
+    )
+    context = f"(inputs: {described or 'none'})"
+    if is_memory:
+        return TooLarge(f"{where} needs more memory than is available {context}")
+    return InvalidInput(f"{where} rejected the request: {plain_reason(text)} {context}")
+
+
+def load_failure(error: Exception) -> LoadFailed:
+    text = str(error)
+    for what, pattern in (("opset", _OPSET_TOO_NEW), ("IR version", _IR_TOO_NEW)):
+        if match := pattern.search(text):
+            return LoadFailed(
+                f"it uses {what} {match[1]}, and onnxruntime {onnxruntime.__version__} runs up to "
+                f"{match[2]}; export it for an older opset, or upgrade onnxruntime"
+            )
+    if match := _WEIGHTS_MISSING.search(text):
+        return LoadFailed(f"its weights file {quoted(match[1])} is missing")
+    if match := _WEIGHTS_CUT_SHORT.search(text):
+        return LoadFailed(f"its weights file is truncated: it ends before {quoted(match[1])} does")
+    return LoadFailed(plain_reason(text))
+
+
+def plain_reason(text: str) -> str:
+    """The runtime's own words, as one bounded line."""
+    text = _STATUS_PREFIX.sub("", text[: 10 * _MAX_REASON_CHARACTERS])
+    while source := _SOURCE_LINE.search(text):
+        rest = text[source.end() :]
+        # A full path comes with the function's whole signature, a bare file with just its name.
+        rest = _after_signature(rest) if source[1] else rest.partition(" ")[2]
+        if check := _FAILED_CHECK.fullmatch(rest):
+            rest = check[2].strip() or f"the check `{check[1]}` failed"
+        text = text[: source.start()] + rest
+    text = printable(" ".join(_CPP_OR_PATH.sub("", text).split())).rstrip(".")
+    if _NOT_A_NUMBER.fullmatch(text):
+        return "a string is not a number of the wanted type"
+    if len(text) > _MAX_REASON_CHARACTERS:
+        return text[:_MAX_REASON_CHARACTERS] + "..."
+    return text or "no reason given"
+
+
+def _after_signature(text: str) -> str:
+    """Skips a C++ signature: up to the first space outside brackets after the parameters."""
+    depth = 0
+    seen_parameters = False
+    for index, char in enumerate(text):
+        if char in "(<":
+            seen_parameters |= char == "(" and depth == 0
+            depth += 1
+        elif char in ")>":
+            depth -= 1
+        elif char == " " and depth <= 0 and seen_parameters:
+            text = text[index + 1 :]
+            break
+    while suffix := _SIGNATURE_SUFFIX.match(text):
+        text = text[suffix.end() :]
+    return text

@@ -1,0 +1,146 @@
+"""One onnxruntime session, speaking the server's values and errors."""
+
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from onnxserve.core.element_types import BY_DTYPE
+from onnxserve.core.errors import InvalidInput, quoted
+from onnxserve.core.signature import OutputSpec, Signature
+from onnxserve.core.tensors import Array, Value
+from onnxserve.core.value_types import (
+    Dimension,
+    TensorType,
+    UnsupportedType,
+    ValueType,
+    innermost_type,
+    present_type,
+)
+from onnxserve.runtime.failures import run_failure
+from onnxserve.runtime.ort_values import from_ort_value, tensor_to_ort_value, to_ort_value
+from onnxserve.runtime.partial_graphs import PartialGraphs
+
+_FATAL_ONLY = 4
+
+
+class RunControl:
+    """Lets another thread stop one run, between two nodes. It cannot be used again."""
+
+    __slots__ = ("options",)
+
+    def __init__(self) -> None:
+        self.options = onnxruntime.RunOptions()
+        # A rejected value is the caller's news, and the runtime would log the value with it.
+        self.options.log_severity_level = _FATAL_ONLY
+
+    def terminate(self) -> None:
+        self.options.terminate = True
+
+
+class Session:
+    """Any number of threads may run at once. `close` must come after the last run has returned."""
+
+    def __init__(
+        self, native: onnxruntime.InferenceSession, partial_graphs: PartialGraphs | None
+    ) -> None:
+        self._native = native
+        self._partial_graphs = partial_graphs
+
+    def inferred_outputs(self) -> dict[str, tuple[str, Sequence[Dimension]]]:
+        return {output.name: (output.type, output.shape) for output in self._native.get_outputs()}
+
+    def describe(self) -> dict[str, Any]:
+        options = self._native.get_session_options()
+        return {
+            "execution_providers": list(self._native.get_providers()),
+            "intra_op_num_threads": options.intra_op_num_threads,
+        }
+
+    def bind(self, signature: Signature) -> None:
+        """Works out, once, which values need more than `run` does. Comes before any run."""
+        self._signature = signature
+        self._has_exotic_inputs = any(_is_exotic(spec.type) for spec in signature.inputs.values())
+        outputs = signature.outputs.values()
+        self._exotic_outputs = {spec.name for spec in outputs if _is_exotic(spec.type)}
+        self._zipmaps = [spec for spec in outputs if spec.from_zipmap]
+        self._unreturnable = [spec for spec in outputs if not _can_return(spec.type)]
+
+    def run(
+        self, inputs: Mapping[str, Value], output_names: Sequence[str], control: RunControl
+    ) -> dict[str, Value]:
+        """`inputs` and `output_names` must have passed the signature's checks."""
+        for spec in self._unreturnable:
+            if spec.name in output_names:
+                raise InvalidInput(
+                    f"output {quoted(spec.name)} is a {spec.type}, which cannot be returned; "
+                    "ask only for the other outputs"
+                )
+        native = self._native
+        if self._partial_graphs and len(output_names) < len(self._signature.outputs):
+            native = self._partial_graphs.session_for(output_names) or native
+        try:
+            if self._exotic_outputs.isdisjoint(output_names):
+                feed = _with_ort_values(inputs) if self._has_exotic_inputs else inputs
+                results = native.run(output_names, feed, control.options)
+            else:
+                results = self._run_with_ort_values(native, inputs, output_names, control)
+        except Exception as error:
+            raise run_failure(error, inputs) from None
+        outputs = dict(zip(output_names, results, strict=True))
+        for spec in self._zipmaps:
+            if spec.name in outputs:
+                outputs[spec.name] = _scores_as_tensor(outputs[spec.name], spec)
+        return outputs
+
+    def close(self) -> None:
+        """Frees the weights and threads now: nothing else refers to the native sessions."""
+        self._native = self._partial_graphs = None
+
+    def _run_with_ort_values(
+        self,
+        native: onnxruntime.InferenceSession,
+        inputs: Mapping[str, Value],
+        output_names: Sequence[str],
+        control: RunControl,
+    ) -> list[Value]:
+        specs = self._signature.inputs
+        feed = {
+            name: to_ort_value(value, specs[name].type, specs[name].label)
+            for name, value in inputs.items()
+            if value is not None
+        }
+        results = native.run_with_ort_values(output_names, feed, control.options)
+        # `feed` must outlive this: an output that is also an input points into its memory.
+        return [
+            from_ort_value(result, self._signature.outputs[name].graph_type)
+            for name, result in zip(output_names, results, strict=True)
+        ]
+
+
+def _is_exotic(declared: ValueType) -> bool:
+    tensor = innermost_type(declared)
+    return isinstance(tensor, TensorType) and not tensor.element.in_numpy
+
+
+def _can_return(declared: ValueType) -> bool:
+    if _is_exotic(declared):
+        return isinstance(present_type(declared), TensorType)
+    return not isinstance(innermost_type(declared), UnsupportedType)
+
+
+def _with_ort_values(inputs: Mapping[str, Value]) -> dict[str, Any]:
+    return {
+        name: tensor_to_ort_value(value)
+        if isinstance(value, np.ndarray) and not BY_DTYPE[value.dtype].in_numpy
+        else value
+        for name, value in inputs.items()
+    }
+
+
+def _scores_as_tensor(rows: list[dict[Any, float]], spec: OutputSpec) -> Array:
+    """The runtime sorts each map by key; columns follow the model's own order of classes."""
+    scores = np.array(list(map(itemgetter(*spec.labels), rows)), np.float32)
+    return scores.reshape(len(rows), len(spec.labels))

@@ -1,0 +1,1 @@
+"""Decides when, and on which session, a request runs."""

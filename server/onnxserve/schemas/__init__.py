@@ -1,0 +1,1 @@
+"""Protobuf descriptors, kept out of the default pool that other packages use."""

@@ -1,0 +1,1 @@
+"""Spawns, watches and drains workers, and tells them which models are wanted."""

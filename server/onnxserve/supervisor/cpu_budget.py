@@ -1,0 +1,43 @@
+"""How many cores this process may really use."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def cpu_budget(root: Path = Path("/")) -> int:
+    """The smaller of the affinity mask and the cgroup quota. Tests give another `root`."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    # A fraction is dropped: one thread too many gets the whole process throttled.
+    return max(1, math.floor(min([cores, *_quotas_in_cores(root)])))
+
+
+def cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
+    """Where limits of one controller may be set: this process's cgroup and its ancestors."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        # Version 2 has one hierarchy, listed without controllers.
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            # In a container the path is often the host's, and only the mount itself exists.
+            own = Path(path.lstrip("/"))
+            yield from (mount / each for each in (own, *own.parents))
+
+
+def _quotas_in_cores(root: Path) -> Iterator[float]:
+    for folder in cgroup_folders("cpu", root):
+        words = _read(folder / "cpu.max").split() or [
+            _read(folder / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+        ]
+        # No limit reads `max` in version 2 and -1 in version 1.
+        if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
+            yield int(words[0]) / int(words[1])
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,65 @@
+"""Claims both ports before any worker starts, and holds them while workers come and go."""
+
+import socket
+from dataclasses import dataclass
+from typing import Any
+
+from onnxserve.core.errors import StartupFailed, quoted
+from onnxserve.core.settings import Settings
+
+_BACKLOG = 2048
+
+
+@dataclass(frozen=True, slots=True)
+class Ports:
+    http: socket.socket  # Listening, so that connections wait through a worker's restart.
+    grpc: socket.socket  # Only bound: grpcio cannot adopt a socket, so workers bind beside it.
+
+    def close(self) -> None:
+        self.http.close()
+        self.grpc.close()
+
+
+def claim_ports(settings: Settings) -> Ports:
+    try:
+        family, *_, address = socket.getaddrinfo(settings.address, 0, type=socket.SOCK_STREAM)[0]
+    except (OSError, UnicodeError):
+        raise StartupFailed(f"--address {quoted(settings.address)} is not an address") from None
+    http = _bind(family, _with_port(address, settings.http_port), "http")
+    http.listen(_BACKLOG)
+    # grpcio would share a port with another server without a word, so first bind it alone.
+    with _bind(family, _with_port(address, settings.grpc_port), "grpc") as check:
+        grpc_address = check.getsockname()
+    return Ports(http, _bind(family, grpc_address, "grpc", is_shared=True))
+
+
+def host_and_port(bound: socket.socket, *, to_connect: bool = False) -> str:
+    """With `to_connect`, an address that stands for all interfaces becomes loopback."""
+    host, port = bound.getsockname()[:2]
+    if to_connect:
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _with_port(address: tuple[Any, ...], port: int) -> tuple[Any, ...]:
+    return (address[0], port, *address[2:])
+
+
+def _bind(
+    family: int, address: tuple[Any, ...], flag: str, *, is_shared: bool = False
+) -> socket.socket:
+    bound = socket.socket(family, socket.SOCK_STREAM)
+    # Connections of a server that has just stopped must not block the port.
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, is_shared)
+    try:
+        bound.bind(address)
+    except OSError as error:
+        bound.close()
+        raise StartupFailed(
+            f"cannot listen on {address[0]} port {address[1]} (--{flag}-port): {error.strerror}"
+        ) from None
+    if is_shared:
+        # While this is set, a socket that is not listening keeps no other server out.
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    return bound

@@ -1,0 +1,1 @@
+"""gRPC: the grpcio engine, and the standard health and reflection services."""

@@ -1,0 +1,35 @@
+"""The one table from what happened to a status, for both transports."""
+
+import logging
+from typing import NamedTuple
+
+from onnxserve.core import errors
+
+log = logging.getLogger(__name__)
+
+
+class Refusal(NamedTuple):
+    http_status: int
+    grpc_code: str  # The name of a gRPC status code.
+    message: str
+
+
+_STATUSES: dict[type, tuple[int, str]] = {
+    errors.InvalidInput: (400, "INVALID_ARGUMENT"),
+    errors.NotFound: (404, "NOT_FOUND"),
+    errors.TooLarge: (413, "RESOURCE_EXHAUSTED"),
+    errors.Unavailable: (503, "UNAVAILABLE"),
+    errors.DeadlineExceeded: (504, "DEADLINE_EXCEEDED"),
+}
+# gRPC percent-encodes the message into a trailer, and clients drop trailers over 8 KB.
+_MAX_MESSAGE_BYTES = 2000
+
+
+def refusal_for(error: Exception, request_id: str) -> Refusal:
+    """An error that is not in the table is our fault: its detail goes to the log alone."""
+    for kind in type(error).__mro__:
+        if kind in _STATUSES:
+            message = str(error).encode(errors="backslashreplace")[:_MAX_MESSAGE_BYTES]
+            return Refusal(*_STATUSES[kind], message.decode(errors="ignore"))
+    log.error("request %s failed", request_id, exc_info=error)
+    return Refusal(500, "INTERNAL", f"internal error; the log has it under request {request_id}")

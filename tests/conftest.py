@@ -1,0 +1,53 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support import zoo
+from support.clients import CLIENTS, TENSORPROTO_CLIENTS
+from support.server import Server
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """One server for all tests that only send requests: the demo and the whole zoo."""
+    folder = tmp_path_factory.mktemp("zoo")
+    with Server("--demo", "--max-request-bytes=4MiB", *zoo.write_all(folder)) as running:
+        yield running
+        assert running.errors() == "", "no request may make the server log anything"
+
+
+@pytest.fixture
+def start_server():
+    """Starts servers of the test's own, and stops them afterwards."""
+    servers = []
+
+    def start(*arguments, **options):
+        servers.append(Server(*arguments, **options))
+        return servers[-1].start()
+
+    yield start
+    for each in servers:
+        each.close()
+
+
+@pytest.fixture(params=CLIENTS)
+def client(request, server):
+    """Once for each dialect and transport."""
+    return CLIENTS[request.param](server)
+
+
+@pytest.fixture(params=TENSORPROTO_CLIENTS)
+def tensorproto_client(request, server):
+    return TENSORPROTO_CLIENTS[request.param](server)

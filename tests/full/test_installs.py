@@ -1,0 +1,32 @@
+"""Installed outside the checkout, alone and beside the packages that users have with it."""
+
+import numpy as np
+import pytest
+
+from support.clients import CLIENTS
+from support.programs import install, run
+from support.server import ROOT
+
+pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
+
+
+def assert_serves_the_demo(start_server, bin_folder):
+    server = start_server("--demo", command=[bin_folder / "onnxserve"], cwd=bin_folder)
+    inputs = {"measurements": np.array([[7.2, 3, 6, 2.1]], np.float32)}
+    for make_client in CLIENTS.values():
+        assert make_client(server).infer("iris", inputs)["species"].tolist() == ["virginica"]
+    assert server.errors() == ""
+
+
+def test_from_a_git_url(start_server, tmp_path):
+    assert_serves_the_demo(start_server, install(tmp_path, f"git+{ROOT.as_uri()}"))
+
+
+@pytest.mark.parametrize(
+    ("peer", "module"), [("tritonclient", "tritonclient.grpc"), ("kserve", "kserve")]
+)
+def test_from_the_wheel_beside_a_peer(request, start_server, peer, module):
+    bin_folder = request.getfixturevalue(f"beside_{peer}")
+    assert_serves_the_demo(start_server, bin_folder)
+    for order in (f"onnxserve.worker, onnx, {module}", f"{module}, onnx, onnxserve.worker"):
+        run(bin_folder / "python", "-c", f"import {order}", cwd=bin_folder)

@@ -1,0 +1,167 @@
+"""Starting the server, and the one plain line that says why it cannot start."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+
+import numpy as np
+import pytest
+
+from support import zoo
+from support.clients import TensorProtoBinary
+from support.reference import assert_same, run_directly
+from support.server import FREE_PORTS, run_cli
+
+
+def assert_one_line(result, *fragments):
+    assert result.returncode == 1
+    assert result.stdout == ""
+    assert re.fullmatch(r"onnxserve: [^\n]+\n", result.stderr), result.stderr
+    assert "::" not in result.stderr and ".cc" not in result.stderr
+    for fragment in fragments:
+        assert fragment in result.stderr
+
+
+def paste_curl_line(server):
+    line = re.search(r"^ +(curl .*)$", server.output(), re.MULTILINE)[1]
+    return json.loads(subprocess.run(line, shell=True, capture_output=True, check=True).stdout)
+
+
+def test_the_demo_prints_its_signature_and_a_curl_line_that_works(start_server):
+    server = start_server("serve", "--demo")
+    assert "input   measurements   float32[batch, 4]" in server.output()
+    assert server.http_address.startswith("127.0.0.1:")
+    assert paste_curl_line(server)["outputs"]["species"]["stringData"] == ["c2V0b3Nh"]
+
+
+def test_the_curl_line_survives_awkward_names(start_server, tmp_path):
+    path = zoo.write(tmp_path, "odd_name")
+    assert "error" not in str(paste_curl_line(start_server(f"it's #1 é={path}")))
+
+
+def test_where_made_up_input_fails_the_curl_line_asks_for_metadata(start_server, tmp_path):
+    assert "signature" in paste_curl_line(start_server(zoo.write(tmp_path, "category")))
+
+
+def test_external_weights_are_found_beside_the_model(start_server, tmp_path):
+    path = zoo.save(zoo.matmul(32), tmp_path / "m.onnx", save_as_external_data=True)
+    inputs = {"x": np.ones((1, 32), np.float32)}
+    client = TensorProtoBinary(start_server(path), raw=True)
+    assert_same(client.infer("m", inputs), run_directly(path, inputs))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
+        (b"<!DOCTYPE html><html>Sign in</html>", "not an ONNX model"),
+        (b"\x08\x07", "has no graph"),
+        (zoo.matmul(32).SerializeToString()[:2000], "cut short"),
+        (
+            zoo.from_text("g (float x) => (float y) { y = Neg(x) }", 99).SerializeToString(),
+            "opset 99",
+        ),
+        (zoo.from_text("g (float x) => (float y) { y = Nope(x) }").SerializeToString(), "Nope"),
+        (zoo.echo(14).SerializeToString(), "complex64"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_does_not_load(tmp_path, content, message):
+    (tmp_path / "m.onnx").write_bytes(content)
+    assert_one_line(run_cli(tmp_path / "m.onnx", *FREE_PORTS), "m.onnx", message)
+
+
+@pytest.mark.parametrize("fault", ["truncated", "missing"])
+def test_a_damaged_weights_file(tmp_path, fault):
+    path = tmp_path / "m.onnx"
+    zoo.save(zoo.matmul(32), path, save_as_external_data=True, location="w.bin")
+    os.truncate(tmp_path / "w.bin", 100)
+    if fault == "missing":
+        (tmp_path / "w.bin").unlink()
+    assert_one_line(run_cli(path, *FREE_PORTS), "weights file", fault)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "--demo"),
+        (["nowhere.onnx"], "nowhere.onnx"),
+        (["--model_path", "nowhere.onnx"], "nowhere.onnx"),
+        (["--demo", "--model_name=x"], "--model-path"),
+        (["--demo", "--log_level", "loud"], "verbose, info, warning, error, fatal"),
+        (["--demo", "--num_http_threads", "0"], "greater than 0"),
+        (["--demo", "--http-port", "70000"], "0 to 65535"),
+        (["--demo", "--max-request-bytes", "lots"], "1MiB"),
+        (["--demo", "--address", "no such address"], "is not an address"),
+        (["--demo", "--colour"], "--colour"),
+        (["--demo", f"iris={__file__}"], "two models are named 'iris'"),
+        ([f"a:b={__file__}"], "colon"),
+    ],
+)
+def test_a_bad_command_line(arguments, message):
+    assert_one_line(run_cli(*arguments), message)
+
+
+@pytest.mark.parametrize("taken", ["http", "grpc"])
+def test_a_port_that_another_onnxserve_has(server, taken):
+    port = getattr(server, f"{taken}_address").split(":")[1]
+    result = run_cli("--demo", *FREE_PORTS, f"--{taken}-port={port}")
+    assert_one_line(result, f"port {port} (--{taken}-port)", "in use")
+
+
+def test_a_grpc_port_that_its_owner_would_share():
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as other:
+        port = other.getsockname()[1]
+        assert_one_line(run_cli("--demo", "--http-port=0", f"--grpc-port={port}"), "in use")
+
+
+def test_a_flag_wins_over_its_variable(start_server):
+    env = {"ONNXSERVE_DEMO": "True", "ONNXSERVE_MAX_REQUEST_BYTES": "1KiB", "ONNXSERVE_ADDRESS": ""}
+    for arguments, limit in (([], 1024), (["--max_request_bytes=2kB"], 2000)):
+        http = start_server(*arguments, env=env).http
+        statuses = [
+            http.post("/score", content=b" " * size).status_code for size in (limit, limit + 1)
+        ]
+        assert statuses == [400, 413]
+
+
+def test_a_bad_variable_is_named():
+    assert_one_line(run_cli("--demo", env={"ONNXSERVE_HTTP_PORT": "web"}), "ONNXSERVE_HTTP_PORT")
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["-h"], ["serve", "--help"]])
+def test_help(arguments):
+    result = run_cli(*arguments)
+    assert result.returncode == 0
+    assert "--max-request-bytes" in result.stdout
+
+
+def test_both_onnxruntime_wheels_get_a_warning(start_server, tmp_path):
+    record = tmp_path / "onnxruntime_gpu-1.32.0.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text(
+        "Metadata-Version: 2.1\nName: onnxruntime-gpu\nVersion: 1.32.0\n"
+    )
+    server = start_server("--demo", env={"PYTHONPATH": str(tmp_path)})
+    assert "both onnxruntime and onnxruntime-gpu are installed" in server.errors()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_ends_it_cleanly_and_frees_its_ports(start_server, number):
+    server = start_server("--demo")
+    (worker,) = server.workers()
+    assert worker.environ()["ORT_DISABLE_TELEMETRY"] == "1"
+    assert server.http.get("/").text == "Healthy"
+    ports = [
+        f"--{each}-port={getattr(server, f'{each}_address').split(':')[1]}"
+        for each in ("http", "grpc")
+    ]
+    server.process.send_signal(number)
+    assert server.process.wait(timeout=10) == 0
+    assert not worker.is_running()
+    assert server.errors() == ""
+    assert start_server("--demo", ports=ports).http.get("/").text == "Healthy"

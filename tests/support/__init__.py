@@ -1,0 +1,1 @@
+"""What the tests share: a server process, clients, models and onnxruntime called directly."""

@@ -1,0 +1,42 @@
+"""A refusal, the same whichever transport brought it."""
+
+import contextlib
+
+import grpc
+import pytest
+
+_HTTP_STATUS_OF = {
+    grpc.StatusCode.INVALID_ARGUMENT: 400,
+    grpc.StatusCode.UNAUTHENTICATED: 401,
+    grpc.StatusCode.PERMISSION_DENIED: 403,
+    grpc.StatusCode.NOT_FOUND: 404,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: 413,
+    grpc.StatusCode.INTERNAL: 500,
+    grpc.StatusCode.UNAVAILABLE: 503,
+    grpc.StatusCode.DEADLINE_EXCEEDED: 504,
+}
+
+
+class Refused(Exception):
+    def __init__(self, status, message):
+        super().__init__(status, message)
+        self.status = status
+        self.message = message
+
+
+@contextlib.contextmanager
+def grpc_refusals():
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise Refused(_HTTP_STATUS_OF.get(error.code(), error.code()), error.details()) from None
+
+
+@contextlib.contextmanager
+def refused(status, *fragments):
+    """Expects a refusal with this HTTP status, or its gRPC twin, that says all the fragments."""
+    with pytest.raises(Refused) as caught, grpc_refusals():
+        yield caught
+    assert caught.value.status == status, caught.value.message
+    for fragment in fragments:
+        assert fragment in caught.value.message

@@ -1,0 +1,138 @@
+"""A real `onnxserve` process on free loopback ports."""
+
+import contextlib
+import functools
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import grpc
+import httpx
+import psutil
+
+ROOT = Path(__file__).resolve().parents[2]
+COMMAND = (sys.executable, "-m", "onnxserve")
+FREE_PORTS = ("--http-port=0", "--grpc-port=0")
+
+
+def wait_until(condition, timeout_s=30):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"{condition} was still false after {timeout_s} s"
+        time.sleep(0.01)
+    return value
+
+
+def run_cli(*arguments, env=None):
+    """For command lines that end by themselves."""
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=60,
+        env=os.environ | (env or {}),
+    )
+
+
+class Server:
+    def __init__(self, *arguments, env=None, command=COMMAND, ports=FREE_PORTS, cwd=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self._stdout, self._stderr = (Path(self._folder.name, name) for name in ("out", "err"))
+        self._resources = contextlib.ExitStack()
+        with self._stdout.open("wb") as stdout, self._stderr.open("wb") as stderr:
+            self.process = subprocess.Popen(
+                [*command, *map(str, arguments), *ports],
+                stdout=stdout,
+                stderr=stderr,
+                env=os.environ | (env or {}),
+                cwd=cwd,
+            )
+
+    def __enter__(self):
+        try:
+            return self.start()
+        except BaseException:
+            self.close()
+            raise
+
+    def __exit__(self, *_):
+        self.close()
+
+    def start(self):
+        wait_until(lambda: "Try it:" in self._living_output(), timeout_s=200)
+        return self
+
+    def _living_output(self):
+        assert self.process.poll() is None, f"the server exited: {self.errors()}"
+        return self.output()
+
+    def output(self):
+        return self._stdout.read_text()
+
+    def errors(self):
+        return self._stderr.read_text()
+
+    def _announced(self, pattern):
+        return wait_until(lambda: re.search(pattern, self._living_output()))[1]
+
+    @functools.cached_property
+    def http_address(self):
+        return self._announced(r"Listening at: https?://(\S+)\n")
+
+    @functools.cached_property
+    def grpc_address(self):
+        return self._announced(r"GRPC Listening at: (\S+)\n")
+
+    @property
+    def url(self):
+        return f"http://{self.http_address}"
+
+    @property
+    def http_endpoint(self):
+        host, _, port = self.http_address.rpartition(":")
+        return host, int(port)
+
+    @functools.cached_property
+    def http(self):
+        client = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        return self._resources.enter_context(client)
+
+    @functools.cached_property
+    def channel(self):
+        options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
+        return self._resources.enter_context(grpc.insecure_channel(self.grpc_address, options))
+
+    def workers(self):
+        return psutil.Process(self.process.pid).children()
+
+    def cpu_seconds(self):
+        return sum(sum(worker.cpu_times()[:2]) for worker in self.workers())
+
+    def wait_until_busy(self):
+        """Returns once a run is clearly under way."""
+        before = self.cpu_seconds()
+        wait_until(lambda: self.cpu_seconds() > before + 0.2)
+
+    def is_idle(self):
+        before = self.cpu_seconds()
+        time.sleep(0.25)  # The span of a measurement, not a wait for an event.
+        return self.cpu_seconds() - before < 0.05
+
+    def close(self):
+        self._resources.close()
+        if self.process.poll() is None:
+            workers = self.workers()
+            self.process.terminate()
+            try:
+                self.process.wait(timeout=10)
+            except subprocess.TimeoutExpired:
+                for process in (self.process, *workers):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        process.kill()
+                self.process.wait()
+        self._folder.cleanup()
