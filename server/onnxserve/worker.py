@@ -31,6 +31,7 @@ from onnxserve.telemetry.logs import configure_logging
 from onnxserve.transports.grpc.grpcio_engine import GrpcioServer
 from onnxserve.transports.grpc.standard_services import with_standard_services
 from onnxserve.transports.http.app import HttpApp
+from onnxserve.transports.http.connection import ConnectionLimits
 from onnxserve.transports.http.exchange import Exchange
 from onnxserve.transports.http.server import HttpServer
 
@@ -48,7 +49,9 @@ class Worker:
         self._service = service = Service(self._registry, settings.request_timeout_s)
         routes = [*predict_routes(service), *model_status_routes(service), *probe_routes(service)]
         exchange = Exchange(settings.max_request_bytes)
-        self._http = HttpServer(HttpApp(routes, [unknown_route_fallback()], exchange))
+        self._http = HttpServer(
+            HttpApp(routes, [unknown_route_fallback()], exchange), ConnectionLimits()
+        )
         methods = with_standard_services(grpc_methods(service), service)
         self._grpc = GrpcioServer(methods, settings.max_request_bytes)
 

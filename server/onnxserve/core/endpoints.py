@@ -18,11 +18,11 @@ ErrorBody: TypeAlias = Callable[[int, str], bytes]
 class HttpRequest:
     method: str
     path: str
-    path_parameters: Mapping[str, str]
     query: bytes
-    headers: dict[bytes, bytes]  # Names are lower case.
-    body: bytes
-    error_body: ErrorBody  # A handler replaces it once it knows the caller's dialect.
+    headers: dict[bytes, bytes]  # Names are lower case; repeated ones are joined with commas.
+    path_parameters: Mapping[str, str] = field(default_factory=dict)
+    body: bytes = b""
+    error_body: ErrorBody | None = None  # Replaces the route's, once the dialect is known.
 
 
 @dataclass(slots=True)
@@ -30,7 +30,7 @@ class HttpReply:
     body: bytes
     content_type: bytes | None = JSON_TYPE
     status: int = 200
-    headers: Sequence[tuple[bytes, bytes]] = ()
+    headers: list[tuple[bytes, bytes]] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)

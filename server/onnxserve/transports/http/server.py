@@ -2,15 +2,18 @@
 
 import asyncio
 import contextlib
+import functools
 import socket
+import time
 from collections.abc import Iterator
+from typing import Any, cast
 
 import uvicorn
 
 from onnxserve.transports.http.app import HttpApp
+from onnxserve.transports.http.connection import Connection, ConnectionLimits
 
-# Longer than common balancers keep an idle connection, so that they close it first.
-_KEEP_ALIVE_S = 75
+_SWEEP_INTERVAL_S = 0.25
 
 
 class _EmbeddedServer(uvicorn.Server):
@@ -30,27 +33,30 @@ class _EmbeddedServer(uvicorn.Server):
 
 
 class HttpServer:
-    def __init__(self, app: HttpApp) -> None:
+    def __init__(self, app: HttpApp, limits: ConnectionLimits) -> None:
         self._server = _EmbeddedServer(
             uvicorn.Config(
-                app,
-                interface="asgi3",
-                http="httptools",
+                app.fastapi,
+                http=cast(Any, functools.partial(Connection, app.respond, limits)),
                 ws="none",
                 lifespan="off",
                 log_config=None,
-                # Its warnings are one per malformed request, which any caller could make a flood.
                 log_level="error",
-                access_log=False,
-                proxy_headers=False,
                 server_header=False,
-                timeout_keep_alive=_KEEP_ALIVE_S,
             )
         )
 
     async def start(self, listener: socket.socket) -> None:
         self._serving = asyncio.create_task(self._server.serve([listener]))
         await self._server.accepting.wait()
+        self._sweep()
+
+    def _sweep(self) -> None:
+        """One timer for all connections costs less than one for each request."""
+        now = time.monotonic()
+        for connection in list(self._server.server_state.connections):
+            cast(Connection, connection).close_if_overdue(now)
+        asyncio.get_running_loop().call_later(_SWEEP_INTERVAL_S, self._sweep)
 
     async def drain(self) -> None:
         """Stops accepting, and returns when the requests in flight have been answered."""

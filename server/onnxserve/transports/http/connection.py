@@ -1,0 +1,258 @@
+"""One HTTP/1.1 connection: a protocol class for uvicorn, on httptools.
+
+It stands in for uvicorn's own because ASGI costs as much as the rest of a small request, cannot
+cheaply tell that a caller has gone, and loses the body of a request that offers an upgrade.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any, cast
+from urllib.parse import unquote
+
+import httptools
+import orjson
+from uvicorn.server import ServerState
+
+from onnxserve.core.endpoints import HttpReply, HttpRequest
+from onnxserve.transports.http.body import IncomingBody
+
+Responder = Callable[[HttpRequest, IncomingBody], Awaitable[HttpReply]]
+
+_STATUS_LINES = {
+    status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus
+}
+# Below this, copying the body behind the head is cheaper than a second buffer.
+_JOINED_WRITE_BYTES = 64 * 1024
+# A caller that is refused early gets this long to finish sending, and so to read the refusal.
+_LINGER_S = 10.0
+_NEVER = float("inf")
+
+
+@dataclass(frozen=True, slots=True)
+class ConnectionLimits:
+    max_header_bytes: int = 64 * 1024
+    # Longer than common balancers keep an idle connection, so that they close it first.
+    idle_timeout_s: float = 75.0
+
+
+@dataclass(slots=True)
+class _Turn:
+    """One request on the connection, from its head to its reply."""
+
+    request: HttpRequest
+    body: IncomingBody
+    keeps_alive: bool
+    awaits_continue: bool
+
+
+class _HeadTooLarge(Exception):
+    pass
+
+
+class Connection(asyncio.Protocol):
+    def __init__(
+        self, respond: Responder, limits: ConnectionLimits, server_state: ServerState, **_: Any
+    ) -> None:
+        self._respond = respond
+        self._limits = limits
+        self._server_state = server_state
+        self._loop = asyncio.get_running_loop()
+        self._turns: deque[_Turn] = deque()  # The first is being answered; others are pipelined.
+        self._answering: asyncio.Task[None] | None = None
+        self._arriving: IncomingBody | None = None
+        self._target = b""
+        self._headers: dict[bytes, bytes] = {}
+        self._head_bytes = 0
+        self._unparsed_bytes = 0  # Fed since the parser last finished a head or gave some body.
+        self._is_reading = True
+        self._is_write_blocked = False
+        self._is_last_turn = False
+        self._is_lingering = False
+        self._close_at = time.monotonic() + limits.idle_timeout_s
+
+    # Called by asyncio.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._parser = self._new_parser()
+        self._server_state.connections.add(cast(Any, self))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._server_state.connections.discard(cast(Any, self))
+        self._turns.clear()
+        self._arriving = None
+        del self._parser  # It refers back to this object.
+        if self._answering is not None:
+            self._answering.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        self._unparsed_bytes += len(data)
+        try:
+            self._feed(data)
+            if self._unparsed_bytes > self._limits.max_header_bytes:
+                raise _HeadTooLarge
+        except (httptools.HttpParserError, _HeadTooLarge) as error:
+            if isinstance(error, _HeadTooLarge) or isinstance(error.__context__, _HeadTooLarge):
+                limit = self._limits.max_header_bytes
+                self._refuse(431, f"the request's headers are over the limit of {limit} bytes")
+            else:
+                self._refuse(400, "the request is not valid HTTP/1.1")
+        else:
+            self._advance()
+
+    def pause_writing(self) -> None:
+        self._is_write_blocked = True
+
+    def resume_writing(self) -> None:
+        self._is_write_blocked = False
+        self._advance()
+
+    # Called by the server.
+
+    def shutdown(self) -> None:
+        self._is_last_turn = True
+        if not self._turns and not self._target:
+            self._transport.close()
+
+    def close_if_overdue(self, now: float) -> None:
+        if now >= self._close_at:
+            self._transport.abort()
+
+    # Called by the parser.
+
+    def on_url(self, piece: bytes) -> None:
+        self._target += piece
+        self._count_head_bytes(len(piece))
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._count_head_bytes(len(name) + len(value) + 4)
+        if self._arriving is None:  # Otherwise it is a trailer.
+            name, value = name.lower(), value.rstrip()
+            earlier = self._headers.get(name)
+            self._headers[name] = value if earlier is None else b"%b, %b" % (earlier, value)
+
+    def on_headers_complete(self) -> None:
+        parser, headers = self._parser, self._headers
+        if parser.should_upgrade():
+            return
+        url = httptools.parse_url(self._target)
+        path = (url.path or b"/").decode(errors="replace")
+        request = HttpRequest(
+            parser.get_method().decode(), unquote(path), url.query or b"", headers
+        )
+        self._arriving = IncomingBody(int(headers.get(b"content-length", 0)), self._ask_for_body)
+        keeps_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1"
+        awaits_continue = headers.get(b"expect", b"").lower() == b"100-continue"
+        self._turns.append(_Turn(request, self._arriving, keeps_alive, awaits_continue))
+        self._forget_head()
+
+    def on_body(self, chunk: bytes) -> None:
+        self._unparsed_bytes = 0
+        if self._arriving is not None and not self._is_lingering:
+            self._arriving.add(chunk)
+
+    def on_message_complete(self) -> None:
+        if self._arriving is not None:
+            self._arriving.finish()
+            self._arriving = None
+            self._head_bytes = self._unparsed_bytes = 0
+            if self._is_lingering:
+                self._transport.close()
+
+    def _new_parser(self) -> httptools.HttpRequestParser:
+        parser = httptools.HttpRequestParser(cast(Any, self))
+        # Bytes after a request that says `close` are ignored, and do not cost it its reply.
+        parser.set_dangerous_leniencies(lenient_data_after_close=True)
+        return parser
+
+    def _count_head_bytes(self, count: int) -> None:
+        self._head_bytes += count
+        if self._head_bytes > self._limits.max_header_bytes:
+            raise _HeadTooLarge
+
+    def _forget_head(self) -> None:
+        self._target, self._headers = b"", {}
+        self._head_bytes = self._unparsed_bytes = 0
+
+    def _feed(self, data: bytes) -> None:
+        """Java's client and `curl --http2` offer h2c, at which the parser stops before the body.
+
+        Such a request is parsed again, without its offer.
+        """
+        while True:
+            try:
+                self._parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                if self._headers.pop(b"upgrade", None) is None:
+                    raise httptools.HttpParserError("CONNECT and HTTP/2 are not served") from None
+                lines = [b"%b %b HTTP/1.1" % (self._parser.get_method(), self._target)]
+                lines += [b"%b: %b" % header for header in self._headers.items()]
+                data = b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])
+                self._forget_head()
+                self._parser = self._new_parser()
+
+    def _ask_for_body(self) -> None:
+        if self._turns and self._turns[0].awaits_continue:
+            self._turns[0].awaits_continue = False
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        self._advance()
+
+    def _advance(self) -> None:
+        """Starts the next answer if it can, and reads only what there is room for."""
+        if self._transport.is_closing():
+            return
+        if self._turns and self._answering is None and not self._is_write_blocked:
+            self._close_at = _NEVER
+            self._answering = self._loop.create_task(self._answer(self._turns[0]))
+        should_read = self._is_lingering or not (
+            len(self._turns) > 1 or (self._arriving is not None and self._arriving.is_full)
+        )
+        if should_read != self._is_reading:
+            self._is_reading = should_read
+            (self._transport.resume_reading if should_read else self._transport.pause_reading)()
+
+    async def _answer(self, turn: _Turn) -> None:
+        try:
+            reply = await self._respond(turn.request, turn.body)
+        except Exception:
+            self._transport.abort()
+            raise
+        if self._transport.is_closing():
+            return
+        self._turns.popleft()
+        keeps_alive = turn.keeps_alive and turn.body.is_complete and not self._is_last_turn
+        self._write(reply, keeps_alive, has_body=turn.request.method != "HEAD")
+        self._close_at = time.monotonic() + self._limits.idle_timeout_s
+        if keeps_alive:
+            self._answering = None
+        elif turn.body.is_complete or turn.awaits_continue:
+            self._transport.close()
+        else:
+            self._is_lingering = True
+            self._close_at = time.monotonic() + _LINGER_S
+        self._advance()
+
+    def _refuse(self, status: int, message: str) -> None:
+        """For input that cannot be parsed any further."""
+        is_next = not self._turns or self._turns[0].body is self._arriving
+        if is_next and not self._is_lingering and not self._transport.is_closing():
+            self._write(HttpReply(orjson.dumps({"error": message}), status=status), False, True)
+        self._transport.close()
+
+    def _write(self, reply: HttpReply, keeps_alive: bool, has_body: bool) -> None:
+        parts = [_STATUS_LINES[reply.status], b"content-length: %d\r\n" % len(reply.body)]
+        if reply.content_type:
+            parts.append(b"content-type: %b\r\n" % reply.content_type)
+        for header in (*self._server_state.default_headers, *reply.headers):
+            parts.append(b"%b: %b\r\n" % header)
+        parts.append(b"\r\n" if keeps_alive else b"connection: close\r\n\r\n")
+        body = reply.body if has_body else b""
+        if len(body) < _JOINED_WRITE_BYTES:
+            self._transport.write(b"".join([*parts, body]))
+        else:
+            self._transport.writelines((b"".join(parts), body))
