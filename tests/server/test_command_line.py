@@ -12,6 +12,7 @@ import pytest
 
 from support import zoo
 from support.clients import TensorProtoBinary
+from support.programs import program
 from support.reference import assert_same, run_directly
 from support.server import FREE_PORTS, run_cli
 
@@ -26,6 +27,7 @@ def assert_one_line(result, *fragments):
 
 
 def paste_curl_line(server):
+    program("curl")
     line = re.search(r"^ +(curl .*)$", server.output(), re.MULTILINE)[1]
     return json.loads(subprocess.run(line, shell=True, capture_output=True, check=True).stdout)
 

@@ -6,6 +6,7 @@ model so never waits for the event loop between runs, and the loop collects many
 
 import asyncio
 import threading
+import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
@@ -17,9 +18,16 @@ from onnxserve.runtime.session import RunControl, Session
 
 Outputs = dict[str, Value]
 
+# A large model's run empties the CPU's caches, after which answering one request costs several
+# times what answering the next does. So under a backlog results are collected in groups, with a
+# pause of this share of the time that requests are waiting in the queue anyway.
+_PAUSE_SHARE_OF_WAIT = 0.1
+_MIN_PAUSE_S = 0.002
+_MAX_PAUSE_S = 0.025
+
 
 class _Job:
-    __slots__ = ("control", "inputs", "output_names", "reply")
+    __slots__ = ("control", "inputs", "output_names", "queued_ns", "reply", "started_ns")
 
     def __init__(
         self,
@@ -31,6 +39,7 @@ class _Job:
         self.output_names = output_names
         self.reply = reply
         self.control = RunControl()
+        self.queued_ns = self.started_ns = time.monotonic_ns()
 
     def expire(self, timeout_s: float) -> None:
         if not self.reply.done():
@@ -85,6 +94,7 @@ class Scheduler:
         while job := self._next_job(session):
             if job.reply.done():
                 continue
+            job.started_ns = time.monotonic_ns()
             try:
                 self._finish(job, session.run(job.inputs, job.output_names, job.control))
             except Exception as error:
@@ -108,11 +118,17 @@ class Scheduler:
 
     def _deliver(self) -> None:
         self._delivery_is_due = False
+        waited_ns = 0
         while self._finished:
             job, outcome = self._finished.popleft()
+            waited_ns = job.started_ns - job.queued_ns
             if job.reply.done():
                 continue
             if isinstance(outcome, Exception):
                 job.reply.set_exception(outcome)
             else:
                 job.reply.set_result(outcome)
+        pause_s = min(waited_ns / 1e9 * _PAUSE_SHARE_OF_WAIT, _MAX_PAUSE_S)
+        if self._waiting and pause_s >= _MIN_PAUSE_S:
+            self._delivery_is_due = True
+            self._loop.call_later(pause_s, self._deliver)

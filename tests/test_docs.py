@@ -1,0 +1,50 @@
+"""The docs' examples run, their links lead somewhere, and their flags are the real ones."""
+
+import re
+import shutil
+
+import pytest
+
+from onnxserve.cli.serve import FLAGS
+from support.doc_examples import PAGES, check_example, examples, examples_of
+from support.server import ROOT
+
+
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    [
+        *examples_of("curl"),
+        *(pytest.param(*each, marks=pytest.mark.full) for each in examples_of("grpcurl")),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_request_gets_the_reply_shown(server, command, shown):
+    check_example(server, command, shown)
+
+
+def test_the_generated_python_client(server, tmp_path):
+    for folder in ("protos", "clients"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    _install, *steps = examples(ROOT / "clients/python/README.md")
+    assert len(steps) == 2
+    for command, shown in steps:
+        check_example(server, command, shown, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_table_of_flags():
+    rows = re.findall(r"^\| `--([\w-]+)` \|([^|]*)\|", (ROOT / "docs/running.md").read_text(), re.M)
+    flags = {flag.name: flag for group in FLAGS.values() for flag in group}
+    assert sorted(name for name, _ in rows) == sorted(flags)
+    for name, default in rows:
+        if flags[name].default and flags[name].metavar:
+            assert default.strip(" `") == flags[name].default
