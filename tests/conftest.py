@@ -5,6 +5,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest.register_assert_rewrite("support")
+
 from support import zoo
 from support.clients import CLIENTS, TENSORPROTO_CLIENTS
 from support.server import Server
