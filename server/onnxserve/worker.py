@@ -18,11 +18,14 @@ from onnxserve.core import control
 from onnxserve.core.control import State, VersionStatus
 from onnxserve.core.errors import LoadFailed, StartupFailed
 from onnxserve.dialects.model_status import model_status_routes
+from onnxserve.dialects.plain_json.reading import read_columns
+from onnxserve.dialects.plain_json.suggestions import example_body
 from onnxserve.dialects.predict import predict_routes, unknown_route_fallback
 from onnxserve.dialects.probes import probe_routes
-from onnxserve.dialects.tensorproto.grpc_methods import grpc_methods
-from onnxserve.dialects.tensorproto.samples import example_body, read_sample
-from onnxserve.models.loader import Loader
+from onnxserve.dialects.tensorproto.grpc_methods import grpc_methods as tensorproto_methods
+from onnxserve.dialects.v2.grpc_methods import grpc_methods as v2_methods
+from onnxserve.dialects.v2.rest_routes import rest_routes, v2_fallback
+from onnxserve.models.loader import Loader, SampleCodec
 from onnxserve.models.model import Model
 from onnxserve.models.registry import Registry
 from onnxserve.runtime.options import installation_warning
@@ -45,14 +48,21 @@ class Worker:
         self._start = start
         self._stop_asked = asyncio.Event()
         self._registry = Registry(settings.any_name_matches)
-        self._loader = Loader(start.cpu_budget, read_sample)
+        self._loader = Loader(start.cpu_budget, SampleCodec(read_columns, example_body))
         self._service = service = Service(self._registry, settings.request_timeout_s)
-        routes = [*predict_routes(service), *model_status_routes(service), *probe_routes(service)]
+        routes = [
+            *rest_routes(service),
+            *predict_routes(service),
+            *model_status_routes(service),
+            *probe_routes(service),
+        ]
         exchange = Exchange(settings.max_request_bytes)
         self._http = HttpServer(
-            HttpApp(routes, [unknown_route_fallback()], exchange), ConnectionLimits()
+            HttpApp(routes, [v2_fallback(), unknown_route_fallback()], exchange), ConnectionLimits()
         )
-        methods = with_standard_services(grpc_methods(service), service)
+        methods = with_standard_services(
+            [*tensorproto_methods(service), *v2_methods(service)], service
+        )
         self._grpc = GrpcioServer(methods, settings.max_request_bytes)
 
     async def serve(self, wanted: control.Wanted) -> None:
@@ -99,10 +109,10 @@ class Worker:
 
 
 def _announcement(model: Model) -> control.Loaded:
-    info, inputs = model.info, model.working_inputs
-    model.working_inputs = None
-    example = None if inputs is None else example_body(inputs, info.signature)
-    return control.Loaded(info.name, info.version, tuple(info.signature.lines()), example)
+    info = model.info
+    return control.Loaded(
+        info.name, info.version, tuple(info.signature.lines()), model.example_body
+    )
 
 
 async def _main(control_fd: int) -> None:

@@ -1,10 +1,13 @@
 """Default exports from scikit-learn and LightGBM give onnxruntime's answers."""
 
+import json
+
 import numpy as np
 import pytest
 
 from support import exports, zoo
 from support.clients import CLIENTS
+from support.programs import program, run
 from support.reference import assert_same, run_directly, zipmap_as_tensor
 from support.server import Server
 
@@ -58,3 +61,30 @@ def test_an_export(served, client_name, name):
     assert_same(client.infer(name, inputs), expected)
     first = next(iter(expected))
     assert_same(client.infer(name, inputs, [first]), {first: expected[first]})
+
+
+ROWS = exports.IRIS_X[::20].tolist()
+TYPED_BY_A_PERSON = {
+    "classifier": ROWS,
+    "regressor": ROWS,
+    "lightgbm": ROWS,
+    "tfidf": ["FREE money", "CAFÉ at noon"],
+    "mixed_columns": [
+        {"age": 31, "city": "Oslo", "monthly_spend____": 12.5},
+        {"city": "Pune", "monthly_spend____": 3, "age": None},
+    ],
+    "dict_vectorizer": [{"a": 0.5, "c": 2}],
+}
+
+
+@pytest.mark.parametrize("name", TYPED_BY_A_PERSON)
+def test_a_curl_line_that_a_person_would_type(served, name):
+    server, models = served
+    body = json.dumps({"instances": TYPED_BY_A_PERSON[name]}, ensure_ascii=False)
+    reply = run(program("curl"), "-d", body, f"{server.url}/v1/models/{name}:predict")
+    rows, expected = json.loads(reply)["predictions"], expected_outputs(models, name)
+    for output, array in expected.items():
+        column = [row[output] for row in rows] if len(expected) > 1 else rows
+        if isinstance(column[0], dict):
+            column = [[scores[str(label)] for label in CASES[name][1]] for scores in column]
+        assert_same(np.array(column, array.dtype), array)

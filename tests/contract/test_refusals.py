@@ -85,9 +85,10 @@ def test_repeated_output(client):
             {"a": np.ones((2, 3), np.float32), "b": np.ones((3, 3), np.float32)},
             "Attempting to broadcast",
         ),
+        ("filled", {"shape": np.array([2**62])}, "rejected the request"),
         ("filled", {"shape": np.ones(70, np.int64)}, "number of dimensions"),
     ],
-    ids=["reshape", "category", "cast", "broadcast", "output rank"],
+    ids=["reshape", "category", "cast", "broadcast", "overflow", "output rank"],
 )
 def test_a_value_that_the_graph_rejects(client, model, inputs, message):
     with refused(400, message) as caught:

@@ -62,6 +62,11 @@ def test_a_declared_scalar_stays_a_scalar(client):
     check(client, "scalar", {"x": np.array(2, np.float32)})
 
 
+def test_an_output_of_a_rank_above_the_limit_for_inputs(client):
+    inputs = {"x": np.array(["a"], object), "shape": np.ones(40, np.int64)}
+    assert client.infer("reshape_text", inputs)["y"].shape == (1,) * 40
+
+
 def test_a_model_may_have_no_inputs(client):
     check(client, "constant", {})
 

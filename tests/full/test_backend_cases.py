@@ -107,4 +107,4 @@ def test_backend_cases(server, cases, client_name, capsys):
             f"{len(repeatable) - len(carried)} with values that the dialect lacks)"
         )
     assert not failures, "\n".join(failures)
-    assert len(carried) > 0.8 * len(cases)
+    assert len(carried) > 0.85 * len(cases)

@@ -36,7 +36,8 @@ def test_the_demo_prints_its_signature_and_a_curl_line_that_works(start_server):
     server = start_server("serve", "--demo")
     assert "input   measurements   float32[batch, 4]" in server.output()
     assert server.http_address.startswith("127.0.0.1:")
-    assert paste_curl_line(server)["outputs"]["species"]["stringData"] == ["c2V0b3Nh"]
+    assert paste_curl_line(server)["predictions"][0]["species"] == "setosa"
+    assert """-d '{"instances": [[5.1, 3.5, 1.4, 0.2]]}'""" in server.output()
 
 
 def test_the_curl_line_survives_awkward_names(start_server, tmp_path):
@@ -69,6 +70,7 @@ def test_external_weights_are_found_beside_the_model(start_server, tmp_path):
         ),
         (zoo.from_text("g (float x) => (float y) { y = Nope(x) }").SerializeToString(), "Nope"),
         (zoo.echo(14).SerializeToString(), "complex64"),
+        (zoo.echo(1, name="@@").SerializeToString().replace(b"@@", b"\xff\xfe"), "not valid UTF-8"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

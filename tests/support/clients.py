@@ -5,12 +5,11 @@ import functools
 from google.protobuf import json_format
 
 from support import tensorproto
+from support.plain_json import PlainJson
 from support.refusals import Refused, grpc_refusals
+from support.server import model_path
 from support.stubs import PredictionStub, pb
-
-
-def model_path(prefix, model, version):
-    return f"{prefix}/models/{model}" + (f"/versions/{version}" if version else "")
+from support.v2 import V2Grpc, V2Rest, V2Stream
 
 
 def post_legacy(server, path, content, content_type="application/json"):
@@ -69,4 +68,11 @@ TENSORPROTO_CLIENTS = {
     )
     for raw in (True, False)
 }
-CLIENTS = dict(TENSORPROTO_CLIENTS)
+CLIENTS = TENSORPROTO_CLIENTS | {
+    "plain-json": PlainJson,
+    "v2-rest-json": functools.partial(V2Rest, raw=False),
+    "v2-rest-binary": functools.partial(V2Rest, raw=True),
+    "v2-grpc-raw": functools.partial(V2Grpc, raw=True),
+    "v2-grpc-typed": functools.partial(V2Grpc, raw=False),
+    "v2-grpc-stream": functools.partial(V2Stream, raw=True),
+}

@@ -24,6 +24,16 @@ class Refused(Exception):
         self.message = message
 
 
+def checked(reply):
+    """The HTTP reply itself, or what its `{"error": ...}` body says, raised."""
+    if reply.status_code != 200:
+        assert reply.headers["content-type"] == "application/json"
+        # Before it knows the dialect, a shared route answers as ONNX Runtime Server did.
+        is_shared = reply.url.path.endswith(":predict") and "error" not in reply.json()
+        raise Refused(reply.status_code, reply.json()["error_message" if is_shared else "error"])
+    return reply
+
+
 @contextlib.contextmanager
 def grpc_refusals():
     try:
@@ -37,6 +47,7 @@ def refused(status, *fragments):
     """Expects a refusal with this HTTP status, or its gRPC twin, that says all the fragments."""
     with pytest.raises(Refused) as caught, grpc_refusals():
         yield caught
-    assert caught.value.status == status, caught.value.message
+    # An error inside a stream has a message but no status.
+    assert caught.value.status in (status, None), caught.value.message
     for fragment in fragments:
         assert fragment in caught.value.message

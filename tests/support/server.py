@@ -28,6 +28,10 @@ def wait_until(condition, timeout_s=30):
     return value
 
 
+def model_path(prefix, model, version=""):
+    return f"{prefix}/models/{model}" + (f"/versions/{version}" if version else "")
+
+
 def run_cli(*arguments, env=None):
     """For command lines that end by themselves."""
     return subprocess.run(

@@ -22,3 +22,5 @@ sys.path.append(_folder.name)
 
 pb = importlib.import_module("prediction_service_pb2")
 PredictionStub = importlib.import_module("prediction_service_pb2_grpc").PredictionServiceStub
+v2_pb = importlib.import_module("open_inference_pb2")
+InferenceStub = importlib.import_module("open_inference_pb2_grpc").GRPCInferenceServiceStub

@@ -74,10 +74,23 @@ _TEXTS = {
         [fold] y = Reshape(x, shape)
         negated = Neg(x)
     }""",
+    "reshape_text": "g (string[n] x, int64[k] shape) => (string[] y) { y = Reshape(x, shape) }",
     "to_number": "g (string[n] x) => (float[n] y) { y = Cast<to = 1>(x) }",
     "category": """g (string[n] x) => (float[n, 2] y) {
         [encode] y = ai.onnx.ml.OneHotEncoder<cats_strings = ["a", "b"], zeros = 0>(x)
     }""",
+    # Shaped as Silero VAD is: the state's batch axis is its second.
+    "stateful": """g (float[n, 2] x, float[2, n, 2] state) => (float[n, 2] y, float[2, n, 2] next) {
+        next = Add(state, x)
+        y = Neg(x)
+    }""",
+    "time_major": "g (float[steps, batch] x) => (float[steps, batch] y) { y = Neg(x) }",
+    "column_sums": """g (float[n, 3] x) => (float[3] sums, float[n, 3] negated) {
+        axes = Constant<value = int64[1] {0}>()
+        sums = ReduceSum<keepdims = 0>(x, axes)
+        negated = Neg(x)
+    }""",
+    "image_bytes": "g (string[n] x) => (string[n] y_bytes) { y_bytes = Identity(x) }",
     "count_true": """g (bool[n] x) => (int32 count) {
         numbers = Cast<to = 6>(x)
         count = ReduceSum<keepdims = 0>(numbers)

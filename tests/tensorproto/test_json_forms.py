@@ -79,8 +79,8 @@ def test_awkward_floats_read_back_through_float64(server, padding):
     ("model", "tensor", "message"),
     [
         ("echo_float", '{"floatData":[1e39]}', "too large for float32"),
-        ("echo_float", '{"floatData":[1e999]}', "malformed JSON"),
-        ("echo_float", '{"dims":[2],"floatData":[NaN,1e999]}', "too large for any type"),
+        ("echo_float", '{"floatData":[1e999]}', "is 1e999, too large for float32"),
+        ("echo_float", '{"dims":[2],"floatData":[NaN,1e999]}', "element 1 of input 'x' is 1e999"),
         ("echo_float", '{"floatData":["1e999"]}', "expected a number"),
         ("echo_float", '{"floatData":[null]}', "is null"),
         ("echo_float", '{"floatData":[true]}', "is true"),
@@ -91,6 +91,11 @@ def test_awkward_floats_read_back_through_float64(server, padding):
         ("echo_float", '{"dataType":"complex64"}', "onnxruntime does not support"),
         ("echo_float", '{"dims":[1.5],"floatData":[1]}', "dims[0] of input 'x' is 1.5"),
         ("echo_float", '{"floatData":[1],"float_data":[2]}', "both spellings"),
+        ("echo_float", '{"dataType":1e300,"floatData":[1]}', "the dataType of input 'x' is 1e+300"),
+        ("zipmap", '{"dataType":1,"data":[1,2,3]}', "nothing in float_data"),
+        ("zipmap", '{"floatData":[[1,2],[3,4],[5,6]]}', "has shape [3, 2]; expected [n, 3]"),
+        ("zipmap", '{"floatData":[[[1,2],[3,4],[5,6]]]}', "is nested as [1, 3, 2]"),
+        ("zipmap", '{"floatData":[[1,2],[3,4,5,6]]}', "ragged"),
         ("echo_int32", '{"int32Data":[1.5]}', "expected an integer"),
         ("echo_int32", '{"int32Data":[2147483648]}', "outside int32"),
         ("echo_int64", '{"int64Data":["9223372036854775808"]}', "outside int64"),
@@ -117,6 +122,13 @@ def test_malformed_json_gets_its_line_and_column(server):
         post_legacy(server, "/score", '{\n "inputs": ]}')
 
 
-def test_a_bare_tensor_in_values_is_not_taken_for_an_absent_optional(server):
-    with refused(400, '"tensor", "sequence" and "map"'):
-        post_legacy(server, "/v1/models/optional:predict", '{"values":{"x":{"floatData":[1]}}}')
+@pytest.mark.parametrize(
+    "value", ['{"floatData":[1]}', '{"Tensor":{"floatData":[1]}}', '{"sequence":{"tensors":[{}]}}']
+)
+def test_a_misspelt_value_is_not_taken_for_an_absent_or_empty_one(server, value):
+    with refused(400, "input 'x' must have"):
+        post_legacy(server, "/v1/models/optional:predict", f'{{"values":{{"x":{value}}}}}')
+
+
+def test_without_dims_nested_lists_give_the_shape(server):
+    assert echo(server, {"floatData": [[1, 2, 3], [4, 5, 6]]})["dims"] == ["2", "3"]

@@ -133,7 +133,11 @@ def nested(depth):
 
 
 def features(keys, values):
-    return {"features": {"map": {"keys": {"string_data": keys}, "values": {"float_data": values}}}}
+    parts = {
+        "keys": {"dims": [len(keys)], "string_data": keys},
+        "values": {"dims": [len(values)], "float_data": values},
+    }
+    return {"features": {"map": parts}}
 
 
 @pytest.mark.parametrize(

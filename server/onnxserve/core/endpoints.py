@@ -44,6 +44,7 @@ class HttpRoute:
     openapi: Mapping[str, Any] = field(default_factory=dict)  # The route's Operation object.
     is_inference: bool = False  # Dispatched ahead of FastAPI.
     sends_request_id: bool = True
+    compresses_reply: bool = False  # If the caller accepts it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +59,7 @@ class HttpFallback:
 @dataclass(slots=True)
 class GrpcCall:
     metadata: Mapping[str, str | bytes]
+    explain: Callable[[Exception], str]  # The message for an error, for sending it in a stream.
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,22 +12,22 @@ from onnxserve.core.value_types import MapType, SequenceType, TensorType, ValueT
 _MAX_ELEMENTS = 16 * 1024 * 1024
 
 
-def made_up_inputs(signature: Signature) -> dict[str, Value]:
+def made_up_inputs(signature: Signature, max_elements: int = _MAX_ELEMENTS) -> dict[str, Value]:
     """Ones, with every variable size 1: a valid mask, divisor and size, where zeros are none."""
-    return {spec.name: _made_up(spec.type) for spec in signature.required_inputs}
+    return {spec.name: _made_up(spec.type, max_elements) for spec in signature.required_inputs}
 
 
-def _made_up(declared: ValueType) -> Value:
+def _made_up(declared: ValueType, max_elements: int) -> Value:
     """None where nothing sensible can be made; the signature's check then refuses it."""
     match declared:
         case TensorType(element, shape):
             sizes = [size if isinstance(size, int) else 1 for size in shape or ()]
-            if math.prod(sizes) > _MAX_ELEMENTS:
+            if math.prod(sizes) > max_elements:
                 return None
             fill = "text" if element is STRING else 1
             return np.full(sizes, fill, element.storage).view(element.dtype)
         case SequenceType(item):
-            return [_made_up(item)]
+            return [_made_up(item, max_elements)]
         case MapType(key):
             return {"key" if key is STRING else 1: 1.0}
     return None

@@ -14,3 +14,4 @@ class ModelInfo:
     signature: Signature
     properties: Mapping[str, str]  # The model file's own metadata.
     session: Mapping[str, Any]  # Providers and options, as read back from the live session.
+    max_batch_size: int = 0  # Triton's: above 0, the most rows that a request may have.

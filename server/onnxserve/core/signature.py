@@ -1,8 +1,9 @@
 """A model's inputs and outputs, and the check of a request against them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, KeysView, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from onnxserve.core.batch_axis import has_batch_axis, leading_axis_names
 from onnxserve.core.element_types import FLOAT32, INT64, STRING
 from onnxserve.core.errors import InvalidInput, printable, quoted, quoted_list
 from onnxserve.core.tensors import Value
@@ -41,6 +42,9 @@ class Signature:
         self.inputs = {spec.name: spec for spec in inputs}
         self.outputs = {spec.name: spec for spec in outputs}
         self.required_inputs = [spec for spec in self.inputs.values() if not spec.optional]
+        leading = leading_axis_names(spec.type for spec in self.inputs.values())
+        self.batched_inputs = _batched(self.inputs, leading)
+        self.batched_outputs = _batched(self.outputs, leading)
         self._all_output_names = tuple(self.outputs)
 
     def lines(self) -> list[str]:
@@ -62,6 +66,13 @@ class Signature:
             raise InvalidInput(
                 f"unknown input {quoted(name)}; the model's inputs are {quoted_list(self.inputs)}"
             ) from None
+
+    def row_count(self, inputs: Mapping[str, Value]) -> int:
+        """The examples in a request: axis 0 of its first batched input, or else 1."""
+        for name in self.batched_inputs:
+            if shape := getattr(inputs.get(name), "shape", None):
+                return int(shape[0])
+        return 1
 
     def check_inputs(self, inputs: Mapping[str, Value]) -> None:
         for name, value in inputs.items():
@@ -88,3 +99,8 @@ class Signature:
                 raise InvalidInput(f"output {quoted(name)} is asked for twice")
             seen.add(name)
         return names
+
+
+def _batched(specs: Mapping[str, InputSpec | OutputSpec], leading: set[str]) -> KeysView[str]:
+    """The names, in order, of the values whose axis 0 is the batch axis."""
+    return {name: None for name, spec in specs.items() if has_batch_axis(spec.type, leading)}.keys()

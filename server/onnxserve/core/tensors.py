@@ -111,7 +111,7 @@ def position(flat_index: int, shape: Sequence[int]) -> str:
 def size_bytes(value: Value) -> int:
     """Roughly the memory that a value takes."""
     if isinstance(value, np.ndarray):
-        return value.nbytes + (sum(map(len, value.flat)) if value.dtype.hasobject else 0)
+        return value.nbytes + (sum(map(len, value.ravel())) if value.dtype.hasobject else 0)
     if isinstance(value, list):
         return sum(size_bytes(item) + sys.getsizeof(item) for item in value)
     return sys.getsizeof(value)

@@ -8,6 +8,7 @@ import orjson
 from onnxserve.core.control import State, VersionStatus
 from onnxserve.core.endpoints import HttpReply, HttpRequest, HttpRoute
 from onnxserve.core.model_info import ModelInfo
+from onnxserve.dialects import openapi
 from onnxserve.dialects.shared.error_body import error_body
 from onnxserve.dialects.shared.model_paths import model_of, model_paths
 from onnxserve.dialects.shared.value_info import value_info
@@ -28,9 +29,15 @@ def model_status_routes(service: Service) -> list[HttpRoute]:
         return HttpReply(orjson.dumps(_metadata_body(service.model_info(*model_of(request)))))
 
     return [
-        HttpRoute("GET", "/v1/models", names, error_body),
-        *(HttpRoute("GET", path, status, error_body) for path in model_paths("/v1")),
-        *(HttpRoute("GET", path, metadata, error_body) for path in model_paths("/v1", "/metadata")),
+        HttpRoute("GET", "/v1/models", names, error_body, openapi.MODEL_NAMES),
+        *(
+            HttpRoute("GET", path, status, error_body, openapi.MODEL_STATUS)
+            for path in model_paths("/v1")
+        ),
+        *(
+            HttpRoute("GET", path, metadata, error_body, openapi.MODEL_METADATA)
+            for path in model_paths("/v1", "/metadata")
+        ),
     ]
 
 

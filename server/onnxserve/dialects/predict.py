@@ -1,14 +1,18 @@
-"""The `:predict` routes and `/score`: which format a body is in, and which one its reply takes."""
+"""The `:predict` routes and `/score`: which dialect and format a body is in, and its reply's."""
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from onnxserve.core.endpoints import JSON_TYPE, HttpFallback, HttpReply, HttpRequest, HttpRoute
 from onnxserve.core.errors import InvalidInput, printable, quoted
+from onnxserve.core.media_types import media_type, preferred_type
 from onnxserve.core.offload import run_sized
+from onnxserve.dialects import openapi
+from onnxserve.dialects.plain_json import predicting as plain_json
+from onnxserve.dialects.shared.error_body import error_body
 from onnxserve.dialects.shared.json_text import parse_json
-from onnxserve.dialects.shared.media_types import media_type, preferred_type
-from onnxserve.dialects.shared.model_paths import model_paths
+from onnxserve.dialects.shared.model_paths import model_of, model_paths
 from onnxserve.dialects.tensorproto import binary_format, json_reading, json_writing
 from onnxserve.dialects.tensorproto.predicting import predict
 from onnxserve.dialects.tensorproto.request import WireRequest
@@ -30,7 +34,9 @@ def predict_routes(service: Service) -> list[HttpRoute]:
     verbs = (":predict", ":classify", ":regress")
     paths = [path for verb in verbs for path in model_paths("/v1", verb)]
     return [
-        HttpRoute("POST", path, handler, json_writing.error_body, is_inference=True)
+        HttpRoute(
+            "POST", path, handler, json_writing.error_body, openapi.PREDICT, is_inference=True
+        )
         for path in (*paths, "/score")
     ]
 
@@ -49,17 +55,58 @@ def unknown_route_fallback() -> HttpFallback:
 
 
 async def _predict(service: Service, request: HttpRequest) -> HttpReply:
-    content_type = media_type(request.headers.get(b"content-type", b""))
-    size_bytes = len(request.body)
+    header, size_bytes = request.headers.get(b"content-type", b""), len(request.body)
+    content_type = media_type(header)
     if content_type in _BINARY_TYPES:
         wire = await run_sized(size_bytes, binary_format.read_request, request.body)
         return await _answer_tensorproto(service, request, wire, (*_BINARY_TYPES, JSON_TYPE))
+    try:
+        document = await run_sized(size_bytes, parse_json, request.body, header)
+    except InvalidInput:
+        if content_type in _JSON_TYPES or request.body.startswith((b"{", b"[")):
+            raise
+        raise InvalidInput(_UNKNOWN_CONTENT_TYPE) from None
+
+    if not _is_tensorproto(document):
+        request.error_body = error_body
+        if not _is_inputless_tensorproto(document, service, request):
+            _reply_type(request.headers.get(b"accept", b""), (JSON_TYPE,))
+            with service.inference(*model_of(request)) as inference:
+                plain = await plain_json.decode(inference, document, size_bytes)
+                del document  # Parsed numbers take many times the memory of their arrays.
+                return HttpReply(await plain_json.predict(inference, plain))
+        request.error_body = None
     if content_type not in _JSON_TYPES:
         raise InvalidInput(_UNKNOWN_CONTENT_TYPE)
-    document = await run_sized(size_bytes, parse_json, request.body)
     wire = await run_sized(size_bytes, json_reading.read_request, document)
     del document
     return await _answer_tensorproto(service, request, wire, (JSON_TYPE, *_BINARY_TYPES))
+
+
+def _is_tensorproto(document: Any) -> bool:
+    """Whether every input is a TensorProto; without `inputs`, whether `values` holds Values."""
+    if type(document) is not dict:
+        return False
+    if inputs := document.get("inputs"):
+        keys = json_reading.TYPE_AND_DATA_KEYS.keys()
+        return type(inputs) is dict and all(
+            type(tensor) is dict and not keys.isdisjoint(tensor) for tensor in inputs.values()
+        )
+    values = document.get("values")
+    return (
+        "instances" not in document
+        and type(values) is dict
+        and set(map(type, values.values())) == {dict}
+    )
+
+
+def _is_inputless_tensorproto(document: Any, service: Service, request: HttpRequest) -> bool:
+    """protobuf leaves an empty `inputs` out, which is a whole request if the model needs none."""
+    return (
+        type(document) is dict
+        and document.keys() <= json_reading.REQUEST_KEYS.keys() - {"inputs"}
+        and not service.model_info(*model_of(request)).signature.required_inputs
+    )
 
 
 async def _answer_tensorproto(

@@ -2,6 +2,7 @@
 
 from onnxserve.core.endpoints import HttpReply, HttpRequest, HttpRoute
 from onnxserve.core.errors import Unavailable
+from onnxserve.dialects import openapi
 from onnxserve.dialects.shared.error_body import error_body
 from onnxserve.dialects.tensorproto import json_writing
 from onnxserve.service import Service
@@ -20,10 +21,12 @@ def probe_routes(service: Service) -> list[HttpRoute]:
     async def ready(_: HttpRequest) -> HttpReply:
         if service.is_ready:
             return HttpReply(b'{"ready":true}')
-        return HttpReply(b'{"ready":false}', status=503)
+        return HttpReply(b'{"ready":false,"error":"the server is not ready"}', status=503)
 
     return [
-        HttpRoute("GET", "/", healthy, json_writing.error_body, sends_request_id=False),
-        HttpRoute("GET", "/v2/health/live", live, error_body),
-        HttpRoute("GET", "/v2/health/ready", ready, error_body),
+        HttpRoute(
+            "GET", "/", healthy, json_writing.error_body, openapi.HEALTHY, sends_request_id=False
+        ),
+        HttpRoute("GET", "/v2/health/live", live, error_body, openapi.LIVE),
+        HttpRoute("GET", "/v2/health/ready", ready, error_body, openapi.READY),
     ]

@@ -1,10 +1,9 @@
 """One loaded version, lent to requests and closed after the last of them."""
 
 import asyncio
-from collections.abc import Mapping
 
 from onnxserve.core.model_info import ModelInfo
-from onnxserve.core.tensors import Value
+from onnxserve.core.statistics import ModelStatistics
 from onnxserve.runtime.pool import Pool
 from onnxserve.scheduling.scheduler import Scheduler
 
@@ -15,7 +14,8 @@ class Model:
     def __init__(self, info: ModelInfo, pool: Pool, scheduler: Scheduler) -> None:
         self.info = info
         self.scheduler = scheduler
-        self.working_inputs: Mapping[str, Value] | None = None  # Seen to run during warm-up.
+        self.statistics = ModelStatistics()
+        self.example_body: str | None = None  # A request that warm-up saw work.
         self._pool = pool
         self._lease_count = 0
         self._last_lease_ended: asyncio.Event | None = None

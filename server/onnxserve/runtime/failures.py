@@ -36,6 +36,7 @@ _DEVICE_FAULT = re.compile(r"(?:CUDA|CUBLAS|CUDNN) (?:failure|error)")
 _NOT_A_NUMBER = re.compile(r"sto(?:d|f|i|l|ll|ul|ull)")
 _OPSET_TOO_NEW = re.compile(r"Opset (\d+) is under development.*till opset (\d+)", re.S)
 _IR_TOO_NEW = re.compile(r"Unsupported model IR version: (\d+), max supported IR version: (\d+)")
+_UNSUPPORTED_TYPE = re.compile(r"MLDataType for: (\S+) is not currently registered")
 _WEIGHTS_MISSING = re.compile(r'External data path does not exist: "(?:.*/)?(.*)"')
 _WEIGHTS_CUT_SHORT = re.compile(r"External initializer: (.*) offset:.* out of bounds", re.S)
 
@@ -72,6 +73,8 @@ def load_failure(error: Exception) -> LoadFailed:
                 f"it uses {what} {match[1]}, and onnxruntime {onnxruntime.__version__} runs up to "
                 f"{match[2]}; export it for an older opset, or upgrade onnxruntime"
             )
+    if match := _UNSUPPORTED_TYPE.search(text):
+        return LoadFailed(f"it has a value of type {match[1]}, which onnxruntime does not support")
     if match := _WEIGHTS_MISSING.search(text):
         return LoadFailed(f"its weights file {quoted(match[1])} is missing")
     if match := _WEIGHTS_CUT_SHORT.search(text):

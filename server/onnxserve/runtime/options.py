@@ -7,6 +7,9 @@ import onnxruntime
 
 _FATAL_ONLY = 4
 
+# Some failures of a run go to the process-wide logger too, where any caller could make a flood.
+onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+
 
 def session_options(threads: int, weights_folder: Path | None) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()

@@ -73,7 +73,7 @@ def _copy(target: int, target_bytes: int, source: int, source_bytes: int) -> Non
 
 
 def _string_tensor(array: Array) -> OrtValue:
-    texts = [text.encode() for text in array.flat]
+    texts = [text.encode() for text in array.ravel()]
     tensor = onnx_pb.TensorProto(dims=array.shape, data_type=STRING.number, string_data=texts)
     content = onnx_pb.AttributeProto(name="value", type=onnx_pb.AttributeProto.TENSOR, t=tensor)
     nodes = [

@@ -15,7 +15,8 @@ log = logging.getLogger(__name__)
 # Gives the smaller model and its size in bytes, or None if there is none within the given size.
 Pruner = Callable[[Collection[str], int], tuple[bytes, int] | None]
 
-_MAX_SUBSETS = 8
+_MAX_SESSIONS = 16
+_MAX_REMEMBERED_SUBSETS = 256
 _MAX_TOTAL_BYTES = 64 * 1024 * 1024
 
 
@@ -34,11 +35,13 @@ class PartialGraphs:
         subset = frozenset(output_names)
         if subset not in self._sessions:
             with self._lock:
-                if subset not in self._sessions and len(self._sessions) < _MAX_SUBSETS:
+                if subset not in self._sessions and len(self._sessions) < _MAX_REMEMBERED_SUBSETS:
                     self._sessions[subset] = self._open(subset)
         return self._sessions.get(subset)
 
     def _open(self, subset: frozenset[str]) -> onnxruntime.InferenceSession | None:
+        if sum(session is not None for session in self._sessions.values()) >= _MAX_SESSIONS:
+            return None
         try:
             pruned = self._prune(subset, self._free_bytes)
             if pruned is None:

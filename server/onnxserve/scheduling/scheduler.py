@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
+from typing import NamedTuple
 
 from onnxserve.core.errors import DeadlineExceeded
 from onnxserve.core.tensors import Value
@@ -17,6 +18,13 @@ from onnxserve.runtime.pool import Pool
 from onnxserve.runtime.session import RunControl, Session
 
 Outputs = dict[str, Value]
+
+
+class RunResult(NamedTuple):
+    outputs: Outputs
+    queue_ns: int
+    run_ns: int
+
 
 # A large model's run empties the CPU's caches, after which answering one request costs several
 # times what answering the next does. So under a backlog results are collected in groups, with a
@@ -33,7 +41,7 @@ class _Job:
         self,
         inputs: Mapping[str, Value],
         output_names: Sequence[str],
-        reply: asyncio.Future[Outputs],
+        reply: asyncio.Future[RunResult],
     ) -> None:
         self.inputs = inputs
         self.output_names = output_names
@@ -59,12 +67,12 @@ class Scheduler:
         self._lock = threading.Lock()
         self._waiting: deque[_Job] = deque()
         self._free_slots = deque(pool.slots())
-        self._finished: deque[tuple[_Job, Outputs | Exception]] = deque()
+        self._finished: deque[tuple[_Job, RunResult | Exception]] = deque()
         self._delivery_is_due = False
 
     async def run(
         self, inputs: Mapping[str, Value], output_names: Sequence[str], timeout_s: float
-    ) -> Outputs:
+    ) -> RunResult:
         """If the caller is cancelled or the time runs out, the job is dropped or terminated."""
         job = _Job(inputs, output_names, self._loop.create_future())
         with self._lock:
@@ -96,9 +104,12 @@ class Scheduler:
                 continue
             job.started_ns = time.monotonic_ns()
             try:
-                self._finish(job, session.run(job.inputs, job.output_names, job.control))
+                outputs = session.run(job.inputs, job.output_names, job.control)
             except Exception as error:
                 self._finish(job, error)
+            else:
+                run_ns = time.monotonic_ns() - job.started_ns
+                self._finish(job, RunResult(outputs, job.started_ns - job.queued_ns, run_ns))
         if self._is_closing:
             self._loop.call_soon_threadsafe(self._lane_ended.set)
 
@@ -109,7 +120,7 @@ class Scheduler:
             self._free_slots.append(session)
             return None
 
-    def _finish(self, job: _Job, outcome: Outputs | Exception) -> None:
+    def _finish(self, job: _Job, outcome: RunResult | Exception) -> None:
         job.inputs = {}
         self._finished.append((job, outcome))
         if not self._delivery_is_due:

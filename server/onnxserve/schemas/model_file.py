@@ -90,6 +90,8 @@ def _parse(file: BinaryIO, with_data_of: Collection[str]) -> onnx_pb.ModelProto:
         raise LoadFailed("the file is not an ONNX model, or is cut short") from None
     if not model.HasField("graph"):
         raise LoadFailed("the file is not an ONNX model: it has no graph")
+    if any(isinstance(value.name, bytes) for value in (*model.graph.input, *model.graph.output)):
+        raise LoadFailed("the name of one of its inputs or outputs is not valid UTF-8")
     return model
 
 

@@ -3,17 +3,20 @@
 `np.array` alone would turn null into NaN, "1" into 1.0, 1.9 into 1 and 1e39 into infinity.
 """
 
+import binascii
 import math
+import re
 from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from onnxserve.core.element_types import FLOAT32, FLOAT64, ElementType
-from onnxserve.core.errors import InvalidInput
+from onnxserve.core.element_types import FLOAT32, FLOAT64, INT64, ElementType
+from onnxserve.core.errors import InvalidInput, quoted
 from onnxserve.core.tensors import MAX_RANK, Array
-from onnxserve.dialects.shared.json_text import shown
+from onnxserve.dialects.shared import small_floats
+from onnxserve.dialects.shared.json_text import HugeNumber, expect, shown
 
 # Names the element at a flat index for a message, as in "input 'x' at [0][3]".
 Locate = Callable[[int], str]
@@ -28,6 +31,9 @@ _EXACT_FLOAT_LIMIT = 2**53
 _NUMBER_TYPES = {int, float}
 # Below this many numbers, looking at the list beats numpy's cost per call.
 _SHORT_LIST = 64
+_URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
+_INTEGER_TEXT = re.compile(r"-?[0-9]{1,20}")
+_NUMBER_TEXT = re.compile(r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
 
 
 def flatten(nested: list[Any], label: str) -> list[Any]:
@@ -43,7 +49,7 @@ def flatten(nested: list[Any], label: str) -> list[Any]:
 
 
 def read_floats(items: Sequence[Any], element: ElementType, locate: Locate) -> Array:
-    """Takes numbers, and the quoted forms of NaN and the infinities."""
+    """Takes numbers, null for NaN, and the quoted forms of NaN and the infinities."""
     if not set(map(type, items)) <= _NUMBER_TYPES:
         items = [_as_float(item, index, element, locate) for index, item in enumerate(items)]
     if element is FLOAT32 and len(items) < _SHORT_LIST and _is_ordinary_float32(items):
@@ -51,14 +57,16 @@ def read_floats(items: Sequence[Any], element: ElementType, locate: Locate) -> A
     wide = np.fromiter(items, np.float64, len(items))
     if element is FLOAT64:
         return wide
-    with np.errstate(over="ignore"):
-        narrow = wide.astype(element.dtype)
-    overflowed = np.isinf(narrow) & np.isfinite(wide)
-    if overflowed.any():
-        index = int(overflowed.argmax())
-        raise InvalidInput(
-            f"{locate(index)} is {shown(items[index])}, too large for {element.name}"
-        )
+    if element.in_numpy:
+        with np.errstate(over="ignore"):
+            narrow = wide.astype(element.dtype)
+        unfit = np.isinf(narrow) & np.isfinite(wide)
+    else:
+        narrow, unfit = small_floats.from_float64(wide, element)
+    if unfit.any():
+        index = int(unfit.argmax())
+        problem = "too large for" if 1 < abs(wide[index]) < math.inf else "not a value of"
+        raise InvalidInput(f"{locate(index)} is {shown(items[index])}, {problem} {element.name}")
     if element is FLOAT32:
         misrounded = np.abs(wide) == DOUBLE_ROUNDED_DECIMAL
         narrow[misrounded] = np.copysign(DOUBLE_ROUNDED_FLOAT32, wide[misrounded])
@@ -73,7 +81,37 @@ def read_integers(items: Sequence[Any], element: ElementType, locate: Locate) ->
     if items and (min(items) < lowest or max(items) > highest):
         index = next(index for index, item in enumerate(items) if not lowest <= item <= highest)
         raise _out_of_range(items[index], index, element, locate)
-    return np.fromiter(items, element.storage, len(items))
+    if element.in_numpy:
+        return np.fromiter(items, element.dtype, len(items))
+    codes: Array = np.fromiter(items, np.int8, len(items)) & 2**element.bits - 1
+    return codes.view(element.dtype)
+
+
+def read_shape(sizes: list[Any], key: str, label: str) -> list[int]:
+    """Sizes may be quoted, as protobuf writes them."""
+    if set(map(type, sizes)) <= {int}:
+        return sizes
+    numbers = list(map(unquoted, sizes))
+    return list(read_integers(numbers, INT64, lambda axis: f"{key}[{axis}] of {label}").tolist())
+
+
+def unquoted(item: Any) -> Any:
+    """The number that a string spells, which protobuf's mapping allows. Others stay as they are."""
+    if type(item) is str:
+        if _INTEGER_TEXT.fullmatch(item) and item != "-0":
+            return int(item)
+        if _NUMBER_TEXT.fullmatch(item) and math.isfinite(number := float(item)):
+            return number
+    return item
+
+
+def read_base64(item: Any, label: str) -> bytes:
+    """Takes either alphabet, padded or not, and the line breaks that `base64` adds."""
+    try:
+        text = expect(item, str, label).encode("ascii").translate(_URL_SAFE_TO_STANDARD, b"\r\n")
+        return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
+    except ValueError:
+        raise InvalidInput(f"{label} is not valid base64: {quoted(item)}") from None
 
 
 def _is_ordinary_float32(items: Sequence[float]) -> bool:
@@ -89,6 +127,8 @@ def _as_float(item: Any, index: int, element: ElementType, locate: Locate) -> An
         return math.nan
     if isinstance(item, str) and item in NON_FINITE_TEXTS:
         return NON_FINITE_TEXTS[item]
+    if isinstance(item, HugeNumber):
+        raise InvalidInput(f"{locate(index)} is {shown(item)}, too large for {element.name}")
     raise InvalidInput(f"{locate(index)} is {shown(item)}; expected a number ({element.name})")
 
 

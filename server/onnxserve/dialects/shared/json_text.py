@@ -1,43 +1,68 @@
 """Parses a JSON body, and shows pieces of it in messages."""
 
-import codecs
 import json
 import math
 import re
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import orjson
 
 from onnxserve.core.errors import InvalidInput, quoted
+from onnxserve.core.tensors import MAX_RANK
 
 # orjson reads `-0` as the integer 0, but C++ and Go write negative zero that way.
 _NEGATIVE_ZERO = re.compile(rb"-0[\s,\]}]")
+# orjson refuses half of a surrogate pair, and the standard library lets it through.
+_SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
+_CHARSET = re.compile(rb'charset="?((?:iso-?8859-|latin-?|windows-125|cp125)[0-9]{1,2})', re.I)
+_JSON_KINDS: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
 _MAX_SHOWN_DIGITS = 30
+_GZIP_MAGIC = b"\x1f\x8b"
+_TOO_DEEP = f"the JSON is nested too deeply; a tensor may have up to {MAX_RANK} levels"
+
+Member = TypeVar("Member")
 
 
-def parse_json(body: bytes) -> Any:
+@dataclass(frozen=True, slots=True)
+class HugeNumber:
+    """A finite number beyond float64. No type takes it, and its reader can say where it stood."""
+
+    text: str
+
+
+def parse_json(body: bytes, content_type: bytes = b"") -> Any:
     """Also takes the bare tokens NaN and Infinity. No other number becomes infinite."""
-    body = body.removeprefix(codecs.BOM_UTF8)
+    if not body.startswith(b'{"') or b";" in content_type:
+        body = _as_utf8(body, content_type)
     try:
         document = orjson.loads(body)
     except orjson.JSONDecodeError as error:
-        if not error.doc.startswith(("NaN", "Infinity", "-Infinity"), error.pos):
+        is_bare_token = error.doc.startswith(("NaN", "Infinity", "-Infinity"), error.pos)
+        if not is_bare_token and "infinity" not in error.msg:
             raise _malformed(error) from None
     else:
         if not _NEGATIVE_ZERO.search(body):
             return document
     try:
-        return json.loads(body, parse_int=_exact_integer, parse_float=_finite_float)
+        document = json.loads(body, parse_int=_exact_integer, parse_float=_finite_float)
+        if _SURROGATE_ESCAPE.search(body):
+            json.dumps(document, ensure_ascii=False, default=str).encode()
+        return document
+    except UnicodeError:
+        raise InvalidInput("malformed JSON: a string holds half of a surrogate pair") from None
     except json.JSONDecodeError as error:
         raise _malformed(error) from None
     except RecursionError:
-        raise InvalidInput("the JSON is nested too deeply") from None
+        raise InvalidInput(_TOO_DEEP) from None
 
 
 def shown(item: object) -> str:
     """A parsed JSON value, briefly, as its sender would recognise it."""
     if isinstance(item, str):
         return f"the text {quoted(item)}"
+    if isinstance(item, HugeNumber):
+        return item.text[:_MAX_SHOWN_DIGITS]
     if isinstance(item, list):
         return "a list"
     if isinstance(item, dict):
@@ -45,19 +70,41 @@ def shown(item: object) -> str:
     return json.dumps(item, default=str)[:_MAX_SHOWN_DIGITS]
 
 
+def expect(item: Any, kind: type[Member], label: str) -> Member:
+    if not isinstance(item, kind):
+        found = "missing" if item is None else shown(item)
+        raise InvalidInput(f"{label} is {found}; expected {_JSON_KINDS[kind]}")
+    return item
+
+
+def _as_utf8(body: bytes, content_type: bytes) -> bytes:
+    """The Unicode encodings show in the first bytes; a one-byte one must be declared."""
+    if body.startswith(_GZIP_MAGIC):
+        raise InvalidInput("the body is compressed; send it with `Content-Encoding: gzip`")
+    encoding: str = json.detect_encoding(body)
+    if encoding == "utf-8" and (charset := _CHARSET.search(content_type)):
+        encoding = charset[1].decode()
+    try:
+        return body if encoding == "utf-8" else body.decode(encoding).encode()
+    except (UnicodeError, LookupError):
+        raise InvalidInput(f"the body is not valid {encoding}") from None
+
+
 def _malformed(error: json.JSONDecodeError) -> InvalidInput:
+    if "depth" in error.msg:
+        return InvalidInput(_TOO_DEEP)
+    if "UTF-8" in error.msg:
+        return InvalidInput("the body is not valid UTF-8; if it has another charset, declare it")
     return InvalidInput(f"malformed JSON at line {error.lineno}, column {error.colno}: {error.msg}")
 
 
-def _exact_integer(text: str) -> int | float:
+def _exact_integer(text: str) -> int | float | HugeNumber:
     if text == "-0":
         return -0.0
     # As orjson does past 64 bits; it also keeps `int` from a very long run of digits.
     return int(text) if len(text) <= 20 else _finite_float(text)
 
 
-def _finite_float(text: str) -> float:
+def _finite_float(text: str) -> float | HugeNumber:
     number = float(text)
-    if math.isinf(number):
-        raise InvalidInput(f"the number {quoted(text)} is too large for any type")
-    return number
+    return HugeNumber(text) if math.isinf(number) else number

@@ -1,11 +1,16 @@
 """Writes arrays as strict JSON whose numbers read back to the same bits."""
 
-from itertools import chain
+import math
+from itertools import chain, takewhile
+from typing import Any
 
 import numpy as np
 import orjson
 
+from onnxserve.core.element_types import BY_DTYPE
+from onnxserve.core.errors import TooLarge
 from onnxserve.core.tensors import Array
+from onnxserve.dialects.shared import small_floats
 from onnxserve.dialects.shared.json_elements import DOUBLE_ROUNDED_DECIMAL, DOUBLE_ROUNDED_FLOAT32
 
 # Two float32 values have a shortest form that fails a reader who goes through float64: one rounds
@@ -17,10 +22,11 @@ _SAFER_DIGITS = {
         (3.4028235e38, 3.4028234e38),
     )
 }
+_MAX_EMPTY_LISTS = 1_000_000
 
 
 def numbers_text(array: Array) -> bytes:
-    """Nested lists for an array of bools, integers, float32 or float64, of rank 1 or more."""
+    """Nested lists for an array of bools, integers, float32 or float64. A scalar gets one level."""
     text = orjson.dumps(np.ascontiguousarray(array), option=orjson.OPT_SERIALIZE_NUMPY)
     if array.dtype.kind != "f":
         return text
@@ -38,3 +44,38 @@ def _non_finite_name(number: float) -> bytes:
     if number != number:
         return b'"NaN"'
     return b'"Infinity"' if number > 0 else b'"-Infinity"'
+
+
+def tensor_json(array: Array) -> Any:
+    """Something that orjson writes as the tensor's nested lists, or as a scalar's one value."""
+    if not array.size:
+        # A shape such as [2**40, 0] costs nothing in memory, but would be that many brackets.
+        if math.prod(takewhile(bool, array.shape)) > _MAX_EMPTY_LISTS:
+            raise TooLarge(f"an empty output of shape {list(array.shape)} is too large for JSON")
+        return array.tolist()
+    if array.dtype.hasobject:
+        return array.tolist()
+    text = numbers_text(as_ordinary_numbers(array))
+    return orjson.Fragment(text if array.ndim else text[1:-1])
+
+
+def rows_json(array: Array) -> list[Any]:
+    """`tensor_json` for each row. The numbers are written in one go, and then cut apart."""
+    if not array.size or array.dtype.hasobject:
+        return list(tensor_json(array))
+    closing, opening = b"]" * (array.ndim - 1), b"[" * (array.ndim - 1)
+    text = numbers_text(as_ordinary_numbers(array))[1:-1]
+    lines = text.replace(closing + b"," + opening, closing + b"\n" + opening)
+    return list(map(orjson.Fragment, lines.split(b"\n")))
+
+
+def as_ordinary_numbers(array: Array) -> Array:
+    """The same values in a type that `numbers_text` takes."""
+    element = BY_DTYPE[array.dtype]
+    if element.in_numpy:
+        return array.astype(np.float32) if element.name == "float16" else array
+    if element.family == "float":
+        return small_floats.to_float32(array, element)
+    codes = array.view(np.int8)
+    lowest, highest = element.integer_range
+    return np.where(codes > highest, codes + 2 * lowest, codes)

@@ -81,7 +81,7 @@ def _write_tensor(target: pb.TensorProto, array: Array, is_raw: bool) -> None:
     target.dims.extend(array.shape)
     target.data_type = element.number
     if element is STRING:
-        target.string_data.extend([text.encode() for text in array.flat])
+        target.string_data.extend([text.encode() for text in array.ravel()])
     elif is_raw:
         target.raw_data = tensors.to_raw(array)
         target.data_location = pb.TensorProto.DEFAULT

@@ -1,21 +1,25 @@
 """Reads a PredictRequest from parsed JSON, by protobuf's mapping and a little more leniently."""
 
-import binascii
-import math
 import re
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from onnxserve.core import tensors
-from onnxserve.core.element_types import BY_NAME, INT64, STRING, UNRUNNABLE_TYPES, ElementType
+from onnxserve.core.element_types import BY_NAME, STRING, UNRUNNABLE_TYPES, ElementType
 from onnxserve.core.errors import InvalidInput, quoted
 from onnxserve.core.tensors import Array
-from onnxserve.dialects.shared.json_elements import flatten, read_floats, read_integers
-from onnxserve.dialects.shared.json_text import shown
+from onnxserve.dialects.shared.json_elements import (
+    flatten,
+    read_base64,
+    read_floats,
+    read_integers,
+    read_shape,
+    unquoted,
+)
+from onnxserve.dialects.shared.json_tensors import measure
+from onnxserve.dialects.shared.json_text import expect, shown
 from onnxserve.dialects.tensorproto.request import WireMap, WireRequest, WireValue, check_depth
 from onnxserve.dialects.tensorproto.tensor import FIELD_ELEMENTS, WireTensor
-
-Member = TypeVar("Member")
 
 
 def json_name(field: str) -> str:
@@ -28,52 +32,42 @@ def _spellings(*fields: str) -> dict[str, str]:
 
 TYPE_AND_DATA_KEYS = _spellings("data_type", "raw_data", *FIELD_ELEMENTS)
 _TENSOR_KEYS = TYPE_AND_DATA_KEYS | _spellings("dims", "segment", "external_data", "data_location")
-_REQUEST_KEYS = _spellings("inputs", "values", "output_filter", "model_name", "model_version")
+REQUEST_KEYS = _spellings("inputs", "values", "output_filter", "model_name", "model_version")
 _VALUE_KEYS = _spellings("tensor", "sequence", "map")
 _TYPE_NUMBERS = (
     {name: element.number for name, element in BY_NAME.items()}
     | {name: number for number, name in UNRUNNABLE_TYPES.items()}
     | {"undefined": 0}
 )
-_URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
-_INTEGER_TEXT = re.compile(r"-?[0-9]{1,20}")
-_NUMBER_TEXT = re.compile(r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
-_JSON_KINDS: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
 
 
 def read_request(document: Any) -> WireRequest:
-    fields = _known_fields(document, _REQUEST_KEYS, "the request")
+    fields = _known_fields(document, REQUEST_KEYS, "the request")
     inputs: list[tuple[str, WireValue]] = [
         (name, _read_tensor(tensor, f"input {quoted(name)}"))
-        for name, tensor in _expect(fields.get("inputs", {}), dict, "inputs").items()
+        for name, tensor in expect(fields.get("inputs", {}), dict, "inputs").items()
     ]
-    for name, value in _expect(fields.get("values", {}), dict, "values").items():
+    for name, value in expect(fields.get("values", {}), dict, "values").items():
         inputs.append((name, _read_value(value, f"input {quoted(name)}", 1)))
     names = _as_list(fields.get("output_filter", []))
     version = fields.get("model_version", "")
     return WireRequest(
         inputs,
-        [_expect(name, str, "an entry of outputFilter") for name in names],
-        _expect(fields.get("model_name", ""), str, "modelName"),
-        str(version) if type(version) is int else _expect(version, str, "modelVersion"),
+        [expect(name, str, "an entry of outputFilter") for name in names],
+        expect(fields.get("model_name", ""), str, "modelName"),
+        str(version) if type(version) is int else expect(version, str, "modelVersion"),
     )
 
 
 def _known_fields(item: Any, keys: dict[str, str], label: str) -> dict[str, Any]:
     """The members by their field names. As in protobuf, null means left out."""
     fields = {}
-    for key, value in _expect(item, dict, label).items():
+    for key, value in expect(item, dict, label).items():
         if value is not None and (field := keys.get(key)):
             if field in fields:
                 raise InvalidInput(f"{label} has {field} in both spellings")
             fields[field] = value
     return fields
-
-
-def _expect(item: Any, kind: type[Member], label: str) -> Member:
-    if not isinstance(item, kind):
-        raise InvalidInput(f"{label} is {shown(item)}; expected {_JSON_KINDS[kind]}")
-    return item
 
 
 def _as_list(item: Any) -> list[Any]:
@@ -85,19 +79,22 @@ def _read_value(item: Any, label: str, depth: int) -> WireValue:
     if item is None:
         return None
     fields = _known_fields(item, _VALUE_KEYS, label)
-    # A bare tensor here would otherwise pass for an absent optional, and be dropped unseen.
-    if len(fields) > 1 or (not fields and not TYPE_AND_DATA_KEYS.keys().isdisjoint(item)):
+    # A bare tensor or a misspelt key would otherwise pass for an absent optional.
+    if len(fields) > 1 or (not fields and item.keys() - _VALUE_KEYS.keys()):
         raise InvalidInput(f'{label} must have one of the keys "tensor", "sequence" and "map"')
     if "tensor" in fields:
         return _read_tensor(fields["tensor"], label)
     if "sequence" in fields:
-        items = _expect(fields["sequence"], dict, f"the sequence of {label}").get("values") or []
+        sequence = expect(fields["sequence"], dict, f"the sequence of {label}")
+        if sequence and "values" not in sequence:
+            raise InvalidInput(f'the sequence of {label} must have its members under "values"')
+        items = sequence.get("values") or []
         return [
             _read_value(each, f"{label}[{index}]", depth + 1)
-            for index, each in enumerate(_expect(items, list, f"the values of {label}"))
+            for index, each in enumerate(expect(items, list, f"the values of {label}"))
         ]
     if "map" in fields:
-        parts = _expect(fields["map"], dict, f"the map of {label}")
+        parts = expect(fields["map"], dict, f"the map of {label}")
         keys, values = (
             _read_tensor(parts.get(part, {}), f"{label} (its {part})")
             for part in ("keys", "values")
@@ -108,32 +105,32 @@ def _read_value(item: Any, label: str, depth: int) -> WireValue:
 
 def _read_tensor(item: Any, label: str) -> WireTensor:
     fields = _known_fields(item, _TENSOR_KEYS, label)
-    raw = _base64(fields["raw_data"], f"the rawData of {label}") if "raw_data" in fields else None
+    raw = (
+        read_base64(fields["raw_data"], f"the rawData of {label}") if "raw_data" in fields else None
+    )
     typed: dict[str, Sequence[Any]] = {}
+    dims = read_shape(_as_list(fields.get("dims", [])), "dims", label)
+    nesting: list[int] = []
     for field, value in fields.items():
         if field in FIELD_ELEMENTS and (entries := flatten(_as_list(value), label)):
             typed[field] = entries
+            if not dims and entries is not value:
+                nesting = measure(value, label)[0]
     return WireTensor(
-        _read_dims(fields.get("dims", []), label),
+        dims,
         _read_data_type(fields.get("data_type", 0), label),
         raw,
         typed,
         fields.get("data_location", 0) not in (0, "DEFAULT") or bool(fields.get("external_data")),
         "segment" in fields,
         _read_entries,
+        nesting,
     )
 
 
-def _read_dims(item: Any, label: str) -> list[int]:
-    dims = [_unquoted(size) for size in _as_list(item)]
-    if not all(type(size) is int for size in dims):
-        dims = read_integers(dims, INT64, lambda axis: f"dims[{axis}] of {label}").tolist()
-    return dims
-
-
 def _read_data_type(item: Any, label: str) -> int:
-    number = _TYPE_NUMBERS.get(item.lower(), _unquoted(item)) if isinstance(item, str) else item
-    if type(number) is int or (type(number) is float and number.is_integer()):
+    number = _TYPE_NUMBERS.get(item.lower(), unquoted(item)) if isinstance(item, str) else item
+    if type(number) in (int, float) and abs(number) < 2**31 and number == int(number):
         return int(number)
     raise InvalidInput(
         f"the dataType of {label} is {shown(item)}; "
@@ -146,32 +143,13 @@ def _read_entries(entries: Sequence[Any], element: ElementType, label: str) -> A
         return f"element {index} of {label}"
 
     if element is STRING:
-        texts = (_base64(entry, locate(index)) for index, entry in enumerate(entries))
+        texts = (read_base64(entry, locate(index)) for index, entry in enumerate(entries))
         return tensors.from_utf8(texts, label)
     types = set(map(type, entries))
     if type(None) in types:
         raise InvalidInput(f"{locate(entries.index(None))} is null; expected a number")
     if str in types:
-        entries = list(map(_unquoted, entries))
+        entries = list(map(unquoted, entries))
     if element.family == "float":
         return read_floats(entries, element, locate)
     return read_integers(entries, element, locate)
-
-
-def _unquoted(item: Any) -> Any:
-    """The number that a string spells, which protobuf's mapping allows. Others stay as they are."""
-    if type(item) is str:
-        if _INTEGER_TEXT.fullmatch(item) and item != "-0":
-            return int(item)
-        if _NUMBER_TEXT.fullmatch(item) and math.isfinite(number := float(item)):
-            return number
-    return item
-
-
-def _base64(item: Any, label: str) -> bytes:
-    """Takes either alphabet, padded or not, and the line breaks that `base64` adds."""
-    try:
-        text = _expect(item, str, label).encode("ascii").translate(_URL_SAFE_TO_STANDARD, b"\r\n")
-        return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
-    except ValueError:
-        raise InvalidInput(f"{label} is not valid base64: {quoted(item)}") from None

@@ -45,6 +45,7 @@ class WireTensor:
     has_segment: bool
     # Turns a typed field's entries into a flat array of the field's own element type.
     read_entries: Callable[[Sequence[Any], ElementType, str], Array]
+    nesting: Sequence[int] = ()  # The shape of nested JSON lists, where no dims came with them.
 
 
 def decode_tensor(wire: WireTensor, declared: TensorType, label: str) -> Array:
@@ -95,8 +96,10 @@ def _decode_typed(wire: WireTensor, declared: TensorType, label: str) -> Array:
     is_packed = 0 < element.bits < 8
     shape = wire.dims
     if not shape:
+        if not entries:
+            raise InvalidInput(f"{label} has no dims, and nothing in {field} or raw_data")
         counts = _counts_in_bytes(len(entries), element, label) if is_packed else [len(entries)]
-        shape = _only_shape(declared, counts, label)
+        shape = _implied_shape(declared, counts, () if is_packed else wire.nesting, label)
     count = tensors.element_count(shape, label)
     needed = element.raw_size_bytes(count) if is_packed else count
     if len(entries) != needed:
@@ -132,6 +135,20 @@ def _counts_in_bytes(size_bytes: int, element: ElementType, label: str) -> Seque
             f"which is not a whole number of {element.name} values"
         )
     return counts
+
+
+def _implied_shape(
+    declared: TensorType, counts: Sequence[int], nesting: Sequence[int], label: str
+) -> Sequence[int]:
+    """Nested lists state a shape. Regrouping them would turn a transposed batch into nonsense."""
+    if len(nesting) > 1 and (declared.shape is None or len(nesting) == len(declared.shape)):
+        return nesting
+    shape = _only_shape(declared, counts, label)
+    if len(nesting) > 1 and [n for n in nesting if n != 1] != [n for n in shape if n != 1]:
+        raise InvalidInput(
+            f"{label} is nested as {list(nesting)}; expected {declared.shape_text()}"
+        )
+    return shape
 
 
 def _only_shape(declared: TensorType, counts: Sequence[int], label: str) -> Sequence[int]:

@@ -48,7 +48,7 @@ class _MethodTable(grpc.GenericRpcHandler):  # type: ignore[misc]
 
 def _unary(method: UnaryMethod) -> grpc.RpcMethodHandler:
     async def handle(payload: bytes, context: grpc.aio.ServicerContext) -> bytes:
-        call = GrpcCall(dict(context.invocation_metadata()))
+        call = GrpcCall(dict(context.invocation_metadata()), _explain)
         request_id = new_request_id()
         if method.sends_request_id:
             await context.send_initial_metadata(_id_metadata(call, request_id))
@@ -63,7 +63,7 @@ def _unary(method: UnaryMethod) -> grpc.RpcMethodHandler:
 
 def _stream(method: StreamMethod) -> grpc.RpcMethodHandler:
     async def handle(payloads: AsyncIterator[bytes], context: grpc.aio.ServicerContext) -> None:
-        call = GrpcCall(dict(context.invocation_metadata()))
+        call = GrpcCall(dict(context.invocation_metadata()), _explain)
         async with contextlib.aclosing(method.handler(call, payloads)) as replies:
             while True:
                 try:
@@ -86,6 +86,10 @@ def _id_metadata(call: GrpcCall, request_id: str) -> list[tuple[str, str]]:
     if isinstance(client_id, str) and client_id.isascii() and client_id.isprintable():
         metadata.append(("x-ms-client-request-id", client_id))
     return metadata
+
+
+def _explain(error: Exception) -> str:
+    return refusal_for(error, new_request_id()).message
 
 
 def _fail(context: grpc.aio.ServicerContext, error: Exception, request_id: str) -> None:

@@ -4,9 +4,12 @@ FastAPI's router and dependency machinery cost more than the rest of a small inf
 Either way a route runs through the same `Exchange`.
 """
 
+import asyncio
 import re
 from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
 
+import orjson
 from fastapi import FastAPI, Request, Response
 from starlette.convertors import StringConvertor, register_url_convertor
 from starlette.routing import compile_path
@@ -30,6 +33,13 @@ register_url_convertor("model_name", _ModelName())
 register_url_convertor("digits", _Digits())
 
 
+_PATH_PARAMETERS = {"name": (_ModelName.regex, "iris"), "version": (_Digits.regex, "1")}
+_OWN_OPERATION = {
+    "summary": "This document",
+    "responses": {"200": {"content": {"application/json": {"example": {"openapi": "3.1.0"}}}}},
+}
+
+
 class HttpApp:
     def __init__(
         self, routes: Sequence[HttpRoute], fallbacks: Sequence[HttpFallback], exchange: Exchange
@@ -37,14 +47,17 @@ class HttpApp:
         """The first fallback whose prefix fits a path answers for it."""
         self._exchange = exchange
         self._fallbacks = fallbacks
+        document = HttpRoute(
+            "GET", "/openapi.json", self._document, fallbacks[-1].error_body, _OWN_OPERATION
+        )
+        routes = [*routes, document]
         self._patterns = [(_pattern(route), route) for route in routes]
         self._inference = [entry for entry in self._patterns if entry[1].is_inference]
         self.fastapi = FastAPI(
             title="onnxserve",
             version=__version__,
-            # Those pages would load scripts from outside.
-            docs_url=None,
-            redoc_url=None,
+            # The document is a route like any other. FastAPI's pages for it load outside scripts.
+            openapi_url=None,
             redirect_slashes=False,
             exception_handlers={404: self._refuse, 405: self._refuse},
         )
@@ -53,13 +66,18 @@ class HttpApp:
                 _template(route),
                 self._endpoint(route),
                 methods=[route.method],
-                openapi_extra=dict(route.openapi),
+                name=route.method.lower(),
+                response_class=Response,
+                openapi_extra={**route.openapi, "parameters": _path_parameters(route)},
             )
 
     def respond(self, request: HttpRequest, body: IncomingBody) -> Awaitable[HttpReply]:
         if route := self._inference_route(request, request.path):
             return self._exchange.run(route, request, body)
         return call_asgi(self.fastapi, request, body)
+
+    async def _document(self, _: HttpRequest) -> HttpReply:
+        return HttpReply(orjson.dumps(await asyncio.to_thread(self.fastapi.openapi)))
 
     def _inference_route(self, request: HttpRequest, path: str) -> HttpRoute | None:
         if request.method == "POST":
@@ -102,6 +120,20 @@ def _response(reply: HttpReply) -> Response:
     if reply.content_type:
         response.raw_headers.append((b"content-type", reply.content_type))
     return response
+
+
+def _path_parameters(route: HttpRoute) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name,
+            "in": "path",
+            "required": True,
+            "schema": {"type": "string", "pattern": f"^{regex}$"},
+            "example": example,
+        }
+        for name, (regex, example) in _PATH_PARAMETERS.items()
+        if f"{{{name}}}" in route.path
+    ]
 
 
 def _template(route: HttpRoute) -> str:

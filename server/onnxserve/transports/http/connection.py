@@ -37,6 +37,7 @@ class ConnectionLimits:
     max_header_bytes: int = 64 * 1024
     # Longer than common balancers keep an idle connection, so that they close it first.
     idle_timeout_s: float = 75.0
+    receive_timeout_s: float = 60.0  # For a whole request, from its first byte.
 
 
 @dataclass(slots=True)
@@ -72,6 +73,7 @@ class Connection(asyncio.Protocol):
         self._is_write_blocked = False
         self._is_last_turn = False
         self._is_lingering = False
+        self._receive_by = _NEVER
         self._close_at = time.monotonic() + limits.idle_timeout_s
 
     # Called by asyncio.
@@ -121,8 +123,19 @@ class Connection(asyncio.Protocol):
     def close_if_overdue(self, now: float) -> None:
         if now >= self._close_at:
             self._transport.abort()
+        elif now >= self._receive_by:
+            if len(self._turns) > 1 or (self._turns and self._arriving is None):
+                # It waits behind a pipelined request, which is not the sender's slowness.
+                self._receive_by = now + self._limits.receive_timeout_s
+            else:
+                limit_s = self._limits.receive_timeout_s
+                self._refuse(408, f"the request did not arrive within {limit_s:g} seconds")
+                self._close_at, self._receive_by = now + _LINGER_S, _NEVER
 
     # Called by the parser.
+
+    def on_message_begin(self) -> None:
+        self._receive_by = time.monotonic() + self._limits.receive_timeout_s
 
     def on_url(self, piece: bytes) -> None:
         self._target += piece
@@ -159,6 +172,7 @@ class Connection(asyncio.Protocol):
         if self._arriving is not None:
             self._arriving.finish()
             self._arriving = None
+            self._receive_by = _NEVER
             self._head_bytes = self._unparsed_bytes = 0
             if self._is_lingering:
                 self._transport.close()

@@ -1,8 +1,13 @@
 """Takes one request through a route: body, handler, error mapping, reply headers."""
 
 from onnxserve.core.endpoints import HttpReply, HttpRequest, HttpRoute, new_request_id
+from onnxserve.core.offload import run_sized
 from onnxserve.transports.http.body import IncomingBody
+from onnxserve.transports.http.compression import compress, decompress, reply_encoding
 from onnxserve.transports.statuses import refusal_for
+
+# Data that deflate shrinks more than this is so regular that it also inflates much faster.
+_TYPICAL_BEST_RATIO = 100
 
 
 class Exchange:
@@ -13,7 +18,11 @@ class Exchange:
         request_id = new_request_id()
         try:
             request.body = await body.read(self._max_request_bytes, "--max-request-bytes")
+            if encoding := request.headers.get(b"content-encoding"):
+                request.body = await self._decompressed(request.body, encoding)
             reply = await route.handler(request)
+            if route.compresses_reply and (accepted := request.headers.get(b"accept-encoding")):
+                await _compress(reply, accepted)
         except Exception as error:
             status, _, message = refusal_for(error, request_id)
             error_body = request.error_body or route.error_body
@@ -26,3 +35,13 @@ class Exchange:
             if client_request_id := request.headers.get(b"x-ms-client-request-id"):
                 reply.headers.append((b"x-ms-client-request-id", client_request_id))
         return reply
+
+    async def _decompressed(self, body: bytes, encoding: bytes) -> bytes:
+        most_bytes = len(body) * _TYPICAL_BEST_RATIO
+        return await run_sized(most_bytes, decompress, body, encoding, self._max_request_bytes)
+
+
+async def _compress(reply: HttpReply, accept_encoding: bytes) -> None:
+    if encoding := reply_encoding(accept_encoding):
+        reply.body = await run_sized(len(reply.body), compress, reply.body, encoding)
+        reply.headers.append((b"content-encoding", encoding))

@@ -1,0 +1,37 @@
+"""Counts and times of one model version. For the event loop only."""
+
+from dataclasses import dataclass, field
+
+_EXACT_ROWS = 256
+
+
+@dataclass(slots=True)
+class Tally:
+    count: int = 0
+    total_ns: int = 0
+
+    def add(self, duration_ns: int) -> None:
+        self.count += 1
+        self.total_ns += duration_ns
+
+
+@dataclass(slots=True)
+class ModelStatistics:
+    succeeded: Tally = field(default_factory=Tally)  # Whole requests, from lease to reply.
+    failed: Tally = field(default_factory=Tally)
+    # The stages of the requests that succeeded.
+    decoding: Tally = field(default_factory=Tally)
+    queueing: Tally = field(default_factory=Tally)
+    running: Tally = field(default_factory=Tally)
+    encoding: Tally = field(default_factory=Tally)
+    row_count: int = 0
+    last_request_epoch_s: float = 0.0
+    runs_by_rows: dict[int, Tally] = field(default_factory=dict)
+
+    def add_run(self, rows: int, duration_ns: int) -> None:
+        if rows > _EXACT_ROWS:
+            # Callers choose the row count, so large ones are rounded up to keep the table small.
+            rows = 1 << (rows - 1).bit_length()
+        if rows not in self.runs_by_rows:
+            self.runs_by_rows[rows] = Tally()
+        self.runs_by_rows[rows].add(duration_ns)

@@ -1,0 +1,1 @@
+"""TensorFlow Serving's JSON: types come from the model, and shapes from the nesting."""

@@ -1,0 +1,177 @@
+"""Reads the row form (`instances`) and the column form (`inputs`) against a signature."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from onnxserve.core.element_types import STRING
+from onnxserve.core.errors import InvalidInput, quoted, quoted_list
+from onnxserve.core.signature import InputSpec, Signature
+from onnxserve.core.tensors import Array, Value, element_count
+from onnxserve.core.value_types import (
+    MapType,
+    OptionalType,
+    SequenceType,
+    TensorType,
+    ValueType,
+    present_type,
+)
+from onnxserve.dialects.shared.json_elements import unquoted
+from onnxserve.dialects.shared.json_tensors import is_base64_object, read_leaves, read_nested
+from onnxserve.dialects.shared.json_text import shown
+
+USE_COLUMN_FORM = 'use the column form, {"inputs": {NAME: VALUE, ...}}'
+
+
+class UnknownForm(InvalidInput):
+    """The body has neither of the two forms."""
+
+
+@dataclass(slots=True)
+class PlainRequest:
+    inputs: dict[str, Value]
+    instance_count: int | None  # None for the column form.
+    output_filter: list[str]
+
+
+def read_request(document: Any, signature: Signature) -> PlainRequest:
+    if type(document) is not dict or not ("instances" in document or "inputs" in document):
+        raise UnknownForm('the body must be an object with "instances" or "inputs"')
+    output_filter = _read_output_filter(document)
+    if "instances" not in document:
+        return PlainRequest(read_columns(document["inputs"], signature), None, output_filter)
+    if "inputs" in document:
+        raise InvalidInput('the body has both "instances" and "inputs"; send one of them')
+    instances = document["instances"]
+    if type(instances) is not list or not instances:
+        found = "empty" if instances == [] else shown(instances)
+        raise InvalidInput(
+            f'"instances" is {found}; expected a list with one item for each example'
+        )
+    return PlainRequest(_read_rows(instances, signature), len(instances), output_filter)
+
+
+def read_columns(columns: Any, signature: Signature) -> dict[str, Value]:
+    """Takes an object of whole values by input name, or the value alone of a model's only input."""
+    if not _is_keyed_by_input(columns, signature):
+        columns = {_only_input(signature, '"inputs"').name: columns}
+    inputs: dict[str, Value] = {}
+    for name, item in columns.items():
+        spec = signature.input(name)
+        inputs[spec.name] = read_value(item, spec.type, spec.label)
+    return inputs
+
+
+def read_value(item: Any, declared: ValueType, label: str) -> Value:
+    if isinstance(declared, TensorType):
+        return _with_implied_axes(read_nested(item, declared.element, label), declared, label)
+    if isinstance(declared, OptionalType):
+        return None if item is None else read_value(item, declared.item, label)
+    if isinstance(declared, SequenceType) and type(item) is list:
+        return [_read_member(each, declared.item, f"{label}[{at}]") for at, each in enumerate(item)]
+    if isinstance(declared, MapType) and type(item) is dict:
+        return _read_map(item, declared, label)
+    raise InvalidInput(f"{label} is {shown(item)}; expected {declared}")
+
+
+def _read_member(item: Any, declared: ValueType, label: str) -> Value:
+    """A sequence's members are not held to the declared shape, so it implies nothing."""
+    if isinstance(declared, TensorType):
+        return read_nested(item, declared.element, label)
+    return read_value(item, declared, label)
+
+
+def _read_output_filter(document: Mapping[str, Any]) -> list[str]:
+    names = document.get("output_filter", document.get("outputFilter"))
+    names = [names] if type(names) is str else [] if names is None else names
+    if type(names) is not list or (names and set(map(type, names)) != {str}):
+        raise InvalidInput('"output_filter" must be a list of output names')
+    return names
+
+
+def _read_rows(instances: list[Any], signature: Signature) -> dict[str, Value]:
+    if _is_keyed_by_input(instances[0], signature):
+        columns = _transposed(instances, signature)
+    else:
+        columns = {_only_input(signature, "each instance").name: instances}
+    inputs: dict[str, Value] = {}
+    for name, column in columns.items():
+        spec = signature.inputs[name]
+        if isinstance(spec.type, OptionalType) and all(item is None for item in column):
+            inputs[name] = None
+        elif name in signature.batched_inputs:
+            inputs[name] = read_value(column, spec.type, spec.label)
+        elif isinstance(spec.type, MapType) and len(column) == 1:
+            inputs[name] = read_value(column[0], spec.type, spec.label)
+        else:
+            raise InvalidInput(
+                f'"instances" are stacked on axis 0, but that is not the batch axis of '
+                f"{spec.label}, which is {spec.type}; {USE_COLUMN_FORM}"
+            )
+    return inputs
+
+
+def _transposed(instances: list[Any], signature: Signature) -> dict[str, list[Any]]:
+    """Each input's values, in the order of the instances."""
+    columns: dict[str, list[Any]] = {}
+    for index, instance in enumerate(instances):
+        if type(instance) is not dict:
+            raise InvalidInput(
+                f"instances[{index}] is {shown(instance)}; expected an object, like the first"
+            )
+        for name, item in instance.items():
+            spec = signature.input(name)
+            column = columns.setdefault(spec.name, [])
+            if len(column) < index:
+                raise InvalidInput(f"{spec.label} is missing from instances[{len(column)}]")
+            column.append(item)
+    for name, column in columns.items():
+        if len(column) < len(instances):
+            label = signature.inputs[name].label
+            raise InvalidInput(f"{label} is missing from instances[{len(column)}]")
+    return columns
+
+
+def _is_keyed_by_input(item: Any, signature: Signature) -> bool:
+    if type(item) is not dict:
+        return False
+    if item.keys() <= signature.inputs.keys() and item:
+        return True
+    required = signature.required_inputs
+    is_one_map = len(required) == 1 and isinstance(present_type(required[0].type), MapType)
+    return not (is_one_map or is_base64_object(item))
+
+
+def _only_input(signature: Signature, what: str) -> InputSpec:
+    candidates = signature.required_inputs or list(signature.inputs.values())
+    if len(candidates) != 1:
+        raise InvalidInput(
+            f"{what} must be an object keyed by input name; "
+            f"the model's inputs are {quoted_list(signature.inputs)}"
+        )
+    return candidates[0]
+
+
+def _with_implied_axes(array: Array, declared: TensorType, label: str) -> Array:
+    """Adds what nesting need not or cannot show: a last axis of 1, or those after an empty one."""
+    if declared.shape is None or array.ndim >= len(declared.shape):
+        return array
+    missing = declared.shape[array.ndim :]
+    if array.size and missing != (1,):
+        return array
+    shape = [*array.shape, *(size if isinstance(size, int) else 0 for size in missing)]
+    element_count(shape, label)
+    return array.reshape(shape)
+
+
+def _read_map(entries: dict[str, Any], declared: MapType, label: str) -> dict[Any, Any]:
+    texts = list(entries)
+    spelled = texts if declared.key is STRING else list(map(unquoted, texts))
+    keys = read_leaves(spelled, declared.key, [len(texts)], f"the keys of {label}").tolist()
+    if len(set(keys)) < len(keys):
+        raise InvalidInput(f"{label} has a key twice")
+    element = declared.item.element
+    return {
+        key: read_leaves([entries[text]], element, [], f"{label} at {quoted(text)}").item()
+        for key, text in zip(keys, texts, strict=True)
+    }

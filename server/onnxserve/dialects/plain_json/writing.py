@@ -1,0 +1,83 @@
+"""Writes `predictions` and `outputs`."""
+
+import base64
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import orjson
+
+from onnxserve.core.errors import InvalidInput, quoted
+from onnxserve.core.signature import OutputSpec, Signature
+from onnxserve.core.tensors import Array, Value
+from onnxserve.core.value_types import describe_value
+from onnxserve.dialects.plain_json.reading import USE_COLUMN_FORM
+from onnxserve.dialects.shared.json_writing import rows_json, tensor_json
+
+
+def write_reply(
+    outputs: Mapping[str, Value], signature: Signature, instance_count: int | None
+) -> bytes:
+    """One output stands bare; several are keyed by name."""
+    if instance_count is None:
+        whole = {
+            name: _output_json(value, signature.outputs[name]) for name, value in outputs.items()
+        }
+        return orjson.dumps({"outputs": whole if len(whole) > 1 else whole.popitem()[1]})
+    for name, value in outputs.items():
+        if not has_a_row_each(value, name in signature.batched_outputs, instance_count):
+            raise InvalidInput(
+                f"output {quoted(name)} is {describe_value(value)}, which is not a row for each of "
+                f"the {instance_count} instances; {USE_COLUMN_FORM}, or leave it out with "
+                '"output_filter"'
+            )
+    if len(outputs) == 1:
+        ((name, value),) = outputs.items()
+        return orjson.dumps({"predictions": _output_json(value, signature.outputs[name])})
+    columns = [_output_rows(value, signature.outputs[name]) for name, value in outputs.items()]
+    rows = [dict(zip(outputs, row, strict=True)) for row in zip(*columns, strict=True)]
+    return orjson.dumps({"predictions": rows})
+
+
+def has_a_row_each(value: Value, is_batched: bool, instance_count: int) -> bool:
+    if isinstance(value, np.ndarray):
+        return is_batched and value.shape[:1] == (instance_count,)
+    return isinstance(value, list) and len(value) == instance_count and isinstance(value[0], dict)
+
+
+def _output_json(value: Value, spec: OutputSpec) -> Any:
+    if isinstance(value, np.ndarray):
+        if spec.from_zipmap:
+            return _score_objects(value, spec)
+        if value.dtype.hasobject and spec.name.endswith("_bytes"):
+            return tensor_json(np.vectorize(_base64_object, otypes=[object])(value))
+    return value_json(value)
+
+
+def _output_rows(value: Value, spec: OutputSpec) -> list[Any]:
+    if isinstance(value, np.ndarray) and not (spec.from_zipmap or value.dtype.hasobject):
+        return rows_json(value)
+    return list(_output_json(value, spec))
+
+
+def value_json(value: Value) -> Any:
+    if isinstance(value, np.ndarray):
+        return tensor_json(value)
+    if isinstance(value, list):
+        return list(map(value_json, value))
+    if isinstance(value, dict):
+        # The runtime's maps hold float32, which it hands over as Python floats.
+        numbers = rows_json(np.array(list(value.values()), np.float32))
+        return dict(zip(map(str, value), numbers, strict=True))
+    return None
+
+
+def _score_objects(scores: Array, spec: OutputSpec) -> list[dict[str, Any]]:
+    classes = list(map(str, spec.labels))
+    numbers = iter(rows_json(scores.ravel()))
+    return [dict(zip(classes, numbers, strict=False)) for _ in range(len(scores))]
+
+
+def _base64_object(text: str) -> dict[str, str]:
+    """As TensorFlow Serving writes a string output whose name ends in `_bytes`."""
+    return {"b64": base64.b64encode(text.encode()).decode()}

@@ -1,0 +1,95 @@
+"""Reads nested JSON lists as a tensor, for the dialects that write values as themselves."""
+
+import math
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from onnxserve.core import tensors
+from onnxserve.core.element_types import STRING, ElementType
+from onnxserve.core.errors import InvalidInput
+from onnxserve.core.tensors import MAX_RANK, Array
+from onnxserve.dialects.shared.json_elements import Locate, read_base64, read_floats, read_integers
+from onnxserve.dialects.shared.json_text import shown
+
+
+def read_nested(nested: Any, element: ElementType, label: str) -> Array:
+    shape, leaves = measure(nested, label)
+    return read_leaves(leaves, element, shape, label)
+
+
+def measure(nested: Any, label: str) -> tuple[list[int], list[Any]]:
+    """The shape of evenly nested lists, and their leaves in order."""
+    shape: list[int] = []
+    level = [nested]
+    while level and type(level[0]) is list:
+        if len(shape) == MAX_RANK:
+            raise InvalidInput(f"{label} is nested more than {MAX_RANK} deep")
+        size = len(level[0])
+        if len(level) > 1 and (set(map(type, level)) != {list} or set(map(len, level)) != {size}):
+            raise _ragged(level, shape, label)
+        shape.append(size)
+        level = level[0] if len(level) == 1 else list(chain.from_iterable(level))
+    return shape, level
+
+
+def read_leaves(
+    leaves: Sequence[Any], element: ElementType, shape: Sequence[int], label: str
+) -> Array:
+    """There must be as many leaves as the shape holds."""
+    assert len(leaves) == math.prod(shape)
+
+    def locate(index: int) -> str:
+        return f"{label} at {tensors.position(index, shape)}" if shape else label
+
+    if element.family == "float":
+        flat = read_floats(leaves, element, locate)
+    elif element.family == "string":
+        flat = _read_strings(leaves, locate)
+    elif element.family == "bool":
+        flat = _read_bools(leaves, locate)
+    else:
+        flat = read_integers(leaves, element, locate)
+    return flat.reshape(shape)
+
+
+def is_base64_object(item: Any) -> bool:
+    """TensorFlow Serving's form for bytes."""
+    return type(item) is dict and item.keys() == {"b64"}
+
+
+def _ragged(level: list[Any], shape: list[int], label: str) -> InvalidInput:
+    size = len(level[0])
+    index = next(at for at, item in enumerate(level) if type(item) is not list or len(item) != size)
+    found = f"a list of {len(level[index])}" if type(level[index]) is list else shown(level[index])
+    return InvalidInput(
+        f"{label} is ragged: at {tensors.position(index, shape)} it has {found}, "
+        f"but at {tensors.position(0, shape)} a list of {size}"
+    )
+
+
+def _read_bools(items: Sequence[Any], locate: Locate) -> Array:
+    if not set(map(type, items)) <= {bool}:
+        for index, item in enumerate(items):
+            if item not in (0, 1):
+                raise InvalidInput(f"{locate(index)} is {shown(item)}; expected true or false")
+    return np.array(items, np.bool_)
+
+
+def _read_strings(items: Sequence[Any], locate: Locate) -> Array:
+    if not set(map(type, items)) <= {str}:
+        items = [_as_text(item, index, locate) for index, item in enumerate(items)]
+    return np.array(items, STRING.dtype)
+
+
+def _as_text(item: Any, index: int, locate: Locate) -> str:
+    if type(item) is str:
+        return item
+    if not is_base64_object(item):
+        raise InvalidInput(f"{locate(index)} is {shown(item)}; expected a string")
+    try:
+        return read_base64(item["b64"], locate(index)).decode()
+    except UnicodeDecodeError:
+        raise InvalidInput(f"{locate(index)} is not valid UTF-8") from None

@@ -1,0 +1,81 @@
+"""The gRPC service `inference.GRPCInferenceService`."""
+
+import functools
+
+from onnxserve.core.endpoints import GrpcCall, GrpcMethod, StreamMethod, UnaryMethod
+from onnxserve.core.errors import InvalidInput, ServeError
+from onnxserve.core.offload import run_sized
+from onnxserve.dialects.v2 import descriptions, grpc_format
+from onnxserve.dialects.v2.inferring import infer
+from onnxserve.dialects.v2.request import NO_SHARED_MEMORY
+from onnxserve.dialects.v2.streaming import stream_infer
+from onnxserve.schemas.generated import open_inference_pb2 as pb
+from onnxserve.schemas.parsing import parse_message
+from onnxserve.service import Service
+
+SERVICE = "/inference.GRPCInferenceService"
+
+
+def grpc_methods(service: Service) -> list[GrpcMethod]:
+    async def answer(message: pb.ModelInferRequest, size_bytes: int) -> bytes:
+        request = await run_sized(size_bytes, grpc_format.read_request, message)
+        with service.inference(message.model_name, message.model_version) as inference:
+            return await infer(inference, request, size_bytes, grpc_format.write_reply)
+
+    async def model_infer(_: GrpcCall, payload: bytes) -> bytes:
+        message = await run_sized(len(payload), parse_message, pb.ModelInferRequest, payload)
+        return await answer(message, len(payload))
+
+    async def server_live(_: GrpcCall, _payload: bytes) -> bytes:
+        return pb.ServerLiveResponse(live=True).SerializeToString()
+
+    async def server_ready(_: GrpcCall, _payload: bytes) -> bytes:
+        return pb.ServerReadyResponse(ready=service.is_ready).SerializeToString()
+
+    async def server_metadata(_: GrpcCall, _payload: bytes) -> bytes:
+        return pb.ServerMetadataResponse(**descriptions.server_metadata()).SerializeToString()
+
+    async def model_ready(_: GrpcCall, payload: bytes) -> bytes:
+        request = parse_message(pb.ModelReadyRequest, payload)
+        try:
+            service.model_info(request.name, request.version)
+        except ServeError:  # Clients poll this, and raise on an error.
+            return pb.ModelReadyResponse(ready=False).SerializeToString()
+        return pb.ModelReadyResponse(ready=not service.is_stopping).SerializeToString()
+
+    async def model_metadata(_: GrpcCall, payload: bytes) -> bytes:
+        request = parse_message(pb.ModelMetadataRequest, payload)
+        fields = descriptions.model_metadata(service, request.name, request.version)
+        return pb.ModelMetadataResponse(**fields).SerializeToString()
+
+    async def model_config(_: GrpcCall, payload: bytes) -> bytes:
+        request = parse_message(pb.ModelConfigRequest, payload)
+        config = descriptions.model_config(service, request.name, request.version)
+        return pb.ModelConfigResponse(config=config).SerializeToString()
+
+    async def model_statistics(_: GrpcCall, payload: bytes) -> bytes:
+        request = parse_message(pb.ModelStatisticsRequest, payload)
+        fields = await descriptions.model_statistics(service, request.name, request.version)
+        return pb.ModelStatisticsResponse(**fields).SerializeToString()
+
+    async def shared_memory(_: GrpcCall, _payload: bytes) -> bytes:
+        raise InvalidInput(NO_SHARED_MEMORY)
+
+    unary = {
+        "ServerLive": server_live,
+        "ServerReady": server_ready,
+        "ServerMetadata": server_metadata,
+        "ModelReady": model_ready,
+        "ModelMetadata": model_metadata,
+        "ModelConfig": model_config,
+        "ModelStatistics": model_statistics,
+        "ModelInfer": model_infer,
+    } | {
+        f"{kind}SharedMemory{action}": shared_memory
+        for kind in ("System", "Cuda")
+        for action in ("Status", "Register", "Unregister")
+    }
+    return [
+        *(UnaryMethod(f"{SERVICE}/{name}", handler) for name, handler in unary.items()),
+        StreamMethod(f"{SERVICE}/ModelStreamInfer", functools.partial(stream_infer, answer)),
+    ]

@@ -1,0 +1,53 @@
+"""The OpenAPI document, and whether the server keeps to it."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.programs import run
+
+
+def operations(server):
+    paths = server.http.get("/openapi.json").json()["paths"]
+    return [(method, path, each) for path in paths for method, each in paths[path].items()]
+
+
+def test_every_route_is_described_and_its_examples_work(server):
+    sent = 0
+    for method, path, operation in operations(server):
+        assert operation["summary"].lower() != method, path
+        reply = operation["responses"]["200"].get("content", {}).get("application/json")
+        assert reply is None or reply.get("examples") or reply.get("example"), path
+        if path == "/score" or "403" in operation["responses"]:
+            continue  # One needs a default model, and the others an admin token.
+        content = operation.get("requestBody", {}).get("content", {}).get("application/json", {})
+        for name, example in content.get("examples", {None: {"value": None}}).items():
+            url = path.format(name="iris", version="1")
+            answer = server.http.request(method, url, json=example["value"])
+            assert answer.status_code == 200, (path, answer.text)
+            if name in (reply or {}).get("examples", {}):
+                assert answer.json() == reply["examples"][name]["value"]
+            sent += 1
+    assert sent > 30
+
+
+@pytest.mark.full
+def test_schemathesis_finds_no_fault_and_no_undocumented_reply(start_server, tmp_path):
+    server = start_server("--demo")
+    conformance = (
+        f"{what}_conformance" for what in ("status_code", "content_type", "response_schema")
+    )
+    checks = ",".join(["not_a_server_error", *conformance])
+    report = run(
+        *(Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"),
+        *(
+            f"--checks={checks}",
+            "--max-examples=30",
+            "--seed=1",
+            "--phases=examples,coverage,fuzzing",
+        ),
+        cwd=tmp_path,
+    )
+    assert "passed" in report
+    assert server.errors() == ""
