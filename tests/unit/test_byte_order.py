@@ -37,7 +37,8 @@ def test_the_runtime_gets_native_order_and_the_wire_little_endian(
 
 
 def test_unaligned_bytes_are_copied_and_aligned_ones_are_not():
-    buffer = memoryview(bytes(9))
-    aligned = tensors.from_raw(buffer[:8], BY_NAME["float64"], [1], "x")
-    assert np.shares_memory(aligned, np.frombuffer(buffer, np.uint8))
-    assert tensors.from_raw(buffer[1:], BY_NAME["float64"], [1], "x").flags.aligned
+    buffer = memoryview(bytes(32))
+    for offset in (0, 1, 4, 8, 16):
+        array = tensors.from_raw(buffer[offset : offset + 8], BY_NAME["float32"], [2], "x")
+        assert array.ctypes.data % 16 == 0
+        assert np.shares_memory(array, np.frombuffer(buffer, np.uint8)) == (offset % 16 == 0)

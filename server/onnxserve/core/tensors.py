@@ -19,6 +19,10 @@ MAX_RANK = 32
 # At eight bytes an element, the byte count still fits a signed 64-bit integer.
 _MAX_ELEMENTS = 2**60 - 1
 
+# What `bytes` and numpy's own arrays have. Off it, the runtime sums in another order, and so
+# rounds differently than it would for the caller's own array.
+_ALIGNMENT_BYTES = 16
+
 # Read at each call, so that tests can run the other branch.
 HOST_IS_BIG_ENDIAN = sys.byteorder == "big"
 
@@ -54,7 +58,7 @@ def from_raw(
     flat = np.frombuffer(raw, element.storage)
     if HOST_IS_BIG_ENDIAN:
         flat = flat.byteswap()
-    elif not flat.flags.aligned:
+    elif type(raw) is not bytes and flat.ctypes.data % _ALIGNMENT_BYTES:
         flat = flat.copy()
     return (flat if element.in_numpy else unpack(flat, element, count)).reshape(shape)
 
