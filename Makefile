@@ -7,13 +7,13 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-full lint generate bench
+.PHONY: run test test-full lint generate bench soak fuzz
 
 run: .venv/base.stamp
 	@exec $(BIN)/onnxserve serve $(ARGS)
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -q -m "not full"
+	$(BIN)/pytest -q -m "not full" -n 3 --dist loadfile
 
 # The backend cases, fresh installs, outside clients and a downloaded model.
 test-full: .venv/dev.stamp
@@ -29,9 +29,20 @@ lint: .venv/dev.stamp
 generate: .venv/dev.stamp
 	$(BIN)/python scripts/generate_schemas.py
 
-# Needs two idle cores and h2load.
+# These need two idle cores and h2load.
 bench: .venv/dev.stamp
 	$(BIN)/python benchmarks/request_path.py
+	$(BIN)/python benchmarks/lifecycle.py
+	$(BIN)/python benchmarks/overload.py
+
+soak: .venv/dev.stamp
+	$(BIN)/python benchmarks/soak.py
+
+# Finds go to build/fuzz. Move each to tests/fuzz/finds, where `make test` replays it.
+FUZZ_SECONDS ?= 30
+fuzz: .venv/dev.stamp
+	$(INSTALL) atheris
+	$(BIN)/python tests/fuzz/run.py $(FUZZ_SECONDS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "onnxserve needs Python 3.11 or newer; name one with PYTHON=...")'

@@ -34,6 +34,13 @@ class Running:
         """Summed over its processes, so pages that they share count twice."""
         return sum(each.memory_info().rss for each in self.processes()) / 1e6
 
+    def private_mb(self) -> list[float]:
+        """For each worker, the memory that is its alone."""
+        return [each.memory_full_info().uss / 1e6 for each in self.process.children()]
+
+    def thread_count(self) -> int:
+        return sum(each.num_threads() for each in self.processes())
+
     def cpu_s(self) -> float:
         return sum(sum(each.cpu_times()[:2]) for each in self.processes())
 
@@ -61,17 +68,18 @@ def on_server_core(*command: object) -> list[str]:
 
 
 @contextlib.contextmanager
-def serving(*command: object) -> Iterator[Running]:
+def serving(*command: object, env: dict[str, str] | None = None) -> Iterator[Running]:
     """Starts a command that takes --http-port, and waits until it reports itself ready."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     url = f"http://127.0.0.1:{port}"
-    with httpx.Client(timeout=_START_LIMIT_S) as client:
+    with httpx.Client(timeout=_START_LIMIT_S) as client, tempfile.TemporaryDirectory() as cache:
         started = time.monotonic()
         process = subprocess.Popen(
             on_server_core(*command, f"--http-port={port}"),
             stdout=subprocess.DEVNULL,
-            env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"},
+            env=os.environ
+            | {"ORT_DISABLE_TELEMETRY": "1", "ONNXSERVE_CACHE_DIR": cache}
+            | (env or {}),
         )
         try:
             while not _is_ready(client, url):
@@ -84,8 +92,15 @@ def serving(*command: object) -> Iterator[Running]:
             process.wait()
 
 
-def onnxserve(*arguments: object) -> contextlib.AbstractContextManager[Running]:
-    return serving(sys.executable, "-m", "onnxserve", *arguments, "--grpc-port=0")
+def onnxserve(
+    *arguments: object, env: dict[str, str] | None = None
+) -> contextlib.AbstractContextManager[Running]:
+    return serving(sys.executable, "-m", "onnxserve", "--grpc-port=0", *arguments, env=env)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def requests_per_second(server: Running, call: Call, callers: int, seconds: int) -> float:

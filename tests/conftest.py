@@ -35,9 +35,9 @@ def start_server():
     """Starts servers of the test's own, and stops them afterwards."""
     servers = []
 
-    def start(*arguments, **options):
+    def start(*arguments, wait=True, **options):
         servers.append(Server(*arguments, **options))
-        return servers[-1].start()
+        return servers[-1].start() if wait else servers[-1]
 
     yield start
     for each in servers:

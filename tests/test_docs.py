@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from onnxserve.cli.serve import FLAGS
+from onnxserve.cli.serve_flags import FLAGS
 from support.doc_examples import PAGES, check_example, examples, examples_of
 from support.server import ROOT
 

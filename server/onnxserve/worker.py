@@ -5,6 +5,7 @@ The supervisor runs it as `python -m onnxserve.worker FD`, where FD is the contr
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import logging
 import os
@@ -15,121 +16,172 @@ import sys
 import uvloop
 
 from onnxserve.core import control
-from onnxserve.core.control import State, VersionStatus
-from onnxserve.core.errors import LoadFailed, StartupFailed
+from onnxserve.core.byte_budget import ByteBudget
+from onnxserve.core.channel import Channel
+from onnxserve.core.errors import StartupFailed
+from onnxserve.core.run_board import map_board
+from onnxserve.dialects.management import management_methods, management_routes
 from onnxserve.dialects.model_status import model_status_routes
-from onnxserve.dialects.plain_json.reading import read_columns
+from onnxserve.dialects.plain_json.config_values import read_defaults, read_sample
 from onnxserve.dialects.plain_json.suggestions import example_body
 from onnxserve.dialects.predict import predict_routes, unknown_route_fallback
 from onnxserve.dialects.probes import probe_routes
 from onnxserve.dialects.tensorproto.grpc_methods import grpc_methods as tensorproto_methods
 from onnxserve.dialects.v2.grpc_methods import grpc_methods as v2_methods
 from onnxserve.dialects.v2.rest_routes import rest_routes, v2_fallback
-from onnxserve.models.loader import Loader, SampleCodec
-from onnxserve.models.model import Model
+from onnxserve.models.loader import ConfigValues, Loader
+from onnxserve.models.reconciler import Reconciler
 from onnxserve.models.registry import Registry
-from onnxserve.runtime.options import installation_warning
+from onnxserve.runtime.memory import RunMemory
+from onnxserve.runtime.options import set_runtime_log
+from onnxserve.runtime.pool import PoolOpener
+from onnxserve.runtime.providers import installation_warning
+from onnxserve.scheduling.run_threads import RunThreads
 from onnxserve.service import Service
 from onnxserve.telemetry.logs import configure_logging
+from onnxserve.transports.access import Gate
 from onnxserve.transports.grpc.grpcio_engine import GrpcioServer
 from onnxserve.transports.grpc.standard_services import with_standard_services
 from onnxserve.transports.http.app import HttpApp
-from onnxserve.transports.http.connection import ConnectionLimits
 from onnxserve.transports.http.exchange import Exchange
 from onnxserve.transports.http.server import HttpServer
 
 log = logging.getLogger("onnxserve.worker")
 
+_HEARTBEAT_S = 0.25
+_HEARTBEATS_BETWEEN_MEMORY_CHECKS = 4
+_SHARED_WEIGHTS_FROM_BYTES = 2**20
+_PR_SET_PDEATHSIG = 1
+
 
 class Worker:
-    def __init__(self, channel: control.Channel, start: control.Start) -> None:
+    def __init__(self, channel: Channel, start: control.Start) -> None:
         settings = start.settings
         self._channel = channel
         self._start = start
-        self._stop_asked = asyncio.Event()
+        self._drain: asyncio.Future[control.Drain] = asyncio.get_running_loop().create_future()
+        self._memory = RunMemory(start.run_memory_bytes)
         self._registry = Registry(settings.any_name_matches)
-        self._loader = Loader(start.cpu_budget, SampleCodec(read_columns, example_body))
-        self._service = service = Service(self._registry, settings.request_timeout_s)
-        routes = [
-            *rest_routes(service),
-            *predict_routes(service),
-            *model_status_routes(service),
-            *probe_routes(service),
-        ]
-        exchange = Exchange(settings.max_request_bytes)
-        self._http = HttpServer(
-            HttpApp(routes, [v2_fallback(), unknown_route_fallback()], exchange), ConnectionLimits()
+        # Weights that the runtime packs while loading count against the cap; mapped ones do not.
+        prepack_from_bytes = (
+            _SHARED_WEIGHTS_FROM_BYTES if start.shares_weights else start.run_memory_bytes // 4
         )
-        methods = with_standard_services(
-            [*tensorproto_methods(service), *v2_methods(service)], service
+        loader = Loader(
+            PoolOpener(start.cpu_budget, prepack_from_bytes),
+            RunThreads(map_board(start.run_board_fd)),
+            self._memory,
+            ConfigValues(read_sample, read_defaults, example_body),
+            default_queue_bytes=settings.buffer_budget_bytes // 2,
         )
-        self._grpc = GrpcioServer(methods, settings.max_request_bytes)
+        self._reconciler = Reconciler(
+            self._registry, loader, channel.send, settings.stuck_timeout_s
+        )
+        self._service = service = Service(self._registry, settings, channel.ask, start.cache_dir)
 
-    async def serve(self, wanted: control.Wanted) -> None:
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._stop_asked.set)
-        for version in wanted.versions:
-            self._registry.set_status(VersionStatus(version.name, version.version, State.LOADING))
-        await self._grpc.start(self._start.grpc_target)
-        await self._http.start(socket.socket(fileno=self._start.http_socket_fd))
-        # Imported modules never become garbage; without this, each full collection walks them.
-        gc.freeze()
+        gate = Gate(settings.api_keys, settings.admin_tokens)
+        budget = ByteBudget(settings.buffer_budget_bytes)
+        route_makers = (
+            rest_routes,
+            predict_routes,
+            model_status_routes,
+            management_routes,
+            probe_routes,
+        )
+        routes = [route for make in route_makers for route in make(service)]
+        app = HttpApp(routes, [v2_fallback(), unknown_route_fallback()], Exchange(settings, gate))
+        self._http = HttpServer(app, settings, budget)
+        methods = [
+            each
+            for make in (tensorproto_methods, v2_methods, management_methods)
+            for each in make(service)
+        ]
+        self._grpc = GrpcioServer(with_standard_services(methods, service), settings, gate, budget)
+
+    async def serve(self) -> None:
+        """Returns once it has drained."""
         async with asyncio.TaskGroup() as tasks:
-            background = [tasks.create_task(self._load(wanted)), tasks.create_task(self._listen())]
-            await self._stop_asked.wait()
+            background = [
+                tasks.create_task(each)
+                for each in (self._listen(), self._beat(), self._reconciler.run())
+            ]
+            if self._start.is_replacement:
+                await self._reconciler.has_caught_up.wait()
+            await self._grpc.start(self._start.grpc_target)
+            await self._http.start(socket.socket(fileno=self._start.http_socket_fd))
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._on_sigterm)
+            self._channel.send(control.Accepting())
+            await self._finish(await self._drain)
             for task in background:
                 task.cancel()
-        await self._drain()
 
     async def _listen(self) -> None:
-        """A Drain and a dead supervisor mean the same."""
-        await self._channel.receive()
-        self._stop_asked.set()
+        await self._channel.listen(self._hear, self._answer)
+        self._hear(control.Drain(is_shutdown=False))  # The supervisor has died.
 
-    async def _load(self, wanted: control.Wanted) -> None:
-        for version in wanted.versions:
-            try:
-                model = await self._loader.load(version)
-            except LoadFailed as error:
-                status = VersionStatus(version.name, version.version, State.FAILED, str(error))
-                self._registry.set_status(status)
-            else:
-                self._registry.publish(model)
-                self._channel.send(_announcement(model))
-        self._service.set_ready(bool(self._registry.ready_names()))
-        self._channel.send(control.Settled(tuple(self._registry.all_statuses())))
+    def _hear(self, message: object) -> None:
+        if isinstance(message, control.Drain) and not self._drain.done():
+            self._drain.set_result(message)
 
-    async def _drain(self) -> None:
-        self._service.begin_stopping()
-        timeout_s = self._start.settings.drain_timeout_s
+    async def _answer(self, question: object) -> object:
+        if isinstance(question, control.Wanted):
+            self._reconciler.want(question)
+            self._service.set_ready(question.is_ready)
+            return None
+        return self._registry.take_changed_statistics()
+
+    def _on_sigterm(self) -> None:
+        """systemd signals every process at once; the supervisor's Drain then follows by itself."""
+        self._channel.send(control.Leaving())
+
+    async def _beat(self) -> None:
+        giving_back: asyncio.Task[None] | None = None
+        while True:
+            for _ in range(_HEARTBEATS_BETWEEN_MEMORY_CHECKS):
+                self._channel.send(control.Heartbeat())
+                await asyncio.sleep(_HEARTBEAT_S)
+            if (giving_back is None or giving_back.done()) and self._memory.has_much_to_give_back():
+                giving_back = asyncio.create_task(asyncio.to_thread(self._memory.give_back))
+
+    async def _finish(self, drain: control.Drain) -> None:
+        settings = self._start.settings
+        self._http.stop_keeping_alive()
+        if drain.is_shutdown:
+            self._service.begin_stopping()
+            await asyncio.sleep(settings.drain_delay_s)
+        self._service.begin_closing()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                await asyncio.gather(self._http.drain(), self._grpc.drain(timeout_s))
-                for model in self._registry.ready_models():
-                    await model.close()
-
-
-def _announcement(model: Model) -> control.Loaded:
-    info = model.info
-    return control.Loaded(
-        info.name, info.version, tuple(info.signature.lines()), model.example_body
-    )
+            async with asyncio.timeout(settings.drain_timeout_s):
+                await asyncio.gather(self._http.drain(), self._grpc.drain(settings.drain_timeout_s))
 
 
 async def _main(control_fd: int) -> None:
-    channel = await control.Channel.open(socket.socket(fileno=control_fd))
-    start, wanted = await channel.receive(), await channel.receive()
-    if not (isinstance(start, control.Start) and isinstance(wanted, control.Wanted)):
+    channel = await Channel.open(socket.socket(fileno=control_fd))
+    start = await channel.receive()
+    if not isinstance(start, control.Start):
+        return
+    with contextlib.suppress(AttributeError):
+        # A worker that is stuck would not notice the closed channel.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != start.supervisor_pid:
         return
     configure_logging(start.settings.log_level)
+    set_runtime_log(is_verbose=start.settings.log_level == "verbose")
     if warning := installation_warning():
         log.warning(warning)
+    status = 0
     try:
-        await Worker(channel, start).serve(wanted)
-    except StartupFailed as error:
-        channel.send(control.CannotStart(str(error)))
-        await channel.receive()
+        worker = Worker(channel, start)
+        # Imported modules never become garbage; without this, each full collection walks them.
+        gc.freeze()
+        await worker.serve()
+    except* StartupFailed as failures:
+        channel.send(control.CannotStart(str(failures.exceptions[0])))
+        status = 1
+    except* Exception:
+        log.exception("the worker failed")
+        status = 1
     # A normal exit would wait for any load or run that cannot be interrupted.
-    os._exit(0)
+    os._exit(status)
 
 
 if __name__ == "__main__":

@@ -80,6 +80,7 @@ def test_accepted_values(echo, name, data, expected):
         ("uint64", "[-1]", "at [0] is -1, outside uint64"),
         ("int64", "[9223372036854775808]", "outside int64"),
         ("int64", "[9007199254740993.0]", "may have been rounded"),
+        ("int64", "[4503599627370496.5]", "may have been rounded"),
         ("int32", "[NaN]", "at [0] is NaN"),
         ("int32", "[true]", "at [0] is true"),
         ("float", "[1, 1e39]", "input 'x' at [1] is 1e+39, too large for float32"),

@@ -5,13 +5,17 @@ from pathlib import Path
 
 import pytest
 
+from support import zoo
+from support.folders import WITH_ADMIN
 from support.programs import program, run
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
 
 
 @pytest.mark.parametrize("peer", ["tritonclient", "kserve"])
-def test_python_clients(request, server, peer):
+def test_python_clients(request, start_server, tmp_path, peer):
+    echoes = [zoo.write(tmp_path, f"echo_{name}") for name in ("string", "float16", "bool")]
+    server = start_server("--demo", WITH_ADMIN, *echoes)
     python = request.getfixturevalue(f"beside_{peer}") / "python"
     script = Path(__file__).parent / f"peers/use_{peer}.py"
     assert run(python, script, server.http_address, server.grpc_address) == "done\n"

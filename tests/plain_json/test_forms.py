@@ -38,6 +38,8 @@ def post(server):
         ("zipmap", {"instances": [[1, 2, 3]]}, [{"30": 1, "10": 2, "20": 3}]),
         ("iris", {"instances": [FLOWER], "outputFilter": "species"}, ["setosa"]),
         ("vectorizer", {"instances": [{"c": 1, "a": 2}]}, [[2, 0, 1]]),
+        ("vectorizer", {"instances": [{"features": 1}]}, [[0, 0, 0]]),
+        ("optional", {"instances": [{}, {}], "output_filter": ["same"]}, [None, None]),
         ("echo_string", {"instances": ["a", {"b64": "w6k="}]}, ["a", "é"]),
         ("image_bytes", {"instances": [{"b64": "w6k="}]}, [{"b64": "w6k="}]),
         ("column_sums", {"instances": [[1, 2, 3]], "output_filter": ["negated"]}, [[-1, -2, -3]]),
@@ -96,6 +98,9 @@ def test_a_near_miss_is_shown_a_corrected_body_that_works(post, body, corrected)
         ("arithmetic", {"instances": [[1, 2, 3]]}, "keyed by input name"),
         ("overridable", {"instances": [{"x": 1, "scale": 1}, {"x": 2}]}, "from instances[1]"),
         ("overridable", {"instances": [{"x": 1}, {"x": 2, "scale": 1}]}, "from instances[0]"),
+        ("vectorizer", {"instances": [{"a": 1}, {"b": 1}]}, "one instance in each request"),
+        ("optional", {"instances": [{"x": None}, {"x": 1}]}, "missing from instances[0]"),
+        ("optional", {"instances": [1, None]}, "missing from instances[1]"),
         ("int_vectorizer", {"inputs": {"features": {"one": 1}}}, "the keys of input 'features'"),
         ("vectorizer", {"inputs": {"features": {"a": "1"}}}, "input 'features' at 'a'"),
         ("sequence", {"inputs": {"items": 1, "last": [1]}}, "expected sequence<"),
@@ -116,7 +121,8 @@ STATEFUL_INSTANCE = {"x": [1, 2], "state": [[0, 0], [9, 9]]}
         ("stateful", [STATEFUL_INSTANCE] * 2, "input 'state'"),
         ("time_major", [[1, 2]], "input 'x'"),
         ("scalar", [1], "input 'x'"),
-        ("vectorizer", [{"a": 1}, {"b": 1}], "input 'features'"),
+        ("layered", [{"x": [1], "state": [[1]]}], "input 'state'"),
+        ("unique", [9, 3], "output 'y'"),
         # With three instances its three sums would pass for rows.
         ("column_sums", [[1, 2, 3]] * 3, "output 'sums'"),
         ("count_true", [True], "output 'count'"),
@@ -133,6 +139,14 @@ def test_the_row_form_points_to_the_column_form_where_axis_0_is_no_batch(
 def test_an_empty_output_cannot_ask_for_a_trillion_brackets(post):
     with refused(413, "too large for JSON"):
         post("filled", {"inputs": [2**40, 0]})
+
+
+def test_on_score_the_body_may_name_the_model(server):
+    assert server.http.post("/score", json={"model_name": "scalar", "inputs": 2}).json() == {
+        "outputs": -2
+    }
+    unknown_version = {"modelName": "scalar", "modelVersion": 2, "inputs": 2}
+    assert server.http.post("/score", json=unknown_version).status_code == 404
 
 
 def test_score_takes_plain_json_and_each_dialect_keeps_its_error_body(start_server):

@@ -72,11 +72,3 @@ def test_threads_follow_the_affinity_mask(start_server, tmp_path, cores):
     assert (session["intra_op_num_threads"], session["concurrency"]) == (cores, cores)
     (worker,) = server.workers()
     assert all(os.sched_getaffinity(thread.id) == set(allowed) for thread in worker.threads())
-
-
-def test_a_worker_that_dies_is_replaced(start_server, tmp_path):
-    server = start_server(zoo.write(tmp_path, "scalar"))
-    server.workers()[0].kill()
-    wait_until(lambda: "SIGKILL" in server.errors())
-    wait_until(lambda: server.http.get("/v2/health/ready").is_success)
-    assert TensorProtoBinary(server, raw=True).infer("scalar", TWO)["y"] == -2

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import select
 import socket
 
 
@@ -22,6 +23,9 @@ class RawConnection(contextlib.AbstractContextManager):
         status = int(self._incoming.readline().split()[1])
         headers = http.client.parse_headers(self._incoming)
         return status, headers, self._incoming.read(int(headers.get("content-length", 0)))
+
+    def has_reply(self, within_s):
+        return bool(select.select([self.socket], [], [], within_s)[0])
 
     def is_closed(self):
         """Waits for the next byte, or for the end."""

@@ -19,12 +19,12 @@ COMMAND = (sys.executable, "-m", "onnxserve")
 FREE_PORTS = ("--http-port=0", "--grpc-port=0")
 
 
-def wait_until(condition, timeout_s=30):
+def wait_until(condition, timeout_s=30, pause_s=0.01):
     """Returns the condition's first true value."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         assert time.monotonic() < deadline, f"{condition} was still false after {timeout_s} s"
-        time.sleep(0.01)
+        time.sleep(pause_s)
     return value
 
 
@@ -34,26 +34,28 @@ def model_path(prefix, model, version=""):
 
 def run_cli(*arguments, env=None):
     """For command lines that end by themselves."""
-    return subprocess.run(
-        [*COMMAND, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        timeout=60,
-        env=os.environ | (env or {}),
-    )
+    with tempfile.TemporaryDirectory() as cache:
+        return subprocess.run(
+            [*COMMAND, *map(str, arguments)],
+            capture_output=True,
+            text=True,
+            timeout=60,
+            env=os.environ | {"ONNXSERVE_CACHE_DIR": cache} | (env or {}),
+        )
 
 
 class Server:
     def __init__(self, *arguments, env=None, command=COMMAND, ports=FREE_PORTS, cwd=None):
         self._folder = tempfile.TemporaryDirectory()
         self._stdout, self._stderr = (Path(self._folder.name, name) for name in ("out", "err"))
+        self.cache = Path(self._folder.name, "cache")
         self._resources = contextlib.ExitStack()
         with self._stdout.open("wb") as stdout, self._stderr.open("wb") as stderr:
             self.process = subprocess.Popen(
                 [*command, *map(str, arguments), *ports],
                 stdout=stdout,
                 stderr=stderr,
-                env=os.environ | (env or {}),
+                env=os.environ | {"ONNXSERVE_CACHE_DIR": str(self.cache)} | (env or {}),
                 cwd=cwd,
             )
 
@@ -113,6 +115,48 @@ class Server:
 
     def workers(self):
         return psutil.Process(self.process.pid).children()
+
+    def replace_worker(self):
+        """Kills one, and returns once another listens on both ports in its place."""
+        before = self.workers()
+        before[0].kill()
+        port = int(self.grpc_address.split(":")[1])
+
+        def listens(worker):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                return any(each.laddr.port == port for each in worker.net_connections())
+
+        wait_until(lambda: any(listens(each) for each in self.workers() if each not in before))
+        wait_until(lambda: self.on_fresh_connections("/v2/health/ready"))
+
+    @contextlib.contextmanager
+    def only_running(self, worker):
+        others = [each for each in self.workers() if each != worker]
+        for each in others:
+            each.suspend()
+        try:
+            yield
+        finally:
+            for each in others:
+                each.resume()
+
+    def on_fresh_connections(self, path, json=None):
+        """The statuses of 16 requests, which may each reach any worker."""
+        method, once = "POST" if json else "GET", httpx.Limits(max_keepalive_connections=0)
+        with httpx.Client(base_url=self.url, limits=once, timeout=60, trust_env=False) as client:
+            return [client.request(method, path, json=json).status_code for _ in range(16)]
+
+    @contextlib.contextmanager
+    def calling(self, model, inputs):
+        """A gRPC call whose run is under way. It is cancelled afterwards."""
+        from support import stubs, v2  # They import this module.
+
+        call = stubs.InferenceStub(self.channel).ModelInfer.future(v2.grpc_request(model, inputs))
+        try:
+            self.wait_until_busy()
+            yield call
+        finally:
+            call.cancel()
 
     def cpu_seconds(self):
         return sum(sum(worker.cpu_times()[:2]) for worker in self.workers())

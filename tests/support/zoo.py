@@ -84,7 +84,11 @@ _TEXTS = {
         next = Add(state, x)
         y = Neg(x)
     }""",
-    "time_major": "g (float[steps, batch] x) => (float[steps, batch] y) { y = Neg(x) }",
+    "time_major": "g (float[T, B] x) => (float[T, B] y) { y = Neg(x) }",
+    "layered": """g (float[batch, 1] x, float[layers, ?, 1] state) => (float[layers, ?, 1] y) {
+        y = Add(state, x)
+    }""",
+    "unique": "g (float[batch] x) => (float[found] y) { y = Unique(x) }",
     "column_sums": """g (float[n, 3] x) => (float[3] sums, float[n, 3] negated) {
         axes = Constant<value = int64[1] {0}>()
         sums = ReduceSum<keepdims = 0>(x, axes)
@@ -136,6 +140,21 @@ _TEXTS = {
         }>(steps, go, zero)
     }""",
 }
+# Fills a tensor of the given shape, and keeps it for as long as the loop runs.
+HOLDS_MEMORY = """g (int64[1] shape, int64[1] steps) => (float[1] y) {
+    held = ConstantOfShape(shape)
+    go = Constant<value = bool {1}>()
+    zero = ReduceMax(held)
+    total = Loop<body = step (int64 i, bool c, float[1] t) => (bool c2, float[1] t2) {
+        one = Constant<value = float[1] {1}>()
+        c2 = Identity(c)
+        t2 = Add(t, one)
+    }>(steps, go, zero)
+    none = Sub(total, total)
+    first = Cast<to = 7>(none)
+    still_held = Gather(held, first)
+    y = Add(total, still_held)
+}"""
 ENDLESS = {"steps": np.array([2**62])}
 
 

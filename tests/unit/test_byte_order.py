@@ -26,7 +26,7 @@ def test_the_runtime_gets_native_order_and_the_wire_little_endian(
     signature = Signature([InputSpec("x", declared)], [OutputSpec("x", declared)])
     payload = pb.PredictRequest(inputs={"x": {"raw_data": WIRE}}).SerializeToString()
 
-    inputs = decode_inputs(binary_format.read_request(payload), signature)
+    inputs = decode_inputs(binary_format.read_request(payload, 100), signature)
     width, step = element.bits // 8, -1 if is_big_endian else 1
     in_memory = b"".join(WIRE[at : at + width][::step] for at in range(0, len(WIRE), width))
     assert inputs["x"].tobytes() == in_memory

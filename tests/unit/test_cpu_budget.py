@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from onnxserve.supervisor.cpu_budget import cpu_budget
+from onnxserve.supervisor.resources import cpu_budget
 
 V1 = {"cpu/cpu.cfs_period_us": "100000\n"}
 

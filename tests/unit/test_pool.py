@@ -10,7 +10,7 @@ import pytest
 from onnxserve.analysis.signature import read_signature
 from onnxserve.core.errors import LoadFailed
 from onnxserve.core.model_config import ModelConfig
-from onnxserve.runtime.pool import open_pool
+from onnxserve.runtime.pool import PoolOpener
 from onnxserve.runtime.session import RunControl
 from onnxserve.schemas.model_file import read_outline
 from support import zoo
@@ -20,7 +20,7 @@ from support.server import wait_until
 
 def opened(source, cpu_budget=1):
     outline = read_outline(source)
-    pool = open_pool(source, outline, ModelConfig(), cpu_budget, lambda *_: None)
+    pool = PoolOpener(cpu_budget).open(source, outline, ModelConfig(), lambda *_: None)
     session = pool.sessions[0]
     session.bind(read_signature(outline, session.inferred_outputs()))
     return pool, session

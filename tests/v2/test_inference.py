@@ -86,6 +86,7 @@ def test_a_bad_length_header(server, model, length, message):
         ({"instances": [[1]]}, b"", 'no "inputs"'),
         ({"inputs": [X, X]}, b"", "given twice"),
         ({"inputs": [X | {"data": [1]}]}, b"", "has 1 values; its shape [1, 3] needs 3"),
+        ({"inputs": [X | {"data": [[1], [3], [2]]}]}, b"", "is nested as [3, 1]"),
         ({"inputs": [X | {"shape": [-1, 3]}]}, b"", "negative dimension"),
         ({"inputs": [X | {"datatype": "FP64"}]}, b"", "datatype 'FP64'; expected FP32"),
         ({"inputs": [X | BINARY_X]}, bytes(12), 'one of "data"'),
@@ -240,6 +241,7 @@ def test_a_streams_requests_run_at_once_and_an_error_leaves_it_open(server, stub
     requests.put(v2.grpc_request("missing", ONE, id="bad"))
     failure = next(replies)
     assert (failure.infer_response.id, failure.error_message[:13]) == ("bad", "unknown model")
+    assert failure.error_message.endswith("[request id: 'bad']")
     requests.put(v2.grpc_request("scalar", ONE, id="good"))
     success = next(replies)
     assert (success.infer_response.id, success.error_message) == ("good", "")
@@ -257,6 +259,16 @@ def test_a_long_stream_matches_every_reply_by_id(stub):
     assert {int(each.id): -v2.grpc_outputs(each)["y"] for each in replies} == {
         n: n for n in range(1000)
     }
+
+
+def test_a_stream_cancelled_with_replies_pending_is_no_fault(server, stub):
+    request = v2.grpc_request("echo_float", {"x": np.zeros(50_000, np.float32)})
+    for _ in range(8):
+        replies = stub.ModelStreamInfer(iter([request] * 60))
+        next(replies)
+        replies.cancel()
+    wait_until(server.is_idle)
+    assert server.errors() == ""
 
 
 def test_a_stream_can_ask_to_end_with_a_status(stub):

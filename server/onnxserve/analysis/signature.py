@@ -71,7 +71,7 @@ def _output_spec(
 ) -> OutputSpec:
     labels = _zipmap_labels(value.name, producers)
     if labels:
-        return OutputSpec(value.name, TensorType(FLOAT32, (None, len(labels))), labels, True)
+        return OutputSpec(value.name, TensorType(FLOAT32, (None, len(labels))), labels, labels)
     declared = _declared_type(value.type)
     if isinstance(innermost_type(declared), UnsupportedType) or (
         isinstance(declared, TensorType) and declared.shape is None

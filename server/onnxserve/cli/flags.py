@@ -17,6 +17,8 @@ class Flag:
     default: str | None
     metavar: str | None  # None makes it a switch, which takes no value.
     help: str
+    repeats: bool = False  # Its setting is then a tuple, and its variable a list with commas.
+    also: tuple[str, ...] = ()  # Other names for it.
 
     @property
     def variable(self) -> str:
@@ -27,19 +29,17 @@ def add_flags(parser: argparse.ArgumentParser, groups: Mapping[str, Sequence[Fla
     for title, flags in groups.items():
         group = parser.add_argument_group(title)
         for flag in flags:
-            is_switch = flag.parse is values.switch
-            shown = flag.help + (
-                f" (default: {flag.default})" if flag.default and not is_switch else ""
-            )
-            kind: dict[str, Any] = (
-                {"action": "store_const", "const": "true"}
-                if is_switch
-                else {"metavar": flag.metavar}
-            )
-            group.add_argument(f"--{flag.name}", dest=flag.setting, help=shown, **kind)
-            if "-" in flag.name:
-                spelling = f"--{flag.name.replace('-', '_')}"
-                group.add_argument(spelling, dest=flag.setting, help=argparse.SUPPRESS, **kind)
+            kind: dict[str, Any] = {"action": "append", "dest": flag.setting}
+            shown = flag.help
+            if flag.metavar is None:
+                kind |= {"action": "append_const", "const": "true"}
+            else:
+                kind["metavar"] = flag.metavar
+                shown += f" (default: {flag.default})" if flag.default else ""
+            names = [flag.name, *flag.also]
+            group.add_argument(*(f"--{name}" for name in names), help=shown, **kind)
+            if spellings := [f"--{name.replace('-', '_')}" for name in names if "-" in name]:
+                group.add_argument(*spellings, help=argparse.SUPPRESS, **kind)
 
 
 def read_flags(
@@ -48,12 +48,19 @@ def read_flags(
     """Each flag's value by setting: from the command line, else its variable, else its default."""
     settings = {}
     for flag in flags:
-        origin, text = f"--{flag.name}", getattr(given, flag.setting)
-        if text is None:
+        origin, texts = f"--{flag.name}", getattr(given, flag.setting)
+        if texts is None:
             # An empty variable is how compose files and charts leave one unset.
             origin, text = flag.variable, environment.get(flag.variable, "").strip() or flag.default
-        try:
-            settings[flag.setting] = None if text is None else flag.parse(text)
-        except ValueError as expected:
-            raise StartupFailed(f"{origin} is {quoted(text)}; expected {expected}") from None
+            texts = [] if text is None else text.split(",") if flag.repeats else [text]
+        parsed = [_parse(flag, origin, text.strip() if flag.repeats else text) for text in texts]
+        settings[flag.setting] = tuple(parsed) if flag.repeats else [None, *parsed][-1]
     return settings
+
+
+def _parse(flag: Flag, origin: str, text: str) -> Any:
+    try:
+        return flag.parse(text)
+    except ValueError as expected:
+        found = "not usable" if flag.parse is values.secret else quoted(text)
+        raise StartupFailed(f"{origin} is {found}; expected {expected}") from None

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import signal
 import sys
 from typing import NoReturn
 
@@ -37,3 +38,5 @@ def main() -> None:
         subcommand.run(parser.parse_intermixed_args(words))
     except StartupFailed as error:
         sys.exit(f"onnxserve: {printable(str(error))}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -2,14 +2,20 @@
 
 import argparse
 import asyncio
+import contextlib
 import os
-from pathlib import Path
+import resource
+import ssl
+import sys
+from typing import Any, NoReturn
 
-from onnxserve.cli import values
-from onnxserve.cli.flags import Flag, add_flags, read_flags
+from onnxserve.cli.flags import add_flags, read_flags
+from onnxserve.cli.serve_flags import FLAGS
 from onnxserve.core.errors import StartupFailed
 from onnxserve.core.settings import Settings
-from onnxserve.repository.sources import wanted_versions
+from onnxserve.repository.cache import Cache
+from onnxserve.repository.catalog import Catalog
+from onnxserve.repository.sources import resolve_sources
 from onnxserve.supervisor.ports import claim_ports
 from onnxserve.supervisor.supervisor import Supervisor
 from onnxserve.telemetry.logs import configure_logging
@@ -21,61 +27,72 @@ Each flag also takes underscores, and has a variable: --http-port is ONNXSERVE_H
 examples:
   onnxserve serve --demo
   onnxserve serve model.onnx
-  onnxserve serve spam=filter.onnx iris.onnx --address 0.0.0.0
+  onnxserve serve spam=filter.onnx hf://Xenova/all-MiniLM-L6-v2
+  onnxserve serve ./models --address 0.0.0.0 --workers auto --api-key-file keys.txt
 """
-
-# fmt: off
-FLAGS = {
-    "models": [
-        Flag("demo", "demo", values.switch, "false", None,
-             "serve the built-in iris classifier"),
-    ],
-    "network": [
-        Flag("address", "address", str, "127.0.0.1", "ADDRESS",
-             "where both ports listen"),
-        Flag("http-port", "http_port", values.port, "8001", "PORT",
-             "the REST port; 0 picks a free one"),
-        Flag("grpc-port", "grpc_port", values.port, "50051", "PORT",
-             "the gRPC port; 0 picks a free one"),
-    ],
-    "limits": [
-        Flag("max-request-bytes", "max_request_bytes", values.size_bytes, "64MiB", "SIZE",
-             "the largest request, on both transports"),
-        Flag("request-timeout", "request_timeout_s", values.positive_seconds, "60", "SECONDS",
-             "the longest that a request may wait and run"),
-        Flag("drain-timeout", "drain_timeout_s", values.seconds, "30", "SECONDS",
-             "the longest that work in flight may take after SIGTERM"),
-    ],
-    "logging": [
-        Flag("log-level", "log_level", values.log_level, "info", "LEVEL",
-             "verbose, info, warning, error or fatal"),
-    ],
-    "as in ONNX Runtime Server": [
-        Flag("model-path", "model_path", Path, None, "FILE",
-             "a model to serve; alone and without --model-name, it answers to every name"),
-        Flag("model-name", "model_name", str, None, "NAME",
-             "the name of that model (default: default)"),
-        Flag("model-version", "model_version", values.version, "1", "NUMBER",
-             "the version of that model"),
-        Flag("num-http-threads", "concurrency", values.positive_count, None, "COUNT",
-             "runs at once for each model (default: the CPU budget)"),
-    ],
-}
-# fmt: on
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "sources", nargs="*", metavar="SOURCE", help="a model file, or NAME=FILE to name it"
+        "sources",
+        nargs="*",
+        metavar="SOURCE",
+        help="a model file, a folder or hf://ORG/REPO; NAME=SOURCE names one model",
     )
     add_flags(parser, FLAGS)
 
 
-def run(arguments: argparse.Namespace) -> None:
-    flags = [flag for group in FLAGS.values() for flag in group]
-    settings = Settings(tuple(arguments.sources), **read_flags(flags, arguments, os.environ))
+def run(arguments: argparse.Namespace) -> NoReturn:
+    settings = _settings(arguments)
+    configure_logging(settings.log_level)
+    _check_tls(settings)
+    _raise_open_file_limit()
+    catalog = Catalog(resolve_sources(settings), settings)
+    ports = claim_ports(settings)
+    cache = Cache(settings.cache_dir, settings.max_cache_bytes)
+    status = asyncio.run(Supervisor(settings, ports, catalog, cache).run())
+    # A normal exit would wait for a large copy, or for a network mount that hangs.
+    sys.stdout.flush()
+    os._exit(status)
+
+
+def _settings(arguments: argparse.Namespace) -> Settings:
+    given = read_flags([flag for group in FLAGS.values() for flag in group], arguments, os.environ)
+    model_defaults: dict[str, dict[str, Any]] = {}
+    for setting in [each for each in given if "." in each]:
+        section, key = setting.split(".")
+        model_defaults.setdefault(section, {})[key] = given.pop(setting)
+    for secret in ("api_key", "admin_token"):
+        given[f"{secret}s"] += given.pop(f"{secret}_files") or ()
+    settings = Settings(tuple(arguments.sources), model_defaults=model_defaults, **given)
     if settings.model_name and not settings.model_path:
         raise StartupFailed("--model-name names the model of --model-path; or use NAME=FILE")
-    configure_logging(settings.log_level)
-    wanted = wanted_versions(settings)
-    asyncio.run(Supervisor(settings, claim_ports(settings), wanted).run())
+    if settings.buffer_budget_bytes < settings.max_request_bytes:
+        raise StartupFailed("--max-buffered-bytes must be at least --max-request-bytes")
+    return settings
+
+
+def _check_tls(settings: Settings) -> None:
+    if not (settings.tls_cert or settings.tls_key or settings.tls_client_ca):
+        return
+    if not (settings.tls_cert and settings.tls_key):
+        raise StartupFailed("TLS needs both --tls-cert and --tls-key")
+    context, flags = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "--tls-cert and --tls-key"
+    try:
+        # With no password given, an encrypted key would be asked for on the terminal.
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+        flags = "--tls-client-ca"
+        if settings.tls_client_ca:
+            context.load_verify_locations(settings.tls_client_ca)
+    except ssl.SSLError as error:
+        reason = (error.reason or "not an unencrypted PEM file").lower().replace("_", " ")
+        raise StartupFailed(f"cannot use {flags}: {reason}") from None
+    except OSError as error:
+        raise StartupFailed(f"cannot use {flags}: {error.strerror}") from None
+
+
+def _raise_open_file_limit() -> None:
+    """The usual 1,024 is below --max-connections. Workers inherit the new limit."""
+    _, highest = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (highest, highest))

@@ -1,12 +1,13 @@
 """Parsers for flag values. Each raises ValueError that says what it expected."""
 
+import json
 import math
 import re
+from pathlib import Path
 
 from onnxserve.core.names import parse_version
 from onnxserve.telemetry.logs import LEVELS
 
-_SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) *(?:([kmg])(i?)b?|b)?", re.IGNORECASE)
 _SWITCH_WORDS = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
@@ -31,13 +32,29 @@ def version(text: str) -> int:
     raise ValueError("digits, since a URL can name no other version")
 
 
-def size_bytes(text: str) -> int:
-    if match := _SIZE.fullmatch(text.strip()):
-        number, prefix, is_binary = match.groups()
-        power = "kmg".index(prefix.lower()) + 1 if prefix else 0
-        if size := int(float(number) * (1024 if is_binary else 1000) ** power):
-            return size
-    raise ValueError("a size such as 1048576, 1MiB or 2GB")
+def count_or_auto(text: str) -> int | None:
+    try:
+        return None if text.lower() == "auto" else positive_count(text)
+    except ValueError as expected:
+        raise ValueError(f"auto, or {expected}") from None
+
+
+def secret(text: str) -> str:
+    if re.fullmatch(r"[!-~]+", text):
+        return text
+    raise ValueError("printable ASCII without spaces, which is what a header can carry")
+
+
+def secrets_file(path: str) -> tuple[str, ...]:
+    try:
+        content = Path(path).read_bytes()
+        lines = content.decode(json.detect_encoding(content)).splitlines()
+        found = tuple(secret(line.strip()) for line in lines if line.strip()[:1] not in ("", "#"))
+    except (OSError, ValueError):
+        found = ()
+    if found:
+        return found
+    raise ValueError("a readable file with one or more keys, each on a line and without spaces")
 
 
 def seconds(text: str) -> float:

@@ -1,39 +1,43 @@
-"""Whether axis 0 of a value counts examples, as far as the model's declarations tell."""
+"""Whether axis 0 of a value counts examples, as far as the model's declared shapes tell."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
-from onnxserve.core.value_types import TensorType, ValueType, present_type
+from onnxserve.core.value_types import Dimension, TensorType, ValueType, present_type
 
-_BATCH_NAME = re.compile(r"(?i:.*batch.*)|N")
-_MEANINGLESS_NAMES = {"?", "None", "-1", "unk"}
-
-
-def leading_axis_names(input_types: Iterable[ValueType]) -> set[str]:
-    leading = (
-        declared.shape[0]
-        for declared in map(present_type, input_types)
-        if isinstance(declared, TensorType) and declared.shape
-    )
-    return {name for name in leading if isinstance(name, str)} - _MEANINGLESS_NAMES
+_BATCH_NAME = re.compile(r".*batch.*|n|b|bs|bsz", re.IGNORECASE)
+# What exporters call a size that they know nothing about.
+_MADE_UP_NAME = re.compile(r"\?|None|-1|unk.*|.*_dim_\d+|.*[Dd]ynamic.*|[su]\d+")
 
 
-def has_batch_axis(declared: ValueType, leading_names: Collection[str]) -> bool:
-    """`leading_names` are those of axis 0 among the model's inputs."""
-    declared = present_type(declared)
-    if not isinstance(declared, TensorType) or declared.shape == ():
-        return False
-    if declared.shape is None:
-        return True
-    first, *others = declared.shape
-    if isinstance(first, int):
-        # A fixed 1 is a batch of one. Any other size means something else, as in [2, N, 128].
-        return first == 1
-    if first is not None and _BATCH_NAME.fullmatch(first):
-        return True
-    return not any(
-        isinstance(name, str)
-        and name != first
-        and (name in leading_names or _BATCH_NAME.fullmatch(name))
-        for name in others
-    )
+class BatchAxis:
+    def __init__(self, input_types: Iterable[ValueType]) -> None:
+        shapes = [
+            each.shape for each in map(present_type, input_types) if isinstance(each, TensorType)
+        ]
+        leading = {shape[0] for shape in shapes if shape and _is_meaningful(shape[0])}
+        self._names = set(filter(_is_batch_name, leading)) or leading
+
+    def leads(self, declared: ValueType) -> bool:
+        declared = present_type(declared)
+        if not isinstance(declared, TensorType) or declared.shape == ():
+            return False
+        if declared.shape is None:
+            return True
+        first, *others = declared.shape
+        if _is_batch_name(first):
+            return True
+        if any(each != first and (each in self._names or _is_batch_name(each)) for each in others):
+            return False
+        if isinstance(first, int):
+            # A fixed 1 is a batch of one. Any other size means something else, as in [2, ?, 128].
+            return first == 1
+        return first in self._names or not (self._names and _is_meaningful(first))
+
+
+def _is_meaningful(size: Dimension) -> bool:
+    return isinstance(size, str) and not _MADE_UP_NAME.fullmatch(size)
+
+
+def _is_batch_name(size: Dimension) -> bool:
+    return isinstance(size, str) and bool(_BATCH_NAME.fullmatch(size))

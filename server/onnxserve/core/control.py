@@ -1,24 +1,21 @@
-"""What the supervisor and a worker say to each other, and the channel that carries it."""
+"""What the supervisor and a worker say to each other."""
 
-import asyncio
 import enum
-import pickle
-import socket
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 from onnxserve.core.model_config import ModelConfig
 from onnxserve.core.settings import Settings
 
-_LENGTH_PREFIX_BYTES = 4
-
 
 @dataclass(frozen=True, slots=True)
-class WantedVersion:
+class Build:
+    """One version's files and config, frozen. A change to either makes a new build."""
+
+    serial: int  # From 1, and never used again.
     name: str
     version: int
-    path: Path
+    path: Path  # A private copy, which nothing writes to.
     config: ModelConfig
 
 
@@ -26,6 +23,7 @@ class State(enum.Enum):
     LOADING = "loading"
     READY = "ready"
     FAILED = "failed"
+    UNLOADED = "unloaded"
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,81 +31,125 @@ class VersionStatus:
     name: str
     version: int
     state: State
-    reason: str = ""
+    reason: str = ""  # A ready version has one if its update failed.
+
+
+# From the supervisor.
 
 
 @dataclass(frozen=True, slots=True)
 class Start:
-    """Supervisor to worker, first and once."""
+    """First and once."""
 
     settings: Settings
+    supervisor_pid: int
     http_socket_fd: int
+    run_board_fd: int
     grpc_target: str
+    cache_dir: Path
     cpu_budget: int
+    run_memory_bytes: int
+    shares_weights: bool
+    is_replacement: bool  # It then takes no traffic until it has the current models.
 
 
 @dataclass(frozen=True, slots=True)
 class Wanted:
-    """Supervisor to worker: everything it should serve, so that a new worker needs no history."""
+    """A whole snapshot, so that a new worker needs no history. Answered once it is in effect."""
 
-    versions: tuple[WantedVersion, ...]
+    serving: tuple[Build, ...]
+    staged: tuple[Build, ...]  # To load and warm up, but not yet to serve.
+    statuses: tuple[VersionStatus, ...]
+    is_ready: bool
 
 
 @dataclass(frozen=True, slots=True)
 class Drain:
-    """Supervisor to worker: finish the work in flight, then exit."""
+    """Finish the work in flight, then exit."""
+
+    is_shutdown: bool  # Otherwise only this worker goes, and the server stays ready.
+
+
+@dataclass(frozen=True, slots=True)
+class ChangedStatistics:
+    """Answered with the statistics that have changed since the worker was last asked."""
+
+
+# From a worker.
+
+
+@dataclass(frozen=True, slots=True)
+class Accepting:
+    """Both ports answer."""
+
+
+@dataclass(frozen=True, slots=True)
+class Loading:
+    """Sent first, so that a crash can be laid at the right build's door."""
+
+    serial: int
 
 
 @dataclass(frozen=True, slots=True)
 class Loaded:
-    """Worker to supervisor: a version now serves. The rest is for the start-up banner."""
-
-    name: str
-    version: int
+    serial: int
     signature_lines: tuple[str, ...]
     example_body: str | None  # A request that was seen to work, if a short one was found.
 
 
 @dataclass(frozen=True, slots=True)
-class Settled:
-    """Worker to supervisor: every wanted version has loaded or failed, and both ports answer."""
+class NotLoaded:
+    serial: int
+    reason: str
 
-    statuses: tuple[VersionStatus, ...]
+
+@dataclass(frozen=True, slots=True)
+class Heartbeat:
+    """From the event loop itself, so that it stops when the loop does."""
+
+
+@dataclass(frozen=True, slots=True)
+class RunIsStuck:
+    model_name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Leaving:
+    """The worker itself was sent SIGTERM, and wants to be replaced."""
 
 
 @dataclass(frozen=True, slots=True)
 class CannotStart:
-    """Worker to supervisor, just before it exits."""
-
     reason: str
 
 
-class Channel:
-    """Messages over one end of a socket pair. Both ends are ours, so pickle is safe."""
+# A worker's questions, on a caller's behalf.
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader = reader
-        self._writer = writer
 
-    @classmethod
-    async def open(cls, end: socket.socket) -> Self:
-        return cls(*await asyncio.open_unix_connection(sock=end))
+@dataclass(frozen=True, slots=True)
+class LoadModel:
+    name: str
 
-    def send(self, message: object) -> None:
-        """Does nothing once the other process has gone; `receive` reports that."""
-        if not self._writer.is_closing():
-            payload = pickle.dumps(message)
-            self._writer.write(len(payload).to_bytes(_LENGTH_PREFIX_BYTES, "big") + payload)
 
-    async def receive(self) -> object | None:
-        """The next message, or None once the other process has gone."""
-        try:
-            prefix = await self._reader.readexactly(_LENGTH_PREFIX_BYTES)
-            payload = await self._reader.readexactly(int.from_bytes(prefix, "big"))
-        except (asyncio.IncompleteReadError, ConnectionError):
-            return None
-        message: object = pickle.loads(payload)
-        return message
+@dataclass(frozen=True, slots=True)
+class UnloadModel:
+    name: str
 
-    def close(self) -> None:
-        self._writer.close()
+
+@dataclass(frozen=True, slots=True)
+class PublishUpload:
+    """Answered with the version's status."""
+
+    name: str
+    version: int
+    path: Path
+
+
+@dataclass(frozen=True, slots=True)
+class ListRepository:
+    """Answered with a list of statuses."""
+
+
+@dataclass(frozen=True, slots=True)
+class WholeStatistics:
+    """Answered with the server's ServerStatistics."""

@@ -3,6 +3,7 @@
 Neither side imports the other, and no handler sees a server library's objects.
 """
 
+import enum
 import random
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,12 @@ JSON_TYPE = b"application/json"
 ErrorBody: TypeAlias = Callable[[int, str], bytes]
 
 
+class Access(enum.Enum):
+    OPEN = enum.auto()  # Health probes: no key, and no refusal for overload either.
+    KEY = enum.auto()
+    ADMIN = enum.auto()
+
+
 @dataclass(slots=True)
 class HttpRequest:
     method: str
@@ -22,6 +29,8 @@ class HttpRequest:
     headers: dict[bytes, bytes]  # Names are lower case; repeated ones are joined with commas.
     path_parameters: Mapping[str, str] = field(default_factory=dict)
     body: bytes = b""
+    body_chunks: AsyncIterator[bytes] | None = None  # In place of `body`, for an upload.
+    is_over_connection_limit: bool = False
     error_body: ErrorBody | None = None  # Replaces the route's, once the dialect is known.
 
 
@@ -42,6 +51,8 @@ class HttpRoute:
     handler: Callable[[HttpRequest], Awaitable[HttpReply]]
     error_body: ErrorBody
     openapi: Mapping[str, Any] = field(default_factory=dict)  # The route's Operation object.
+    access: Access = Access.KEY
+    is_upload: bool = False  # Its body is streamed, under a size limit of its own.
     is_inference: bool = False  # Dispatched ahead of FastAPI.
     sends_request_id: bool = True
     compresses_reply: bool = False  # If the caller accepts it.
@@ -60,6 +71,7 @@ class HttpFallback:
 class GrpcCall:
     metadata: Mapping[str, str | bytes]
     explain: Callable[[Exception], str]  # The message for an error, for sending it in a stream.
+    timeout_s: float | None = None  # What the caller's deadline leaves.
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +80,7 @@ class UnaryMethod:
 
     path: str
     handler: Callable[[GrpcCall, bytes], Awaitable[bytes]]
+    access: Access = Access.KEY
     sends_request_id: bool = False  # In initial metadata, which costs a round through grpcio.
 
 
@@ -77,6 +90,7 @@ class StreamMethod:
 
     path: str
     handler: Callable[[GrpcCall, AsyncIterator[bytes]], AsyncGenerator[bytes, None]]
+    access: Access = Access.KEY
 
 
 GrpcMethod: TypeAlias = UnaryMethod | StreamMethod

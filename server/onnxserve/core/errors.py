@@ -15,6 +15,14 @@ class InvalidInput(ServeError):
     """The request is malformed, does not fit the model, or holds a value that the graph rejects."""
 
 
+class Unauthenticated(ServeError):
+    """The request has no key, or an unknown one."""
+
+
+class Forbidden(ServeError):
+    """Management is off, or the key is not the admin token."""
+
+
 class NotFound(ServeError):
     """The thing that the request names does not exist."""
 
@@ -27,8 +35,14 @@ class TooLarge(ServeError):
     """The request, its reply or its run is over a size or memory limit."""
 
 
+class OutOfRunMemory(TooLarge):
+    """The cap on runs is shared, so this run may yet fit when it is alone."""
+
+    needed_bytes = 0  # Of the one allocation that failed, where the runtime said.
+
+
 class Unavailable(ServeError):
-    """Trying again later may work: the model is loading, or the server is draining."""
+    """Trying again later may work: the server is overloaded, loading or draining."""
 
 
 class DeadlineExceeded(ServeError):
@@ -41,6 +55,13 @@ class LoadFailed(Exception):
 
 class StartupFailed(Exception):
     """The server cannot start. The message is one line, for the operator."""
+
+
+def too_many_values(limit: int) -> TooLarge:
+    return TooLarge(
+        f"the request has more than {limit} values (--max-request-values); "
+        "send large tensors as raw bytes"
+    )
 
 
 def quoted(text: str) -> str:

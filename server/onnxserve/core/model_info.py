@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from onnxserve.core.model_config import ModelConfig
 from onnxserve.core.signature import Signature
 
 
@@ -14,4 +15,4 @@ class ModelInfo:
     signature: Signature
     properties: Mapping[str, str]  # The model file's own metadata.
     session: Mapping[str, Any]  # Providers and options, as read back from the live session.
-    max_batch_size: int = 0  # Triton's: above 0, the most rows that a request may have.
+    config: ModelConfig

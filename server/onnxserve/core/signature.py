@@ -1,20 +1,26 @@
 """A model's inputs and outputs, and the check of a request against them."""
 
+import re
 from collections.abc import Iterable, KeysView, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from onnxserve.core.batch_axis import has_batch_axis, leading_axis_names
+from onnxserve.core.batch_axis import BatchAxis
 from onnxserve.core.element_types import FLOAT32, INT64, STRING
 from onnxserve.core.errors import InvalidInput, printable, quoted, quoted_list
 from onnxserve.core.tensors import Value
 from onnxserve.core.value_types import MapType, SequenceType, TensorType, ValueType, check_value
+
+_NOT_AN_IDENTIFIER = re.compile(r"[^\w+]")
+_MAX_MANGLED_CHARACTERS = 1024
 
 
 @dataclass(frozen=True, slots=True)
 class InputSpec:
     name: str
     type: ValueType
-    optional: bool = False  # An ONNX optional, or an initializer that callers may override.
+    optional: bool = False  # An ONNX optional, an overridable initializer, or it has a default.
+    features: tuple[str, ...] = ()  # The names of its columns.
     label: str = field(init=False)  # How messages name it.
 
     def __post_init__(self) -> None:
@@ -26,25 +32,39 @@ class OutputSpec:
     name: str
     type: ValueType
     labels: tuple[str | int, ...] = ()  # The class of each column.
-    from_zipmap: bool = False  # The graph gives a map per row; it is served as [rows, labels].
+    # If the graph gives a map per row, its keys. The output is served as [rows, keys].
+    zipmap_keys: tuple[str | int, ...] = ()
+
+    @property
+    def from_zipmap(self) -> bool:
+        return bool(self.zipmap_keys)
 
     @property
     def graph_type(self) -> ValueType:
         """The type that the graph itself produces."""
         if not self.from_zipmap:
             return self.type
-        key = STRING if isinstance(self.labels[0], str) else INT64
+        key = STRING if isinstance(self.zipmap_keys[0], str) else INT64
         return SequenceType(MapType(key, TensorType(FLOAT32, None)))
 
 
 class Signature:
-    def __init__(self, inputs: Iterable[InputSpec], outputs: Iterable[OutputSpec]) -> None:
+    def __init__(
+        self,
+        inputs: Iterable[InputSpec],
+        outputs: Iterable[OutputSpec],
+        aliases: Mapping[str, str] | None = None,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.aliases = aliases or {}
+        self.defaults = defaults or {}  # As plain JSON, by input or feature.
         self.inputs = {spec.name: spec for spec in inputs}
         self.outputs = {spec.name: spec for spec in outputs}
         self.required_inputs = [spec for spec in self.inputs.values() if not spec.optional]
-        leading = leading_axis_names(spec.type for spec in self.inputs.values())
-        self.batched_inputs = _batched(self.inputs, leading)
-        self.batched_outputs = _batched(self.outputs, leading)
+        self.features = {name: spec for spec in self.inputs.values() for name in spec.features}
+        batch_axis = BatchAxis(spec.type for spec in self.inputs.values())
+        self.batched_inputs = _batched(self.inputs, batch_axis)
+        self.batched_outputs = _batched(self.outputs, batch_axis)
         self._all_output_names = tuple(self.outputs)
 
     def lines(self) -> list[str]:
@@ -60,12 +80,24 @@ class Signature:
         return [f"{role}  {printable(name):{width}}  {text}" for role, name, text in rows]
 
     def input(self, name: str) -> InputSpec:
-        try:
-            return self.inputs[name]
-        except KeyError:
+        """By its own name or any other that it answers to."""
+        spec = self.inputs.get(name) or self.inputs.get(self.find_input(name) or name)
+        if spec is None:
+            features = f", and its features {quoted_list(self.features)}" if self.features else ""
             raise InvalidInput(
-                f"unknown input {quoted(name)}; the model's inputs are {quoted_list(self.inputs)}"
-            ) from None
+                f"unknown input {quoted(name)}; "
+                f"the model's inputs are {quoted_list(self.inputs)}{features}"
+            )
+        return spec
+
+    def find_input(self, name: str) -> str | None:
+        """The model's own name for an input: this one, an alias's, or skl2onnx's spelling of it."""
+        if name in self.inputs or name in self.aliases:
+            return self.aliases.get(name, name)
+        mangled = _NOT_AN_IDENTIFIER.sub("_", name[:_MAX_MANGLED_CHARACTERS])
+        mangled = f"_{mangled}" if mangled[:1].isdigit() else mangled
+        # Where two columns mangle alike it numbers the second, and nothing tells which is which.
+        return mangled if mangled in self.inputs and f"{mangled}1" not in self.inputs else None
 
     def row_count(self, inputs: Mapping[str, Value]) -> int:
         """The examples in a request: axis 0 of its first batched input, or else 1."""
@@ -101,6 +133,6 @@ class Signature:
         return names
 
 
-def _batched(specs: Mapping[str, InputSpec | OutputSpec], leading: set[str]) -> KeysView[str]:
+def _batched(specs: Mapping[str, InputSpec | OutputSpec], batch_axis: BatchAxis) -> KeysView[str]:
     """The names, in order, of the values whose axis 0 is the batch axis."""
-    return {name: None for name, spec in specs.items() if has_batch_axis(spec.type, leading)}.keys()
+    return {name: None for name, spec in specs.items() if batch_axis.leads(spec.type)}.keys()

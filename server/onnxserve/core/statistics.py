@@ -1,4 +1,4 @@
-"""Counts and times of one model version. For the event loop only."""
+"""Counts and times: of one model version in one worker, and summed for the whole server."""
 
 from dataclasses import dataclass, field
 
@@ -13,6 +13,10 @@ class Tally:
     def add(self, duration_ns: int) -> None:
         self.count += 1
         self.total_ns += duration_ns
+
+    def include(self, other: "Tally") -> None:
+        self.count += other.count
+        self.total_ns += other.total_ns
 
 
 @dataclass(slots=True)
@@ -35,3 +39,26 @@ class ModelStatistics:
         if rows not in self.runs_by_rows:
             self.runs_by_rows[rows] = Tally()
         self.runs_by_rows[rows].add(duration_ns)
+
+    def include(self, other: "ModelStatistics") -> None:
+        for stage in ("succeeded", "failed", "decoding", "queueing", "running", "encoding"):
+            getattr(self, stage).include(getattr(other, stage))
+        self.row_count += other.row_count
+        self.last_request_epoch_s = max(self.last_request_epoch_s, other.last_request_epoch_s)
+        for rows, runs in other.runs_by_rows.items():
+            self.runs_by_rows.setdefault(rows, Tally()).include(runs)
+
+
+StatisticsByVersion = dict[tuple[str, int], ModelStatistics]
+
+
+@dataclass(frozen=True, slots=True)
+class ServerStatistics:
+    models: StatisticsByVersion
+    restarts: dict[str, int]  # Of workers, by cause: a signal's name, or what the watchdog saw.
+    interrupted: dict[tuple[str, str], int]  # The same, by cause and by a model that was running.
+
+
+def add_statistics(total: StatisticsByVersion, more: StatisticsByVersion) -> None:
+    for version, statistics in more.items():
+        total.setdefault(version, ModelStatistics()).include(statistics)

@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxserve.core.element_types import BOOL, BY_DTYPE, STRING, ElementType
-from onnxserve.core.errors import InvalidInput
+from onnxserve.core.errors import InvalidInput, TooLarge
 
 Array: TypeAlias = NDArray[Any]
 # A tensor, a sequence, a map, or an absent optional. Arrays are always in native byte order.
 Value: TypeAlias = "Array | list[Value] | dict[Any, Any] | None"
 
 MAX_RANK = 32
+MAX_SEQUENCE_LENGTH = 10_000
 # At eight bytes an element, the byte count still fits a signed 64-bit integer.
 _MAX_ELEMENTS = 2**60 - 1
 
@@ -40,6 +41,12 @@ def element_count(shape: Sequence[int], label: str) -> int:
     if extent > _MAX_ELEMENTS:
         raise InvalidInput(f"{label} has shape {list(shape)}, whose size overflows")
     return 0 if 0 in shape else extent
+
+
+def check_sequence_length(length: int, label: str) -> None:
+    """Only a sequence lets a request hold more tensors than the model has inputs."""
+    if length > MAX_SEQUENCE_LENGTH:
+        raise TooLarge(f"{label} has {length} members; the limit is {MAX_SEQUENCE_LENGTH}")
 
 
 def from_raw(

@@ -14,7 +14,12 @@ from onnxserve.dialects.shared.model_paths import model_of, model_paths
 from onnxserve.dialects.shared.value_info import value_info
 from onnxserve.service import Service
 
-_STATE_NAMES = {State.LOADING: "LOADING", State.READY: "AVAILABLE", State.FAILED: "END"}
+_STATE_NAMES = {
+    State.LOADING: "LOADING",
+    State.READY: "AVAILABLE",
+    State.FAILED: "END",
+    State.UNLOADED: "END",
+}
 _TENSORFLOW_TYPE_NAMES = {"float32": "FLOAT", "float64": "DOUBLE", "float16": "HALF"}
 
 
@@ -50,13 +55,17 @@ def _status_body(statuses: list[VersionStatus]) -> dict[str, Any]:
                 "version": str(status.version),
                 "state": _STATE_NAMES[status.state],
                 "status": {
-                    "error_code": "UNKNOWN" if status.reason else "OK",
-                    "error_message": status.reason,
+                    "error_code": "UNKNOWN" if _problem(status) else "OK",
+                    "error_message": _problem(status),
                 },
             }
             for status in statuses
         ],
     }
+
+
+def _problem(status: VersionStatus) -> str:
+    return "" if status.state is State.UNLOADED else status.reason
 
 
 def _metadata_body(info: ModelInfo) -> dict[str, Any]:

@@ -37,6 +37,7 @@ _VALUE_INFO = record(
     key_type=STRING,
     optional=BOOLEAN,
     labels=array(ANY),
+    features=array(STRING),
 )
 
 PREDICT = operation(
@@ -124,3 +125,8 @@ LIVE = _probe("Whether the process answers", "live")
 READY = _probe("Whether the models have loaded, and no shutdown has begun", "ready")
 # As on ONNX Runtime Server the reply has no Content-Type, so it has no content to describe.
 HEALTHY = operation("Health", "Readiness, with the text `Healthy`", {})
+METRICS = operation(
+    "Health",
+    "Counters for the whole server, in Prometheus's format",
+    {"text/plain": {"example": 'onnxserve_worker_restarts_total{cause="SIGFPE"} 1'}},
+)

@@ -1,6 +1,7 @@
 """The `:predict` routes and `/score`: which dialect and format a body is in, and its reply's."""
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ _BINARY_TYPES = (
 # `curl -d` sends the second unless told otherwise, and `fetch` the third.
 _JSON_TYPES = (JSON_TYPE, b"application/x-www-form-urlencoded", b"text/plain")
 _UNKNOWN_CONTENT_TYPE = "Missing or unknown 'Content-Type' header field in the request"
+_JSON_START = re.compile(rb"(?:\xef\xbb\xbf|\xff\xfe)?[ \t\r\n\0]{0,100}[{\[]")
 _MAX_SHOWN_PATH_CHARACTERS = 200
 
 
@@ -56,14 +58,14 @@ def unknown_route_fallback() -> HttpFallback:
 
 async def _predict(service: Service, request: HttpRequest) -> HttpReply:
     header, size_bytes = request.headers.get(b"content-type", b""), len(request.body)
-    content_type = media_type(header)
+    content_type, max_values = media_type(header), service.max_request_values
     if content_type in _BINARY_TYPES:
-        wire = await run_sized(size_bytes, binary_format.read_request, request.body)
+        wire = await run_sized(size_bytes, binary_format.read_request, request.body, max_values)
         return await _answer_tensorproto(service, request, wire, (*_BINARY_TYPES, JSON_TYPE))
     try:
-        document = await run_sized(size_bytes, parse_json, request.body, header)
+        document = await run_sized(size_bytes, parse_json, request.body, header, max_values)
     except InvalidInput:
-        if content_type in _JSON_TYPES or request.body.startswith((b"{", b"[")):
+        if content_type in _JSON_TYPES or _JSON_START.match(request.body):
             raise
         raise InvalidInput(_UNKNOWN_CONTENT_TYPE) from None
 
@@ -71,7 +73,7 @@ async def _predict(service: Service, request: HttpRequest) -> HttpReply:
         request.error_body = error_body
         if not _is_inputless_tensorproto(document, service, request):
             _reply_type(request.headers.get(b"accept", b""), (JSON_TYPE,))
-            with service.inference(*model_of(request)) as inference:
+            with service.inference(*_chosen_model(request, document)) as inference:
                 plain = await plain_json.decode(inference, document, size_bytes)
                 del document  # Parsed numbers take many times the memory of their arrays.
                 return HttpReply(await plain_json.predict(inference, plain))
@@ -81,6 +83,13 @@ async def _predict(service: Service, request: HttpRequest) -> HttpReply:
     wire = await run_sized(size_bytes, json_reading.read_request, document)
     del document
     return await _answer_tensorproto(service, request, wire, (JSON_TYPE, *_BINARY_TYPES))
+
+
+def _chosen_model(request: HttpRequest, document: Any) -> tuple[str, str]:
+    """The path's model. Only where it names none, as `/score` does, the body's."""
+    if request.path_parameters or type(document) is not dict:
+        return model_of(request)
+    return json_reading.read_model_choice(document)
 
 
 def _is_tensorproto(document: Any) -> bool:
@@ -105,7 +114,7 @@ def _is_inputless_tensorproto(document: Any, service: Service, request: HttpRequ
     return (
         type(document) is dict
         and document.keys() <= json_reading.REQUEST_KEYS.keys() - {"inputs"}
-        and not service.model_info(*model_of(request)).signature.required_inputs
+        and not service.model_info(*_chosen_model(request, document)).signature.required_inputs
     )
 
 
@@ -114,9 +123,8 @@ async def _answer_tensorproto(
 ) -> HttpReply:
     reply_type = _reply_type(request.headers.get(b"accept", b""), offered)
     write_reply = json_writing.write_reply if reply_type == JSON_TYPE else binary_format.write_reply
-    name = request.path_parameters.get("name", wire.model_name)
-    version = request.path_parameters.get("version", wire.model_version)
-    with service.inference(name, version) as inference:
+    chosen = model_of(request) if request.path_parameters else (wire.model_name, wire.model_version)
+    with service.inference(*chosen) as inference:
         return HttpReply(await predict(inference, wire, len(request.body), write_reply), reply_type)
 
 

@@ -1,11 +1,12 @@
-"""Health probes over HTTP."""
+"""Health probes and metrics over HTTP."""
 
-from onnxserve.core.endpoints import HttpReply, HttpRequest, HttpRoute
+from onnxserve.core.endpoints import Access, HttpReply, HttpRequest, HttpRoute
 from onnxserve.core.errors import Unavailable
 from onnxserve.dialects import openapi
 from onnxserve.dialects.shared.error_body import error_body
 from onnxserve.dialects.tensorproto import json_writing
 from onnxserve.service import Service
+from onnxserve.telemetry import metrics
 
 
 def probe_routes(service: Service) -> list[HttpRoute]:
@@ -23,10 +24,22 @@ def probe_routes(service: Service) -> list[HttpRoute]:
             return HttpReply(b'{"ready":true}')
         return HttpReply(b'{"ready":false,"error":"the server is not ready"}', status=503)
 
+    async def metrics_route(_: HttpRequest) -> HttpReply:
+        return HttpReply(
+            metrics.metrics_text(await service.server_statistics()), metrics.CONTENT_TYPE
+        )
+
     return [
+        HttpRoute("GET", "/metrics", metrics_route, error_body, openapi.METRICS),
         HttpRoute(
-            "GET", "/", healthy, json_writing.error_body, openapi.HEALTHY, sends_request_id=False
+            "GET",
+            "/",
+            healthy,
+            json_writing.error_body,
+            openapi.HEALTHY,
+            Access.OPEN,
+            sends_request_id=False,
         ),
-        HttpRoute("GET", "/v2/health/live", live, error_body, openapi.LIVE),
-        HttpRoute("GET", "/v2/health/ready", ready, error_body, openapi.READY),
+        HttpRoute("GET", "/v2/health/live", live, error_body, openapi.LIVE, Access.OPEN),
+        HttpRoute("GET", "/v2/health/ready", ready, error_body, openapi.READY, Access.OPEN),
     ]

@@ -1,94 +1,126 @@
-"""Takes a wanted version from its file to a warmed-up model."""
+"""Takes a build from its file to a warmed-up model."""
 
 import asyncio
 import functools
 import logging
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from onnxserve.analysis.pruning import prune
 from onnxserve.analysis.signature import read_properties, read_signature
-from onnxserve.core.control import WantedVersion
-from onnxserve.core.errors import LoadFailed, ServeError
+from onnxserve.core.control import Build
+from onnxserve.core.errors import InvalidInput, LoadFailed, ServeError
 from onnxserve.core.made_up_inputs import made_up_inputs
+from onnxserve.core.model_config import ModelConfig
 from onnxserve.core.model_info import ModelInfo
 from onnxserve.core.signature import Signature
 from onnxserve.core.tensors import Value
+from onnxserve.models.adapter import Adapter
 from onnxserve.models.model import Model
+from onnxserve.models.public_signature import public_signature
 from onnxserve.runtime.failures import plain_reason
-from onnxserve.runtime.pool import Pool, open_pool
+from onnxserve.runtime.memory import RunMemory
+from onnxserve.runtime.pool import Pool, PoolOpener
+from onnxserve.scheduling.admission import Admission
+from onnxserve.scheduling.run_threads import RunThreads
 from onnxserve.scheduling.scheduler import Scheduler
 from onnxserve.schemas.model_file import read_outline
 
 log = logging.getLogger(__name__)
 
-
-class SampleCodec(NamedTuple):
-    """A dialect's way with samples, which the worker hands down."""
-
-    # From a config's nested lists to inputs. Raises InvalidInput.
-    read: Callable[[Any, Signature], dict[str, Value]]
-    # From inputs and their outputs to a request that a person can paste, if it is short.
-    write: Callable[[Signature, Mapping[str, Value], Mapping[str, Value]], str | None]
-
-
-# Threads start only when needed, and each pool bounds its own, so no model waits for another's.
-_MAX_RUN_THREADS = 4096
 _MADE_UP_TIMEOUT_S = 2.0
+# Long enough for a provider that compiles its engine in the first run.
 _SAMPLE_TIMEOUT_S = 600.0
 
 
-class Loader:
-    def __init__(self, cpu_budget: int, samples: SampleCodec) -> None:
-        self._cpu_budget = cpu_budget
-        self._samples = samples
-        self._run_threads = ThreadPoolExecutor(_MAX_RUN_THREADS, thread_name_prefix="run")
+class ConfigValues(NamedTuple):
+    """A config's values are plain JSON. The worker hands down that dialect's way with them."""
 
-    async def load(self, wanted: WantedVersion) -> Model:
-        """Raises LoadFailed."""
+    read_sample: Callable[[Any, Signature], dict[str, Value]]
+    read_defaults: Callable[[Signature], dict[str, Value]]
+    # From inputs and their outputs to a request that a person can paste, if it is short.
+    write_example: Callable[[Signature, Mapping[str, Value], Mapping[str, Value]], str | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Loader:
+    opener: PoolOpener
+    threads: RunThreads
+    memory: RunMemory
+    values: ConfigValues
+    default_queue_bytes: int
+
+    async def load(self, build: Build) -> Model:
+        """Raises LoadFailed, whatever went wrong: no model may take the others down."""
         try:
-            info, pool = await asyncio.to_thread(self._open, wanted)
+            return await self._load(build)
         except LoadFailed:
             raise
-        except Exception as error:  # No model file may take the other models down.
-            log.debug("model '%s' did not load", wanted.name, exc_info=True)
+        except Exception as error:
+            log.debug("model '%s' did not load", build.name, exc_info=True)
             raise LoadFailed(plain_reason(f"{type(error).__name__}: {error}")) from None
-        model = Model(info, pool, Scheduler(pool, self._run_threads, asyncio.get_running_loop()))
+
+    async def _load(self, build: Build) -> Model:
+        info, adapter, pool = await asyncio.to_thread(self._open, build)
+        queue = build.config.queue
+        admission = Admission(
+            queue.max_requests, queue.max_bytes or self.default_queue_bytes, pool.concurrency
+        )
+        start_thread = functools.partial(self.threads.start, build.serial)
+        model = Model(info, adapter, pool, Scheduler(pool, admission, self.memory, start_thread))
         try:
-            await self._warm_up(model, wanted)
+            await self._warm_up(model, build.config, len(pool.sessions))
         except Exception:
             await model.close()
             raise
         return model
 
-    def _open(self, wanted: WantedVersion) -> tuple[ModelInfo, Pool]:
-        outline = read_outline(wanted.path)
-        pruner = functools.partial(prune, wanted.path)
-        pool = open_pool(wanted.path, outline, wanted.config, self._cpu_budget, pruner)
-        signature = read_signature(outline, pool.sessions[0].inferred_outputs())
-        for session in pool.sessions:
-            session.bind(signature)
-        session_info = pool.sessions[0].describe() | {"concurrency": pool.concurrency}
+    def _open(self, build: Build) -> tuple[ModelInfo, Adapter, Pool]:
+        outline, config = read_outline(build.path), build.config
+        pool = self.opener.open(build.path, outline, config, functools.partial(prune, build.path))
+        try:
+            graph = read_signature(outline, pool.sessions[0].inferred_outputs())
+            for session in pool.sessions:
+                session.bind(graph)
+            signature = public_signature(graph, config)
+            adapter = Adapter(signature, graph, config, self.values.read_defaults(signature))
+        except Exception as error:
+            pool.close()
+            raise (
+                LoadFailed(f"defaults: {error}") if isinstance(error, InvalidInput) else error
+            ) from None
         properties = read_properties(outline)
-        return ModelInfo(wanted.name, wanted.version, signature, properties, session_info), pool
+        return (
+            ModelInfo(build.name, build.version, signature, properties, pool.description, config),
+            adapter,
+            pool,
+        )
 
-    async def _warm_up(self, model: Model, wanted: WantedVersion) -> None:
+    async def _warm_up(self, model: Model, config: ModelConfig, session_count: int) -> None:
         signature = model.info.signature
-        for number, sample in enumerate(wanted.config.samples, 1):
+        if not config.warmup:
+            return
+        for number, sample in enumerate(config.samples, 1):
             try:
-                await self._try_run(model, self._samples.read(sample, signature), _SAMPLE_TIMEOUT_S)
+                inputs = await asyncio.to_thread(self.values.read_sample, sample, signature)
+                await self._try(model, inputs, session_count, _SAMPLE_TIMEOUT_S)
             except ServeError as error:
                 raise LoadFailed(f"sample {number} failed: {error}") from None
-        if not wanted.config.samples:
+        if not config.samples:
             try:
-                await self._try_run(model, made_up_inputs(signature), _MADE_UP_TIMEOUT_S)
+                await self._try(model, made_up_inputs(signature), session_count, _MADE_UP_TIMEOUT_S)
             except Exception as error:  # Whatever it is, real input may still work.
-                log.debug("model '%s' was not warmed up: %s", wanted.name, error)
+                log.debug("model '%s' was not warmed up: %s", model.info.name, error)
 
-    async def _try_run(self, model: Model, inputs: dict[str, Value], timeout_s: float) -> None:
+    async def _try(
+        self, model: Model, inputs: dict[str, Value], session_count: int, timeout_s: float
+    ) -> None:
         signature = model.info.signature
         signature.check_inputs(inputs)
-        result = await model.scheduler.run(inputs, signature.select_outputs(()), timeout_s)
+        # Runs that start together take different slots, and so reach every session.
+        results = await asyncio.gather(
+            *(model.run(inputs, (), timeout_s) for _ in range(session_count))
+        )
         if model.example_body is None:
-            model.example_body = self._samples.write(signature, inputs, result.outputs)
+            model.example_body = self.values.write_example(signature, inputs, results[0].outputs)

@@ -1,24 +1,40 @@
 """One loaded version, lent to requests and closed after the last of them."""
 
 import asyncio
+from collections.abc import Mapping, Sequence
 
 from onnxserve.core.model_info import ModelInfo
 from onnxserve.core.statistics import ModelStatistics
+from onnxserve.core.tensors import Value
+from onnxserve.models.adapter import Adapter
 from onnxserve.runtime.pool import Pool
-from onnxserve.scheduling.scheduler import Scheduler
+from onnxserve.scheduling.scheduler import RunResult, Scheduler
 
 
 class Model:
     """For the event loop only."""
 
-    def __init__(self, info: ModelInfo, pool: Pool, scheduler: Scheduler) -> None:
+    def __init__(self, info: ModelInfo, adapter: Adapter, pool: Pool, scheduler: Scheduler) -> None:
         self.info = info
         self.scheduler = scheduler
         self.statistics = ModelStatistics()
         self.example_body: str | None = None  # A request that warm-up saw work.
+        self._adapter = adapter
         self._pool = pool
         self._lease_count = 0
         self._last_lease_ended: asyncio.Event | None = None
+
+    async def run(
+        self, inputs: Mapping[str, Value], output_names: Sequence[str], timeout_s: float
+    ) -> RunResult:
+        """`inputs` must have passed the signature's check. No output names means all."""
+        selected = self.info.signature.select_outputs(output_names)
+        if self._adapter.changes_inputs:
+            inputs = self._adapter.to_graph(inputs)
+        result = await self.scheduler.run(inputs, selected, timeout_s)
+        if self._adapter.changes_outputs:
+            return result._replace(outputs=self._adapter.from_graph(result.outputs))
+        return result
 
     def begin_lease(self) -> None:
         self._lease_count += 1

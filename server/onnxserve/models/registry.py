@@ -1,8 +1,11 @@
 """The versions that this worker serves, and which one a request means."""
 
+from collections.abc import Iterable
+
 from onnxserve.core.control import State, VersionStatus
 from onnxserve.core.errors import ModelNotFound, Unavailable, quoted, quoted_list
 from onnxserve.core.names import DEFAULT_MODEL, parse_version
+from onnxserve.core.statistics import StatisticsByVersion
 from onnxserve.models.model import Model
 
 
@@ -11,25 +14,41 @@ class Registry:
 
     def __init__(self, any_name_matches: bool) -> None:
         self._any_name_matches = any_name_matches
+        self._has_snapshot = False
         self._ready: dict[str, dict[int, Model]] = {}
         self._statuses: dict[str, dict[int, VersionStatus]] = {}
+        self._statistics: StatisticsByVersion = {}
+        self._reported_counts: dict[tuple[str, int], int] = {}
 
-    def set_status(self, status: VersionStatus) -> None:
-        self._statuses.setdefault(status.name, {})[status.version] = status
-
-    def publish(self, model: Model) -> None:
-        info = model.info
-        self._ready.setdefault(info.name, {})[info.version] = model
-        self.set_status(VersionStatus(info.name, info.version, State.READY))
-
-    def ready_models(self) -> list[Model]:
-        return [model for versions in self._ready.values() for model in versions.values()]
+    def replace(self, serving: Iterable[Model], statuses: Iterable[VersionStatus]) -> None:
+        """In one step, so a request finds either the old set or the new."""
+        self._ready, self._statuses, self._has_snapshot = {}, {}, True
+        for model in serving:
+            name, version = model.info.name, model.info.version
+            self._ready.setdefault(name, {})[version] = model
+            # Counts belong to the version, and so outlive a reload.
+            model.statistics = self._statistics.setdefault((name, version), model.statistics)
+        for status in statuses:
+            if status.state is State.READY and status.version not in self._ready.get(
+                status.name, ()
+            ):
+                status = VersionStatus(status.name, status.version, State.LOADING)
+            self._statuses.setdefault(status.name, {})[status.version] = status
 
     def ready_names(self) -> list[str]:
         return sorted(self._ready)
 
-    def all_statuses(self) -> list[VersionStatus]:
-        return [status for versions in self._statuses.values() for status in versions.values()]
+    def ready_versions(self) -> list[tuple[str, int]]:
+        return [(name, version) for name, versions in self._ready.items() for version in versions]
+
+    def take_changed_statistics(self) -> StatisticsByVersion:
+        """Those that requests have added to since the last call."""
+        changed = {}
+        for version, statistics in self._statistics.items():
+            count = statistics.succeeded.count + statistics.failed.count
+            if count != self._reported_counts.get(version, 0):
+                self._reported_counts[version], changed[version] = count, statistics
+        return changed
 
     def find(self, name: str, version: str) -> Model:
         """Empty text leaves the choice to the server. Raises ModelNotFound or Unavailable."""
@@ -42,10 +61,15 @@ class Registry:
         newest = statuses[0]
         if any(status.state is State.LOADING for status in statuses):
             raise Unavailable(f"model {quoted(newest.name)} is still loading")
-        raise ModelNotFound(f"model {quoted(newest.name)} failed to load: {newest.reason}")
+        named = f"model {quoted(newest.name)}" + (f" version {newest.version}" if version else "")
+        if failed := [status for status in statuses if status.state is State.FAILED]:
+            raise ModelNotFound(f"{named} failed to load: {failed[0].reason}")
+        raise ModelNotFound(f"{named} is not loaded")
 
     def statuses(self, name: str, version: str) -> list[VersionStatus]:
         """Of the one version or of all, highest first. Raises ModelNotFound."""
+        if not self._has_snapshot:
+            raise Unavailable("the server is starting")
         if self._any_name_matches:
             name, version = DEFAULT_MODEL, ""
         name = name or self._unnamed_model()
@@ -66,6 +90,7 @@ class Registry:
     def _unnamed_model(self) -> str:
         if DEFAULT_MODEL in self._statuses:
             return DEFAULT_MODEL
+        # A model that failed still counts: its callers must not be given the other one's answers.
         if len(self._statuses) == 1:
             return next(iter(self._statuses))
         raise ModelNotFound(

@@ -1,44 +1,86 @@
-"""Turns the sources on the command line into the versions to serve."""
+"""Turns the sources on the command line into single models and repository folders."""
 
+import os
+from dataclasses import dataclass
 from pathlib import Path
 
-from onnxserve.core.control import WantedVersion
 from onnxserve.core.errors import StartupFailed, quoted
-from onnxserve.core.model_config import ModelConfig
 from onnxserve.core.names import DEFAULT_MODEL, check_model_name
 from onnxserve.core.settings import Settings
+from onnxserve.repository import hub
+from onnxserve.repository.layout import Place, is_model_folder
 
 _DEMO_PATH = Path(__file__).parent.parent / "demo/iris.onnx"
-_DEMO_SAMPLE = {"measurements": [[5.1, 3.5, 1.4, 0.2]]}
 
 
-def wanted_versions(settings: Settings) -> list[WantedVersion]:
-    config = ModelConfig(concurrency=settings.concurrency)
-    wanted = [WantedVersion(name, 1, path, config) for name, path in map(_split, settings.sources)]
+@dataclass(frozen=True, slots=True)
+class Sources:
+    models: tuple[Place, ...]  # Named one by one, so each must load at start-up.
+    repositories: tuple[Path, ...]
+
+
+def resolve_sources(settings: Settings) -> Sources:
+    """Downloads what is on the hub. Raises StartupFailed."""
+    models, repositories = [], [_folder(Path(each)) for each in settings.repositories]
+    for source in settings.sources:
+        name, location = _split(source)
+        if location.startswith(hub.SCHEME):
+            repository_name, path = hub.download(location)
+            models.append(Place(name or repository_name, path, is_folder=False))
+        elif place := _place(name, Path(location).expanduser()):
+            models.append(place)
+        else:
+            repositories.append(Path(location))
     if settings.model_path:
         name = settings.model_name or DEFAULT_MODEL
-        wanted.append(WantedVersion(name, settings.model_version, settings.model_path, config))
+        place = _place(name, settings.model_path)
+        assert place is not None
+        models.append(Place(name, place.path, place.is_folder, settings.model_version))
     if settings.demo:
-        demo_config = ModelConfig(settings.concurrency, samples=(_DEMO_SAMPLE,))
-        wanted.append(WantedVersion("iris", 1, _DEMO_PATH, demo_config))
-    if not wanted:
-        raise StartupFailed("nothing to serve: give a model file, or try `onnxserve serve --demo`")
-    names = set()
-    for version in wanted:
-        if not version.path.is_file():
-            raise StartupFailed(f"{version.path} is not a model file: there is no such file")
+        models.append(Place("iris", _DEMO_PATH, is_folder=False))
+    if not (models or repositories):
+        raise StartupFailed(
+            "nothing to serve: give a model file or a folder, or try `onnxserve serve --demo`"
+        )
+    _check_names([place.name for place in models])
+    return Sources(tuple(models), tuple(dict.fromkeys(repositories)))
+
+
+def _split(source: str) -> tuple[str, str]:
+    name, separator, location = source.partition("=")
+    if separator and not (source.startswith(hub.SCHEME) or os.path.lexists(source)):
+        return name, location
+    return "", source
+
+
+def _place(name: str, path: Path) -> Place | None:
+    """None for a repository. A folder that is given a name is one model."""
+    try:
+        if path.is_file():
+            return Place(name or path.stem, path, is_folder=False)
+        if name or is_model_folder(_folder(path)):
+            # Not `resolve`: a link named for the model may point at a folder named for a release.
+            folder_name = Path(os.path.normpath(path.absolute())).name
+            return Place(name or folder_name, _folder(path), is_folder=True)
+    except OSError as error:
+        raise StartupFailed(f"{path} cannot be read: {error.strerror}") from None
+    return None
+
+
+def _folder(path: Path) -> Path:
+    if not path.is_dir():
+        problem = "is not a regular file or a folder" if path.exists() else "does not exist"
+        raise StartupFailed(f"{path} {'is not a folder' if path.is_file() else problem}")
+    return path
+
+
+def _check_names(names: list[str]) -> None:
+    seen = set()
+    for name in names:
         try:
-            check_model_name(version.name)
+            check_model_name(name)
         except ValueError as error:
             raise StartupFailed(f"{error}; give another with NAME=FILE") from None
-        if version.name in names:
-            raise StartupFailed(f"two models are named {quoted(version.name)}; use NAME=FILE")
-        names.add(version.name)
-    return wanted
-
-
-def _split(source: str) -> tuple[str, Path]:
-    name, separator, path = source.partition("=")
-    if separator and not Path(source).exists():
-        return name, Path(path).expanduser()
-    return Path(source).stem, Path(source)
+        if name in seen:
+            raise StartupFailed(f"two models are named {quoted(name)}; use NAME=FILE")
+        seen.add(name)

@@ -7,7 +7,7 @@ from itertools import islice
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
-from onnxserve.core.errors import InvalidInput, LoadFailed, TooLarge, printable, quoted
+from onnxserve.core.errors import InvalidInput, LoadFailed, OutOfRunMemory, printable, quoted
 from onnxserve.core.tensors import Value
 from onnxserve.core.value_types import describe_value
 
@@ -31,6 +31,7 @@ _SIGNATURE_SUFFIX = re.compile(r"const |mutable |\[with .*?\] ")
 _FAILED_CHECK = re.compile(r"(.*?) was (?:false|true)\. ?(.*)", re.S)
 _CPP_OR_PATH = re.compile(r"\S*::\S*|(?<![^\s\"'(=])/[^\s\"']+/(?=[^\s/])")
 _OUT_OF_MEMORY = re.compile(r"Failed to allocate memory|bad_alloc|Available memory of")
+_NEEDED_BYTES = re.compile(r"requested (?:bytes of|buffer of size) (\d+)")
 _DEVICE_FAULT = re.compile(r"(?:CUDA|CUBLAS|CUDNN) (?:failure|error)")
 # Casting text reports only the name of the C++ function that threw.
 _NOT_A_NUMBER = re.compile(r"sto(?:d|f|i|l|ll|ul|ull)")
@@ -61,7 +62,12 @@ def run_failure(error: Exception, inputs: Mapping[str, Value]) -> Exception:
     )
     context = f"(inputs: {described or 'none'})"
     if is_memory:
-        return TooLarge(f"{where} needs more memory than is available {context}")
+        exhausted = OutOfRunMemory(
+            f"{where} needs more memory than runs may use (--max-run-memory) {context}"
+        )
+        if needed := _NEEDED_BYTES.search(text):
+            exhausted.needed_bytes = int(needed[1])
+        return exhausted
     return InvalidInput(f"{where} rejected the request: {plain_reason(text)} {context}")
 
 
@@ -73,6 +79,8 @@ def load_failure(error: Exception) -> LoadFailed:
                 f"it uses {what} {match[1]}, and onnxruntime {onnxruntime.__version__} runs up to "
                 f"{match[2]}; export it for an older opset, or upgrade onnxruntime"
             )
+    if _OUT_OF_MEMORY.search(text):
+        return LoadFailed("loading it needs more memory than --max-run-memory leaves")
     if match := _UNSUPPORTED_TYPE.search(text):
         return LoadFailed(f"it has a value of type {match[1]}, which onnxruntime does not support")
     if match := _WEIGHTS_MISSING.search(text):

@@ -1,21 +1,26 @@
 """A model's sessions, and how many runs they take at once."""
 
-import functools
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnxruntime
 
 from onnxserve.core.errors import LoadFailed
-from onnxserve.core.model_config import ModelConfig
+from onnxserve.core.model_config import ModelConfig, Provider, SessionConfig
+from onnxserve.runtime import providers
 from onnxserve.runtime.failures import load_failure
 from onnxserve.runtime.locales import with_available_locales
-from onnxserve.runtime.options import session_options
+from onnxserve.runtime.options import options_in_effect, session_options
 from onnxserve.runtime.partial_graphs import PartialGraphs, Pruner
+from onnxserve.runtime.prepacked import prepacked_copy
 from onnxserve.runtime.session import Session
 from onnxserve.schemas.model_file import read_outline, weights_files
 from onnxserve.schemas.onnx_messages import onnx_pb
+
+log = logging.getLogger(__name__)
 
 # A model this small rarely gains from splitting one run, and a folder may hold hundreds of them.
 _SINGLE_THREAD_MODEL_BYTES = 256 * 1024
@@ -25,6 +30,7 @@ _SINGLE_THREAD_MODEL_BYTES = 256 * 1024
 class Pool:
     sessions: Sequence[Session]
     concurrency: int
+    description: dict[str, Any]  # What is in effect, for metadata.
 
     def slots(self) -> list[Session]:
         """One entry for each run that may be under way, spread evenly over the sessions."""
@@ -35,37 +41,89 @@ class Pool:
             session.close()
 
 
-def open_pool(
-    source: Path | bytes,
-    outline: onnx_pb.ModelProto,
-    config: ModelConfig,
-    cpu_budget: int,
-    prune: Pruner,
-) -> Pool:
-    """Blocks. Raises LoadFailed."""
-    has_weights_files = bool(weights_files(outline))
-    if isinstance(source, bytes) and has_weights_files:
-        # The runtime would look for them in the working directory.
-        raise LoadFailed("a model given as bytes cannot name external weights files")
-    size_bytes = len(source) if isinstance(source, bytes) else source.stat().st_size
-    is_small = size_bytes < _SINGLE_THREAD_MODEL_BYTES and not has_weights_files
-    weights_folder = source.parent if isinstance(source, Path) else None
-    open_native = functools.partial(_open_native, 1 if is_small else cpu_budget, weights_folder)
-    session = Session(open_native(source, outline), PartialGraphs(prune, open_native))
-    return Pool([session], config.concurrency or cpu_budget)
+@dataclass(frozen=True, slots=True)
+class PoolOpener:
+    cpu_budget: int
+    # Models of this size or more are loaded from their pre-packed form, which is a mapped file.
+    prepack_from_bytes: int | None = None
 
+    def open(
+        self, source: Path | bytes, outline: onnx_pb.ModelProto, config: ModelConfig, prune: Pruner
+    ) -> Pool:
+        """Blocks. Raises LoadFailed."""
+        asked = config.session.execution_providers
+        providers.require_available(asked)
+        size_bytes = _size_bytes(source, outline)
+        threads = 1 if size_bytes < _SINGLE_THREAD_MODEL_BYTES else self.cpu_budget
+        weights_folder = source.parent if isinstance(source, Path) else None
+        source = with_available_locales(source, outline)
+        is_on_cpu = [each.name for each in asked] == [providers.CPU_PROVIDER]
+        should_prepack = is_on_cpu and size_bytes >= (self.prepack_from_bytes or float("inf"))
 
-def _open_native(
-    threads: int,
-    weights_folder: Path | None,
-    source: Path | bytes,
-    outline: onnx_pb.ModelProto | None = None,
-) -> onnxruntime.InferenceSession:
-    source = with_available_locales(source, outline or read_outline(source))
-    options = session_options(threads, weights_folder if isinstance(source, bytes) else None)
-    try:
-        return onnxruntime.InferenceSession(
-            source, options, ["CPUExecutionProvider"], enable_fallback=0
+        sessions, description = [], {}
+        for chosen in providers.providers_per_session(
+            asked, config.pool, providers.count_gpus(asked)
+        ):
+            opener = _SessionOpener(config.session, chosen, threads, weights_folder)
+            packed = opener.open_prepacked(source) if should_prepack else None
+            native = packed or opener.open(source)
+            description = options_in_effect(native, config.session) | {"prepacked": bool(packed)}
+            # Other providers can take minutes to compile a graph, which no request should wait for.
+            sessions.append(
+                Session(native, PartialGraphs(prune, opener.open_part) if is_on_cpu else None)
+            )
+        least = len(sessions) if is_on_cpu else 2 * len(sessions)
+        concurrency = config.pool.concurrency or max(self.cpu_budget, least)
+        return Pool(
+            sessions,
+            concurrency,
+            description | {"sessions": len(sessions), "concurrency": concurrency},
         )
-    except Exception as error:  # The runtime's exceptions share no narrower base.
-        raise load_failure(error) from None
+
+
+@dataclass(frozen=True, slots=True)
+class _SessionOpener:
+    config: SessionConfig
+    chosen: Sequence[Provider]
+    threads: int
+    weights_folder: Path | None
+
+    def open(self, source: Path | bytes) -> onnxruntime.InferenceSession:
+        entries = {"session.use_env_allocators": "1"} if self.config.enable_cpu_mem_arena else {}
+        if isinstance(source, bytes) and self.weights_folder:
+            folder = str(self.weights_folder)
+            entries["session.model_external_initializers_file_folder_path"] = folder
+        try:
+            native = self._create(source, session_options(self.config, self.threads, entries))
+        except Exception as error:  # The runtime's exceptions share no narrower base.
+            raise load_failure(error) from None
+        providers.require_in_effect(self.chosen, native.get_providers())
+        return native
+
+    def open_part(self, model: bytes) -> onnxruntime.InferenceSession:
+        return self.open(with_available_locales(model, read_outline(model)))
+
+    def open_prepacked(self, source: Path | bytes) -> onnxruntime.InferenceSession | None:
+        if isinstance(source, Path):
+            try:
+                return self.open(prepacked_copy(source, self.config, self.threads, self._create))
+            except Exception as error:  # A plain load follows, and says so if it fails too.
+                log.debug("no pre-packed form of %s: %s", source.name, error)
+        return None
+
+    def _create(
+        self, source: Path | bytes, options: onnxruntime.SessionOptions
+    ) -> onnxruntime.InferenceSession:
+        chosen = [(each.name, dict(each.options)) for each in self.chosen]
+        return onnxruntime.InferenceSession(source, options, chosen, enable_fallback=0)
+
+
+def _size_bytes(source: Path | bytes, outline: onnx_pb.ModelProto) -> int:
+    locations = weights_files(outline)
+    if isinstance(source, Path):
+        return sum(
+            path.stat().st_size for path in (source, *map(source.parent.joinpath, locations))
+        )
+    if locations:  # The runtime would look for them in the working directory.
+        raise LoadFailed("a model given as bytes cannot name external weights files")
+    return len(source)

@@ -20,10 +20,9 @@ from onnxserve.core.value_types import (
     present_type,
 )
 from onnxserve.runtime.failures import run_failure
+from onnxserve.runtime.options import FATAL_ONLY
 from onnxserve.runtime.ort_values import from_ort_value, tensor_to_ort_value, to_ort_value
 from onnxserve.runtime.partial_graphs import PartialGraphs
-
-_FATAL_ONLY = 4
 
 
 class RunControl:
@@ -34,7 +33,7 @@ class RunControl:
     def __init__(self) -> None:
         self.options = onnxruntime.RunOptions()
         # A rejected value is the caller's news, and the runtime would log the value with it.
-        self.options.log_severity_level = _FATAL_ONLY
+        self.options.log_severity_level = FATAL_ONLY
 
     def terminate(self) -> None:
         self.options.terminate = True
@@ -51,13 +50,6 @@ class Session:
 
     def inferred_outputs(self) -> dict[str, tuple[str, Sequence[Dimension]]]:
         return {output.name: (output.type, output.shape) for output in self._native.get_outputs()}
-
-    def describe(self) -> dict[str, Any]:
-        options = self._native.get_session_options()
-        return {
-            "execution_providers": list(self._native.get_providers()),
-            "intra_op_num_threads": options.intra_op_num_threads,
-        }
 
     def bind(self, signature: Signature) -> None:
         """Works out, once, which values need more than `run` does. Comes before any run."""
@@ -142,5 +134,5 @@ def _with_ort_values(inputs: Mapping[str, Value]) -> dict[str, Any]:
 
 def _scores_as_tensor(rows: list[dict[Any, float]], spec: OutputSpec) -> Array:
     """The runtime sorts each map by key; columns follow the model's own order of classes."""
-    scores = np.array(list(map(itemgetter(*spec.labels), rows)), np.float32)
-    return scores.reshape(len(rows), len(spec.labels))
+    scores = np.array(list(map(itemgetter(*spec.zipmap_keys), rows)), np.float32)
+    return scores.reshape(len(rows), len(spec.zipmap_keys))

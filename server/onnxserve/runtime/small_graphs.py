@@ -5,15 +5,18 @@ from collections.abc import Iterable, Mapping
 import onnxruntime
 
 from onnxserve.core.value_types import MapType, OptionalType, SequenceType, TensorType, ValueType
+from onnxserve.runtime.options import FATAL_ONLY
 from onnxserve.schemas.onnx_messages import onnx_pb
 
 _OPSET = 21
 _IR_VERSION = 10
-_FATAL_ONLY = 4
 
 
 def small_session(
-    nodes: Iterable[onnx_pb.NodeProto], inputs: Mapping[str, ValueType], output: str
+    nodes: Iterable[onnx_pb.NodeProto],
+    inputs: Mapping[str, ValueType],
+    output: str,
+    shares_arena: bool = False,
 ) -> onnxruntime.InferenceSession:
     """A one-thread CPU session. The output's type is inferred, unless it is one of the inputs."""
     declared = {
@@ -30,8 +33,9 @@ def small_session(
     model = onnx_pb.ModelProto(ir_version=_IR_VERSION, opset_import=[opset], graph=graph)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    options.enable_cpu_mem_arena = False
-    options.log_severity_level = _FATAL_ONLY
+    options.enable_cpu_mem_arena = shares_arena
+    options.add_session_config_entry("session.use_env_allocators", str(int(shares_arena)))
+    options.log_severity_level = FATAL_ONLY
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(
         model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0

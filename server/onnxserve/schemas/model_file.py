@@ -29,7 +29,7 @@ def read_outline(source: Path | bytes, with_data_of: Collection[str] = ()) -> on
         with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
             return _parse(file, with_data_of)
     except OSError as error:
-        raise LoadFailed(f"the file cannot be read: {error.strerror}") from None
+        raise LoadFailed(f"the file cannot be read: {error.strerror}") from error
 
 
 def all_nodes(model: onnx_pb.ModelProto) -> Iterator[onnx_pb.NodeProto]:

@@ -5,32 +5,45 @@ from collections.abc import Sequence
 from urllib.parse import quote
 
 from onnxserve import __version__
-from onnxserve.core.control import Loaded
+from onnxserve.core.settings import Settings
+from onnxserve.supervisor.model_record import Served
 from onnxserve.supervisor.ports import Ports, host_and_port
 
+_MAX_DESCRIBED_MODELS = 50
 
-def address_lines(ports: Ports) -> list[str]:
+
+def address_lines(ports: Ports, settings: Settings) -> list[str]:
     """Worded as ONNX Runtime Server worded them, for scripts that wait on these lines."""
     return [
         f"GRPC Listening at: {host_and_port(ports.grpc)}",
-        f"Listening at: http://{host_and_port(ports.http)}",
+        f"Listening at: {_scheme(settings)}://{host_and_port(ports.http)}",
     ]
 
 
-def model_lines(models: Sequence[Loaded]) -> list[str]:
+def model_lines(models: Sequence[Served]) -> list[str]:
     lines = [f"onnxserve {__version__}", ""]
-    for model in models:
-        lines.append(f"Model {model.name}, version {model.version}")
-        lines += [f"  {line}" for line in model.signature_lines]
-    return [*lines, ""]
+    for model in models[:_MAX_DESCRIBED_MODELS]:
+        lines.append(f"Model {model.build.name}, version {model.build.version}")
+        lines += [f"  {line}" for line in model.announcement.signature_lines]
+    if len(models) > _MAX_DESCRIBED_MODELS:
+        lines.append(f"... and {len(models) - _MAX_DESCRIBED_MODELS} more")
+    return [*lines, ""] if models else [*lines, "No model is being served yet.", ""]
 
 
-def curl_lines(models: Sequence[Loaded], ports: Ports) -> list[str]:
-    """A prediction that warm-up saw work; failing that, the first model's metadata."""
-    model = next((each for each in models if each.example_body), models[0])
-    host = host_and_port(ports.http, to_connect=True)
-    url = f"http://{host}/v1/models/{quote(model.name, safe='')}"
-    words = (
-        ["-d", model.example_body, f"{url}:predict"] if model.example_body else [f"{url}/metadata"]
-    )
-    return ["", "Try it:", f"  {shlex.join(['curl', *words])}", ""]
+def curl_lines(models: Sequence[Served], ports: Ports, settings: Settings) -> list[str]:
+    """A prediction that warm-up saw work; failing that, metadata."""
+    url = f"{_scheme(settings)}://{host_and_port(ports.http, to_connect=True)}/v1/models"
+    # Of a model's versions only the highest answers without one in the URL.
+    newest = {each.build.name: each for each in sorted(models, key=lambda each: each.build.version)}
+    model = min(newest.values(), key=lambda each: not each.announcement.example_body, default=None)
+    words = [url]
+    if model:
+        url += f"/{quote(model.build.name, safe='')}"
+        body = model.announcement.example_body
+        words = ["-d", body, f"{url}:predict"] if body else [f"{url}/metadata"]
+    key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_keys else ""
+    return ["", "Try it:", f"  curl{key} {shlex.join(words)}", ""]
+
+
+def _scheme(settings: Settings) -> str:
+    return "https" if settings.tls_cert else "http"

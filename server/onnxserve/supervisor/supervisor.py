@@ -1,88 +1,157 @@
-"""Keeps a worker running until a signal asks for the end."""
+"""Wires the supervising parts together, and takes the server from start-up to shutdown."""
 
 import asyncio
+import ipaddress
 import logging
+import os
 import signal
-from collections.abc import Sequence
 
 from onnxserve.core import control
 from onnxserve.core.errors import StartupFailed, quoted
 from onnxserve.core.settings import Settings
-from onnxserve.supervisor import banner
-from onnxserve.supervisor.cpu_budget import cpu_budget
+from onnxserve.repository.cache import Cache
+from onnxserve.repository.catalog import Catalog
+from onnxserve.supervisor import banner, resources, watchdog
+from onnxserve.supervisor.fleet import KILL_MARGIN_S, Fleet
+from onnxserve.supervisor.ledger import Ledger
+from onnxserve.supervisor.management import Management
 from onnxserve.supervisor.ports import Ports, host_and_port
-from onnxserve.supervisor.worker_process import WorkerProcess
+from onnxserve.supervisor.rollout import Rollout
 
 log = logging.getLogger(__name__)
 
-_RESTART_DELAY_S = 0.5
-# A worker that is stuck cannot enforce its own limit on draining.
-_KILL_MARGIN_S = 2.0
+# The addresses come with the banner, unless loading takes longer than this.
+_QUIET_START_S = 3.0
+_RUN_MEMORY_SHARE = 0.5
+_WORKER_MEMORY_SHARE = 0.9
 
 
 class Supervisor:
-    def __init__(
-        self, settings: Settings, ports: Ports, wanted: Sequence[control.WantedVersion]
-    ) -> None:
+    def __init__(self, settings: Settings, ports: Ports, catalog: Catalog, cache: Cache) -> None:
         self._settings = settings
         self._ports = ports
-        self._wanted = control.Wanted(tuple(wanted))
-        self._worker: WorkerProcess | None = None
-        self._has_served = False
-        self._is_stopping = False
-
-    async def run(self) -> None:
-        """Raises StartupFailed if the first worker never gets to serve."""
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._stop)
-        start = control.Start(
-            self._settings, self._ports.http.fileno(), host_and_port(self._ports.grpc), cpu_budget()
+        cores = resources.cpu_budget()
+        self._worker_count = count = settings.workers or cores
+        memory_bytes = resources.memory_budget_bytes() // count
+        self._worker_memory_bytes = settings.max_worker_memory_bytes or int(
+            memory_bytes * _WORKER_MEMORY_SHARE
         )
-        while not self._is_stopping:
-            self._worker = worker = await WorkerProcess.spawn(start)
-            try:
-                worker.channel.send(control.Drain() if self._is_stopping else self._wanted)
-                await self._follow(worker)
-            except StartupFailed:
-                worker.kill()
-                raise
-            finally:
-                ending = await worker.ended()
-            if not self._is_stopping:
-                if not self._has_served:
-                    raise StartupFailed(f"the worker {ending} before it was ready")
-                log.error("the worker %s; starting another", ending)
-                await asyncio.sleep(_RESTART_DELAY_S)
+        start = control.Start(
+            settings,
+            supervisor_pid=os.getpid(),
+            http_socket_fd=ports.http.fileno(),
+            run_board_fd=-1,  # Each worker gets its own.
+            grpc_target=host_and_port(ports.grpc),
+            cache_dir=cache.folder,
+            cpu_budget=max(1, cores // count),
+            run_memory_bytes=settings.max_run_memory_bytes or int(memory_bytes * _RUN_MEMORY_SHARE),
+            shares_weights=count > 1,
+            is_replacement=False,
+        )
+        self._ledger = Ledger()
+        self._fleet = Fleet(start, self._ledger)
+        self._rollout = Rollout(catalog, cache, self._fleet)
+        self._has_printed_addresses = False
+        self._signals: list[int] = []
 
-    async def _follow(self, worker: WorkerProcess) -> None:
-        loaded = []
-        while message := await worker.channel.receive():
-            match message:
-                case control.Loaded():
-                    loaded.append(message)
-                case control.CannotStart(reason):
-                    raise StartupFailed(reason)
-                case control.Settled(statuses) if not self._has_served:
-                    self._require_all_ready(statuses)
-                    self._has_served = True
-                    lines = banner.model_lines(loaded) + banner.address_lines(self._ports)
-                    print("\n".join(lines + banner.curl_lines(loaded, self._ports)), flush=True)
-
-    def _require_all_ready(self, statuses: Sequence[control.VersionStatus]) -> None:
-        paths = {version.name: version.path for version in self._wanted.versions}
-        for status in statuses:
-            if status.state is control.State.FAILED:
-                raise StartupFailed(
-                    f"cannot load model {quoted(status.name)} from {paths[status.name]}: "
-                    f"{status.reason}"
+    async def run(self) -> int:
+        """Returns the exit status. Raises StartupFailed."""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        fleet, settings = self._fleet, self._settings
+        management = Management(self._rollout, fleet, self._ledger)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                self._serving = tasks.create_task(self._serve())
+                watching = tasks.create_task(
+                    watchdog.watch(
+                        fleet, self._ledger, self._worker_memory_bytes, settings.stuck_timeout_s
+                    )
                 )
+                await fleet.run(self._worker_count, self._rollout, management.answer)
+                watching.cancel()
+        except* StartupFailed as failures:
+            first: BaseException = failures
+            while isinstance(first, BaseExceptionGroup):
+                first = first.exceptions[0]
+            raise first from None
+        return 128 + self._signals[-1] if len(self._signals) > 1 else 0
 
-    def _stop(self) -> None:
-        if worker := self._worker:
-            if self._is_stopping:
-                worker.kill()
-            worker.channel.send(control.Drain())
-            limit_s = self._settings.drain_timeout_s + _KILL_MARGIN_S
-            asyncio.get_running_loop().call_later(limit_s, worker.kill)
-            self._ports.close()
-        self._is_stopping = True
+    async def _serve(self) -> None:
+        rollout = self._rollout
+        slow_start = asyncio.get_running_loop().call_later(_QUIET_START_S, self._print_addresses)
+        while True:
+            await rollout.look(is_trusted=lambda _: True)
+            self._fleet.plan_changed()  # The first snapshot, even if it is empty.
+            await rollout.settled()
+            if not any(record.next_step() for record in rollout.records.values()):
+                break
+            await asyncio.sleep(self._settings.poll_interval_s or 1)  # Files are still changing.
+        self._require_what_must_load()
+        await self._fleet.wait_until(self._fleet.is_complete)
+        await rollout.begin_serving()
+        slow_start.cancel()
+        self._report_start()
+        while self._settings.poll_interval_s:
+            await asyncio.sleep(self._settings.poll_interval_s)
+            try:
+                await rollout.look()
+                await rollout.restore_copies()
+            except Exception:  # Nothing on disk may end the server.
+                log.exception("looking at the sources failed")
+
+    def _require_what_must_load(self) -> None:
+        settings, records = self._settings, self._rollout.records.values()
+        for record in records:
+            assert record.listing is not None
+            is_named = record.listing.place in self._rollout.catalog.sources.models
+            if (problems := record.problems()) and (
+                settings.exit_on_error or (is_named and not record.serving)
+            ):
+                raise StartupFailed(
+                    f"cannot load model {quoted(record.name)} from {record.listing.place.path}: "
+                    f"{'; '.join(problems)}"
+                )
+        can_change = settings.poll_interval_s or settings.admin_tokens
+        if not records and (settings.exit_on_error or not can_change):
+            raise StartupFailed(f"no model was found; {self._layout_advice()}")
+
+    def _report_start(self) -> None:
+        settings, records = self._settings, self._rollout.records.values()
+        for record in records:
+            for problem in record.problems():
+                log.error("cannot load model '%s': %s", record.name, problem)
+        if not records:
+            log.warning("no model was found yet; %s", self._layout_advice())
+        host = self._ports.http.getsockname()[0]
+        if not (
+            ipaddress.ip_address(host).is_loopback or settings.api_keys or settings.tls_client_ca
+        ):
+            log.warning(
+                "listening on %s without --api-key: anyone who can reach it can use it", host
+            )
+        served = [each for record in records for each in record.serving.values()]
+        print("\n".join(banner.model_lines(served)))
+        self._print_addresses()
+        print("\n".join(banner.curl_lines(served, self._ports, settings)), flush=True)
+
+    def _layout_advice(self) -> str:
+        folders = ", ".join(map(str, self._rollout.catalog.sources.repositories))
+        return f"put NAME.onnx, NAME/model.onnx or NAME/1/model.onnx into {folders}"
+
+    def _print_addresses(self) -> None:
+        if not (self._has_printed_addresses or self._signals):
+            self._has_printed_addresses = True
+            print("\n".join(banner.address_lines(self._ports, self._settings)), flush=True)
+
+    def _on_signal(self, number: int) -> None:
+        self._signals.append(number)
+        if len(self._signals) > 1:
+            self._fleet.kill_all()
+            return
+        self._serving.cancel()
+        self._fleet.stop()
+        # Workers have their own copies. Left open here, it would take connections for nobody.
+        self._ports.close()
+        limit_s = self._settings.drain_delay_s + self._settings.drain_timeout_s + KILL_MARGIN_S
+        asyncio.get_running_loop().call_later(limit_s, self._fleet.kill_all)

@@ -16,6 +16,8 @@ class Refusal(NamedTuple):
 
 _STATUSES: dict[type, tuple[int, str]] = {
     errors.InvalidInput: (400, "INVALID_ARGUMENT"),
+    errors.Unauthenticated: (401, "UNAUTHENTICATED"),
+    errors.Forbidden: (403, "PERMISSION_DENIED"),
     errors.NotFound: (404, "NOT_FOUND"),
     errors.TooLarge: (413, "RESOURCE_EXHAUSTED"),
     errors.Unavailable: (503, "UNAVAILABLE"),

@@ -38,6 +38,12 @@ def use_sync(module, client, **as_json):
         client.get_inference_statistics("iris", **as_json)["model_stats"][0]["inference_count"]
     )
 
+    admin = {"headers": {"authorization": "Bearer admin-secret"}}
+    client.unload_model("iris", **admin)
+    assert not client.is_model_ready("iris")
+    assert "UNAVAILABLE" in str(client.get_model_repository_index())
+    client.load_model("iris", **admin)
+
     top = [module.InferRequestedOutput("probabilities", class_count=1)]
     result = client.infer("iris", inputs(module, array=FLOWERS[:1]), outputs=top)
     assert result.as_numpy("probabilities")[0].endswith(b":0:setosa")

@@ -4,7 +4,6 @@ from typing import Any
 
 from onnxserve.core.errors import InvalidInput
 from onnxserve.core.offload import run_sized
-from onnxserve.core.tensors import size_bytes
 from onnxserve.dialects.plain_json.reading import PlainRequest, read_request
 from onnxserve.dialects.plain_json.suggestions import with_suggestion
 from onnxserve.dialects.plain_json.writing import write_reply
@@ -25,6 +24,7 @@ async def decode(inference: Inference, document: Any, request_bytes: int) -> Pla
 
 async def predict(inference: Inference, request: PlainRequest) -> bytes:
     outputs = await inference.run(request.inputs, request.output_filter)
-    reply_bytes = sum(map(size_bytes, outputs.values()))
     signature = inference.info.signature
-    return await run_sized(reply_bytes, write_reply, outputs, signature, request.instance_count)
+    return await run_sized(
+        inference.output_bytes, write_reply, outputs, signature, request.instance_count
+    )

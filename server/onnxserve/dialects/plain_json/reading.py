@@ -7,7 +7,7 @@ from typing import Any
 from onnxserve.core.element_types import STRING
 from onnxserve.core.errors import InvalidInput, quoted, quoted_list
 from onnxserve.core.signature import InputSpec, Signature
-from onnxserve.core.tensors import Array, Value, element_count
+from onnxserve.core.tensors import Array, Value, check_sequence_length, element_count
 from onnxserve.core.value_types import (
     MapType,
     OptionalType,
@@ -16,6 +16,7 @@ from onnxserve.core.value_types import (
     ValueType,
     present_type,
 )
+from onnxserve.dialects.plain_json.keyed_rows import FeatureList, by_input, rows_to_columns
 from onnxserve.dialects.shared.json_elements import unquoted
 from onnxserve.dialects.shared.json_tensors import is_base64_object, read_leaves, read_nested
 from onnxserve.dialects.shared.json_text import shown
@@ -56,10 +57,23 @@ def read_columns(columns: Any, signature: Signature) -> dict[str, Value]:
     if not _is_keyed_by_input(columns, signature):
         columns = {_only_input(signature, '"inputs"').name: columns}
     inputs: dict[str, Value] = {}
-    for name, item in columns.items():
-        spec = signature.input(name)
-        inputs[spec.name] = read_value(item, spec.type, spec.label)
+    for name, item in by_input(columns, signature, '"inputs"').items():
+        spec = signature.inputs[name]
+        rows = _feature_rows(item, spec) if isinstance(item, FeatureList) else item
+        inputs[name] = read_value(rows, spec.type, spec.label)
     return inputs
+
+
+def _feature_rows(columns: FeatureList, spec: InputSpec) -> list[Any]:
+    """A feature that is a single value, as a default is, holds for every row."""
+    lengths = {len(column) for column in columns if type(column) is list} or {1}
+    if len(lengths) > 1:
+        raise InvalidInput(
+            f"the features of {spec.label} have different lengths: {sorted(lengths)}"
+        )
+    (length,) = lengths
+    whole = (column if type(column) is list else [column] * length for column in columns)
+    return list(map(list, zip(*whole, strict=True)))
 
 
 def read_value(item: Any, declared: ValueType, label: str) -> Value:
@@ -68,6 +82,7 @@ def read_value(item: Any, declared: ValueType, label: str) -> Value:
     if isinstance(declared, OptionalType):
         return None if item is None else read_value(item, declared.item, label)
     if isinstance(declared, SequenceType) and type(item) is list:
+        check_sequence_length(len(item), label)
         return [_read_member(each, declared.item, f"{label}[{at}]") for at, each in enumerate(item)]
     if isinstance(declared, MapType) and type(item) is dict:
         return _read_map(item, declared, label)
@@ -91,17 +106,21 @@ def _read_output_filter(document: Mapping[str, Any]) -> list[str]:
 
 def _read_rows(instances: list[Any], signature: Signature) -> dict[str, Value]:
     if _is_keyed_by_input(instances[0], signature):
-        columns = _transposed(instances, signature)
+        columns = rows_to_columns(instances, signature)
     else:
         columns = {_only_input(signature, "each instance").name: instances}
     inputs: dict[str, Value] = {}
     for name, column in columns.items():
         spec = signature.inputs[name]
-        if isinstance(spec.type, OptionalType) and all(item is None for item in column):
+        if isinstance(spec.type, OptionalType) and None in column:
+            if any(item is not None for item in column):
+                raise InvalidInput(f"{spec.label} is missing from instances[{column.index(None)}]")
             inputs[name] = None
         elif name in signature.batched_inputs:
             inputs[name] = read_value(column, spec.type, spec.label)
-        elif isinstance(spec.type, MapType) and len(column) == 1:
+        elif isinstance(spec.type, MapType):
+            if len(column) > 1:
+                raise InvalidInput(f"{spec.label} is one map, so send one instance in each request")
             inputs[name] = read_value(column[0], spec.type, spec.label)
         else:
             raise InvalidInput(
@@ -111,35 +130,13 @@ def _read_rows(instances: list[Any], signature: Signature) -> dict[str, Value]:
     return inputs
 
 
-def _transposed(instances: list[Any], signature: Signature) -> dict[str, list[Any]]:
-    """Each input's values, in the order of the instances."""
-    columns: dict[str, list[Any]] = {}
-    for index, instance in enumerate(instances):
-        if type(instance) is not dict:
-            raise InvalidInput(
-                f"instances[{index}] is {shown(instance)}; expected an object, like the first"
-            )
-        for name, item in instance.items():
-            spec = signature.input(name)
-            column = columns.setdefault(spec.name, [])
-            if len(column) < index:
-                raise InvalidInput(f"{spec.label} is missing from instances[{len(column)}]")
-            column.append(item)
-    for name, column in columns.items():
-        if len(column) < len(instances):
-            label = signature.inputs[name].label
-            raise InvalidInput(f"{label} is missing from instances[{len(column)}]")
-    return columns
-
-
 def _is_keyed_by_input(item: Any, signature: Signature) -> bool:
     if type(item) is not dict:
         return False
-    if item.keys() <= signature.inputs.keys() and item:
-        return True
     required = signature.required_inputs
-    is_one_map = len(required) == 1 and isinstance(present_type(required[0].type), MapType)
-    return not (is_one_map or is_base64_object(item))
+    if len(required) == 1 and isinstance(present_type(required[0].type), MapType):
+        return type(item.get(required[0].name)) is dict
+    return not is_base64_object(item) or "b64" in signature.inputs
 
 
 def _only_input(signature: Signature, what: str) -> InputSpec:

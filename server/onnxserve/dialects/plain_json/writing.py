@@ -25,7 +25,9 @@ def write_reply(
         }
         return orjson.dumps({"outputs": whole if len(whole) > 1 else whole.popitem()[1]})
     for name, value in outputs.items():
-        if not has_a_row_each(value, name in signature.batched_outputs, instance_count):
+        if value is not None and not has_a_row_each(
+            value, name in signature.batched_outputs, instance_count
+        ):
             raise InvalidInput(
                 f"output {quoted(name)} is {describe_value(value)}, which is not a row for each of "
                 f"the {instance_count} instances; {USE_COLUMN_FORM}, or leave it out with "
@@ -33,8 +35,12 @@ def write_reply(
             )
     if len(outputs) == 1:
         ((name, value),) = outputs.items()
-        return orjson.dumps({"predictions": _output_json(value, signature.outputs[name])})
-    columns = [_output_rows(value, signature.outputs[name]) for name, value in outputs.items()]
+        only = _output_json(value, signature.outputs[name])
+        return orjson.dumps({"predictions": [None] * instance_count if value is None else only})
+    columns = [
+        [None] * instance_count if value is None else _output_rows(value, signature.outputs[name])
+        for name, value in outputs.items()
+    ]
     rows = [dict(zip(outputs, row, strict=True)) for row in zip(*columns, strict=True)]
     return orjson.dumps({"predictions": rows})
 

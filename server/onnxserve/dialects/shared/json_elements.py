@@ -27,7 +27,7 @@ DOUBLE_ROUNDED_FLOAT32 = 7.0385307e-26
 
 NON_FINITE_TEXTS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 # From here on, a number written with a fraction or exponent may have been rounded when parsed.
-_EXACT_FLOAT_LIMIT = 2**53
+_EXACT_FLOAT_LIMIT = 2**52
 _NUMBER_TYPES = {int, float}
 # Below this many numbers, looking at the list beats numpy's cost per call.
 _SHORT_LIST = 64

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import orjson
 
-from onnxserve.core.errors import InvalidInput, quoted
+from onnxserve.core.errors import InvalidInput, quoted, too_many_values
 from onnxserve.core.tensors import MAX_RANK
 
 # orjson reads `-0` as the integer 0, but C++ and Go write negative zero that way.
@@ -18,6 +18,8 @@ _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
 _CHARSET = re.compile(rb'charset="?((?:iso-?8859-|latin-?|windows-125|cp125)[0-9]{1,2})', re.I)
 _JSON_KINDS: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
 _MAX_SHOWN_DIGITS = 30
+# A list or object takes about as much memory as this many numbers.
+_CONTAINER_COST = 3
 _GZIP_MAGIC = b"\x1f\x8b"
 _TOO_DEEP = f"the JSON is nested too deeply; a tensor may have up to {MAX_RANK} levels"
 
@@ -31,10 +33,12 @@ class HugeNumber:
     text: str
 
 
-def parse_json(body: bytes, content_type: bytes = b"") -> Any:
+def parse_json(body: bytes, content_type: bytes, max_values: int) -> Any:
     """Also takes the bare tokens NaN and Infinity. No other number becomes infinite."""
     if not body.startswith(b'{"') or b";" in content_type:
         body = _as_utf8(body, content_type)
+    if len(body) * _CONTAINER_COST > max_values and _count_values(body) > max_values:
+        raise too_many_values(max_values)
     try:
         document = orjson.loads(body)
     except orjson.JSONDecodeError as error:
@@ -75,6 +79,15 @@ def expect(item: Any, kind: type[Member], label: str) -> Member:
         found = "missing" if item is None else shown(item)
         raise InvalidInput(f"{label} is {found}; expected {_JSON_KINDS[kind]}")
     return item
+
+
+def _count_values(body: bytes) -> int:
+    """At least as many as parsing would make: punctuation inside strings counts too."""
+    return (
+        body.count(b",")
+        + _CONTAINER_COST * (body.count(b"[") + body.count(b"{"))
+        + body.count(b":")
+    )
 
 
 def _as_utf8(body: bytes, content_type: bytes) -> bytes:

@@ -14,6 +14,8 @@ BYTES: Schema = {"schema": {"type": "string", "format": "binary"}}
 
 _ERRORS = {
     400: "A bad request, or a value that the model rejects",
+    401: "The server wants a key, and this is none",
+    403: "Management is off, or the key is not the admin token",
     404: "No such model, version or route",
     405: "The route does not take this method",
     413: "Over a size or memory limit",

@@ -25,6 +25,8 @@ def value_info(spec: InputSpec | OutputSpec) -> dict[str, Any]:
         info["unknown_rank"] = declared.shape is None
     if isinstance(spec, InputSpec):
         info["optional"] = spec.optional
+        if spec.features:
+            info["features"] = list(spec.features)
     elif spec.labels:
         info["labels"] = list(spec.labels)
     return info

@@ -21,8 +21,8 @@ from onnxserve.schemas.wire import field_header
 _FIELD_NUMBERS = {field.name: field.number for field in pb.TensorProto.DESCRIPTOR.fields}
 
 
-def read_request(payload: bytes) -> WireRequest:
-    message = parse_message(pb.PredictRequest, payload)
+def read_request(payload: bytes, max_values: int) -> WireRequest:
+    message = parse_message(pb.PredictRequest, payload, max_values)
     inputs: list[tuple[str, WireValue]] = [
         (name, _read_tensor(tensor)) for name, tensor in message.inputs.items()
     ]
@@ -70,6 +70,7 @@ def _read_value(value: pb.Value, depth: int) -> WireValue:
         case "tensor":
             return _read_tensor(value.tensor)
         case "sequence":
+            tensors.check_sequence_length(len(value.sequence.values), "a sequence")
             return [_read_value(item, depth + 1) for item in value.sequence.values]
         case "map":
             return WireMap(_read_tensor(value.map.keys), _read_tensor(value.map.values))

@@ -17,9 +17,11 @@ _SERVICE = "/onnxruntime.server.PredictionService"
 
 def grpc_methods(service: Service) -> list[GrpcMethod]:
     async def predict_method(call: GrpcCall, payload: bytes) -> bytes:
-        request = await run_sized(len(payload), binary_format.read_request, payload)
+        request = await run_sized(
+            len(payload), binary_format.read_request, payload, service.max_request_values
+        )
         model = _chosen_model(call, request.model_name, request.model_version)
-        with service.inference(*model) as inference:
+        with service.inference(*model, call.timeout_s) as inference:
             return await predict(inference, request, len(payload), binary_format.write_reply)
 
     async def metadata_method(call: GrpcCall, payload: bytes) -> bytes:

@@ -50,10 +50,14 @@ def read_request(document: Any) -> WireRequest:
     for name, value in expect(fields.get("values", {}), dict, "values").items():
         inputs.append((name, _read_value(value, f"input {quoted(name)}", 1)))
     names = _as_list(fields.get("output_filter", []))
+    output_filter = [expect(name, str, "an entry of outputFilter") for name in names]
+    return WireRequest(inputs, output_filter, *read_model_choice(document))
+
+
+def read_model_choice(document: dict[str, Any]) -> tuple[str, str]:
+    fields = _known_fields(document, REQUEST_KEYS, "the request")
     version = fields.get("model_version", "")
-    return WireRequest(
-        inputs,
-        [expect(name, str, "an entry of outputFilter") for name in names],
+    return (
         expect(fields.get("model_name", ""), str, "modelName"),
         str(version) if type(version) is int else expect(version, str, "modelVersion"),
     )
@@ -88,10 +92,10 @@ def _read_value(item: Any, label: str, depth: int) -> WireValue:
         sequence = expect(fields["sequence"], dict, f"the sequence of {label}")
         if sequence and "values" not in sequence:
             raise InvalidInput(f'the sequence of {label} must have its members under "values"')
-        items = sequence.get("values") or []
+        items = expect(sequence.get("values") or [], list, f"the values of {label}")
+        tensors.check_sequence_length(len(items), label)
         return [
-            _read_value(each, f"{label}[{index}]", depth + 1)
-            for index, each in enumerate(expect(items, list, f"the values of {label}"))
+            _read_value(each, f"{label}[{index}]", depth + 1) for index, each in enumerate(items)
         ]
     if "map" in fields:
         parts = expect(fields["map"], dict, f"the map of {label}")

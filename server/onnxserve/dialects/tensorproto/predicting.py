@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from onnxserve.core.offload import run_sized
 from onnxserve.core.signature import Signature
-from onnxserve.core.tensors import Value, size_bytes
+from onnxserve.core.tensors import Value
 from onnxserve.dialects.tensorproto.request import WireRequest, decode_inputs
 from onnxserve.service import Inference
 
@@ -19,5 +19,4 @@ async def predict(
     is_raw = request.is_raw
     request.inputs.clear()  # Parsed numbers take many times the memory of their arrays.
     outputs = await inference.run(inputs, request.output_filter)
-    reply_bytes = sum(map(size_bytes, outputs.values()))
-    return await run_sized(reply_bytes, write_reply, outputs, signature, is_raw)
+    return await run_sized(inference.output_bytes, write_reply, outputs, signature, is_raw)

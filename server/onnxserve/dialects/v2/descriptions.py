@@ -13,7 +13,13 @@ from onnxserve.service import Service
 Spec = TypeVar("Spec", InputSpec, OutputSpec)
 
 _PLATFORM = "onnxruntime_onnx"
-_EXTENSIONS = ["binary_tensor_data", "classification", "model_configuration", "statistics"]
+_EXTENSIONS = [
+    "binary_tensor_data",
+    "classification",
+    "model_configuration",
+    "model_repository",
+    "statistics",
+]
 
 
 def server_metadata() -> dict[str, Any]:
@@ -45,21 +51,22 @@ def model_config(service: Service, name: str, version: str) -> dict[str, Any]:
     def tensors(specs: Iterable[Spec]) -> Iterator[tuple[Spec, dict[str, Any]]]:
         for spec, datatype, shape in _carried(specs):
             data_type = "TYPE_STRING" if datatype == "BYTES" else f"TYPE_{datatype}"
-            dims = shape[1:] if info.max_batch_size else shape
+            dims = shape[1:] if info.config.max_batch_size else shape
             yield (
                 spec,
                 {"name": spec.name, "data_type": data_type, "dims": dims, "is_shape_tensor": False},
             )
 
+    layouts = {name: entry.format for name, entry in info.config.triton_inputs.items()}
     is_on_gpu = "CUDAExecutionProvider" in info.session["execution_providers"]
     kind = "KIND_GPU" if is_on_gpu else "KIND_CPU"
     return {
         "name": info.name,
         "platform": _PLATFORM,
         "backend": "onnxruntime",
-        "max_batch_size": info.max_batch_size,
+        "max_batch_size": info.config.max_batch_size,
         "input": [
-            entry | {"format": "FORMAT_NONE", "optional": spec.optional}
+            entry | {"format": layouts.get(spec.name, "FORMAT_NONE"), "optional": spec.optional}
             for spec, entry in tensors(info.signature.inputs.values())
         ],
         "output": [entry for _, entry in tensors(info.signature.outputs.values())],

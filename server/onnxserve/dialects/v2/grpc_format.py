@@ -34,6 +34,7 @@ _RAW_OUTPUT = WantedOutput(is_binary=True)
 
 
 def read_request(message: pb.ModelInferRequest) -> InferRequest:
+    tensors.check_sequence_length(len(message.inputs), "inputs")
     blobs = message.raw_input_contents
     for tensor in message.inputs:
         rules.refuse_shared_memory(tensor.parameters)

@@ -1,14 +1,12 @@
 """The gRPC service `inference.GRPCInferenceService`."""
 
-import functools
-
-from onnxserve.core.endpoints import GrpcCall, GrpcMethod, StreamMethod, UnaryMethod
+from onnxserve.core.endpoints import Access, GrpcCall, GrpcMethod, StreamMethod, UnaryMethod
 from onnxserve.core.errors import InvalidInput, ServeError
 from onnxserve.core.offload import run_sized
 from onnxserve.dialects.v2 import descriptions, grpc_format
 from onnxserve.dialects.v2.inferring import infer
 from onnxserve.dialects.v2.request import NO_SHARED_MEMORY
-from onnxserve.dialects.v2.streaming import stream_infer
+from onnxserve.dialects.v2.streaming import InferStreams
 from onnxserve.schemas.generated import open_inference_pb2 as pb
 from onnxserve.schemas.parsing import parse_message
 from onnxserve.service import Service
@@ -17,14 +15,19 @@ SERVICE = "/inference.GRPCInferenceService"
 
 
 def grpc_methods(service: Service) -> list[GrpcMethod]:
-    async def answer(message: pb.ModelInferRequest, size_bytes: int) -> bytes:
+    async def answer(
+        message: pb.ModelInferRequest, size_bytes: int, timeout_s: float | None = None
+    ) -> bytes:
         request = await run_sized(size_bytes, grpc_format.read_request, message)
-        with service.inference(message.model_name, message.model_version) as inference:
+        with service.inference(message.model_name, message.model_version, timeout_s) as inference:
             return await infer(inference, request, size_bytes, grpc_format.write_reply)
 
-    async def model_infer(_: GrpcCall, payload: bytes) -> bytes:
-        message = await run_sized(len(payload), parse_message, pb.ModelInferRequest, payload)
-        return await answer(message, len(payload))
+    async def parse(payload: bytes) -> pb.ModelInferRequest:
+        limit = service.max_request_values
+        return await run_sized(len(payload), parse_message, pb.ModelInferRequest, payload, limit)
+
+    async def model_infer(call: GrpcCall, payload: bytes) -> bytes:
+        return await answer(await parse(payload), len(payload), call.timeout_s)
 
     async def server_live(_: GrpcCall, _payload: bytes) -> bytes:
         return pb.ServerLiveResponse(live=True).SerializeToString()
@@ -62,8 +65,6 @@ def grpc_methods(service: Service) -> list[GrpcMethod]:
         raise InvalidInput(NO_SHARED_MEMORY)
 
     unary = {
-        "ServerLive": server_live,
-        "ServerReady": server_ready,
         "ServerMetadata": server_metadata,
         "ModelReady": model_ready,
         "ModelMetadata": model_metadata,
@@ -77,5 +78,9 @@ def grpc_methods(service: Service) -> list[GrpcMethod]:
     }
     return [
         *(UnaryMethod(f"{SERVICE}/{name}", handler) for name, handler in unary.items()),
-        StreamMethod(f"{SERVICE}/ModelStreamInfer", functools.partial(stream_infer, answer)),
+        UnaryMethod(f"{SERVICE}/ServerLive", server_live, Access.OPEN),
+        UnaryMethod(f"{SERVICE}/ServerReady", server_ready, Access.OPEN),
+        StreamMethod(
+            f"{SERVICE}/ModelStreamInfer", InferStreams(parse, answer, service.closing).serve
+        ),
     ]

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from onnxserve.core.model_info import ModelInfo
 from onnxserve.core.offload import run_sized
-from onnxserve.core.tensors import Value, size_bytes
+from onnxserve.core.tensors import Value
 from onnxserve.dialects.v2.request import InferRequest, decode_inputs
 from onnxserve.service import Inference
 
@@ -21,5 +21,4 @@ async def infer(
     inputs = await run_sized(request_bytes, decode_inputs, request, inference.info)
     request.inputs.clear()  # Parsed numbers take many times the memory of their arrays.
     outputs = await inference.run(inputs, request.output_names, request.timeout_s)
-    reply_bytes = sum(map(size_bytes, outputs.values()))
-    return await run_sized(reply_bytes, write_reply, outputs, request, inference.info)
+    return await run_sized(inference.output_bytes, write_reply, outputs, request, inference.info)

@@ -34,7 +34,9 @@ def reply_tensors(
             wanted = request.outputs.get(name, request.default_output)
             if wanted.top_classes:
                 spec = info.signature.outputs[name]
-                array = _classified(array, wanted.top_classes, spec, bool(info.max_batch_size))
+                array = _classified(
+                    array, wanted.top_classes, spec, bool(info.config.max_batch_size)
+                )
             yield ReplyTensor(name, DATATYPES[BY_DTYPE[array.dtype]], array, wanted.is_binary)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import orjson
 
+from onnxserve.core import tensors
 from onnxserve.core.element_types import STRING, ElementType
 from onnxserve.core.endpoints import HttpReply
 from onnxserve.core.errors import InvalidInput, quoted
@@ -22,6 +23,7 @@ from onnxserve.dialects.v2.request import InferRequest, WantedOutput, WireInput
 
 JSON_LENGTH_HEADER = b"inference-header-content-length"
 _MAX_LENGTH_DIGITS = 18
+_PLAIN_ROUTE = "plain JSON goes to /v1/models/NAME:predict"
 
 
 def json_length(header: bytes | None, body: bytes) -> int:
@@ -35,13 +37,20 @@ def json_length(header: bytes | None, body: bytes) -> int:
     )
 
 
-def read_request(body: bytes, json_bytes: int, content_type: bytes) -> InferRequest:
-    document = expect(parse_json(body[:json_bytes], content_type), dict, "the request")
+def read_request(
+    body: bytes, json_bytes: int, content_type: bytes, max_values: int
+) -> InferRequest:
+    document = expect(parse_json(body[:json_bytes], content_type, max_values), dict, "the request")
     binary = memoryview(body)[json_bytes:]
     inputs = []
     if "inputs" not in document:
-        raise InvalidInput('the request has no "inputs", a list of name, shape, datatype and data')
-    for index, item in enumerate(expect(document["inputs"], list, '"inputs"')):
+        raise InvalidInput(
+            'the request has no "inputs", a list of name, shape, datatype and data; ' + _PLAIN_ROUTE
+        )
+    if type(document["inputs"]) is not list:
+        raise InvalidInput(f'"inputs" must be a list of tensors; {_PLAIN_ROUTE}')
+    tensors.check_sequence_length(len(document["inputs"]), '"inputs"')
+    for index, item in enumerate(document["inputs"]):
         wire = _read_input(expect(item, dict, f"inputs[{index}]"), index, binary)
         if wire.read_data is rules.read_raw:
             binary = binary[len(wire.data) :]
@@ -124,6 +133,8 @@ def _read_json_data(data: Any, element: ElementType, shape: Sequence[int], label
     """Flat or nested. Errors give positions as they are in the JSON."""
     nesting, leaves = measure(data, label)
     rules.require_count(len(leaves), shape, label)
+    if len(nesting) == len(shape) and nesting != shape and leaves:
+        raise InvalidInput(f"{label} is nested as {nesting}, but its shape is {list(shape)}")
     return read_leaves(leaves, element, nesting, label).reshape(shape)
 
 

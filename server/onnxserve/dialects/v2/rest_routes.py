@@ -27,7 +27,12 @@ def rest_routes(service: Service) -> list[HttpRoute]:
             else:
                 content_type = request.headers.get(b"content-type", b"")
                 wire = await run_sized(
-                    json_bytes, rest_format.read_request, body, json_bytes, content_type
+                    json_bytes,
+                    rest_format.read_request,
+                    body,
+                    json_bytes,
+                    content_type,
+                    service.max_request_values,
                 )
             return await infer(inference, wire, len(body), rest_format.write_reply)
 

@@ -2,18 +2,16 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
 
 from onnxserve.core.endpoints import GrpcCall
-from onnxserve.core.offload import run_sized
+from onnxserve.core.errors import Unavailable, quoted
 from onnxserve.schemas.generated import open_inference_pb2 as pb
-from onnxserve.schemas.parsing import parse_message
 from onnxserve.schemas.wire import field_header
 
-# Gives the serialised ModelInferResponse for a request and its size in bytes.
-Answer = Callable[[pb.ModelInferRequest, int], Awaitable[bytes]]
-
-# Past this many unanswered requests the stream is not read, which holds the sender back.
+# Past these, counting unanswered requests, the stream is not read, which holds the sender back.
 _MAX_IN_FLIGHT = 128
+_MAX_IN_FLIGHT_BYTES = 16 * 2**20
 _INFER_RESPONSE_FIELD = 2
 # Serialised messages merge when they are joined, so this adds the parameter to any reply.
 _FINAL_MARK = pb.ModelInferResponse(
@@ -21,51 +19,67 @@ _FINAL_MARK = pb.ModelInferResponse(
 ).SerializeToString()
 
 
-async def stream_infer(
-    answer: Answer, call: GrpcCall, payloads: AsyncIterator[bytes]
-) -> AsyncGenerator[bytes, None]:
-    ends_on_error = str(call.metadata.get("triton_grpc_error", "")).lower() == "true"
-    free_places = asyncio.Semaphore(_MAX_IN_FLIGHT)
-    pending: set[asyncio.Task[bytes]] = set()
-    finished: asyncio.Queue[asyncio.Task[bytes]] = asyncio.Queue()
+@dataclass(frozen=True, slots=True)
+class InferStreams:
+    parse: Callable[[bytes], Awaitable[pb.ModelInferRequest]]
+    # Gives the serialised ModelInferResponse for a request and its size in bytes.
+    answer: Callable[[pb.ModelInferRequest, int], Awaitable[bytes]]
+    closing: asyncio.Event
 
-    def start(work: Awaitable[bytes]) -> asyncio.Task[bytes]:
-        task = asyncio.ensure_future(work)
-        pending.add(task)
-        task.add_done_callback(finished.put_nowait)
-        return task
+    async def serve(
+        self, call: GrpcCall, payloads: AsyncIterator[bytes]
+    ) -> AsyncGenerator[bytes, None]:
+        """When the server closes, it answers the requests that it has read, and then ends."""
+        sizes_bytes: dict[asyncio.Future[bytes], int] = {}
+        finished: asyncio.Queue[asyncio.Future[bytes]] = asyncio.Queue()
+        has_room = asyncio.Event()
 
-    async def read_requests() -> bytes:
-        async for payload in payloads:
-            await free_places.acquire()
-            start(_reply_to(payload, answer, call, ends_on_error))
-        return b""
+        async def read_requests() -> bytes:
+            async for payload in payloads:
+                task = asyncio.ensure_future(self._reply_to(payload, call))
+                task.add_done_callback(finished.put_nowait)
+                sizes_bytes[task] = len(payload)
+                while (
+                    len(sizes_bytes) >= _MAX_IN_FLIGHT
+                    or sum(sizes_bytes.values()) > _MAX_IN_FLIGHT_BYTES
+                ):
+                    has_room.clear()
+                    await has_room.wait()
+            return b""
 
-    reader = start(read_requests())
-    try:
-        while pending:
-            task = await finished.get()
-            pending.remove(task)
-            reply = task.result()
-            if task is not reader:
-                yield reply
-                free_places.release()
-    finally:
-        for task in pending:
-            if not task.cancel() and not task.cancelled():
-                task.exception()  # Nobody is left to hear of it.
+        reader = asyncio.ensure_future(read_requests())
+        reader.add_done_callback(finished.put_nowait)
+        closer = asyncio.ensure_future(self.closing.wait())
+        closer.add_done_callback(lambda _: reader.cancel())
+        try:
+            while sizes_bytes or not reader.done():
+                if (task := await finished.get()) is not reader:
+                    yield task.result()
+                    del sizes_bytes[task]
+                    has_room.set()
+            if reader.cancelled():
+                raise Unavailable("the server is shutting down; open a new stream")
+            reader.result()
+        finally:
+            closer.cancel()
+            for left in (reader, *sizes_bytes):
+                if not left.cancel() and not left.cancelled():
+                    left.exception()  # Nobody is left to hear of it.
 
-
-async def _reply_to(payload: bytes, answer: Answer, call: GrpcCall, ends_on_error: bool) -> bytes:
-    request_id, failure = "", b""
-    try:
-        message = await run_sized(len(payload), parse_message, pb.ModelInferRequest, payload)
-        request_id = message.id
-        response = await answer(message, len(payload))
-    except Exception as error:
-        if ends_on_error:
-            raise
-        failure = pb.ModelStreamInferResponse(error_message=call.explain(error)).SerializeToString()
-        response = pb.ModelInferResponse(id=request_id).SerializeToString()
-    header = field_header(_INFER_RESPONSE_FIELD, len(response) + len(_FINAL_MARK))
-    return b"".join([failure, header, response, _FINAL_MARK])
+    async def _reply_to(self, payload: bytes, call: GrpcCall) -> bytes:
+        request_id, failure = "", b""
+        try:
+            message = await self.parse(payload)
+            request_id = message.id
+            response = await self.answer(message, len(payload))
+        except Exception as error:
+            if str(call.metadata.get("triton_grpc_error", "")).lower() == "true":
+                raise
+            # tritonclient shows its callers only the text of an error.
+            text = call.explain(error) + (
+                f" [request id: {quoted(request_id)}]" if request_id else ""
+            )
+            failure = pb.ModelStreamInferResponse(error_message=text).SerializeToString()
+            response = pb.ModelInferResponse(id=request_id).SerializeToString()
+        header = field_header(_INFER_RESPONSE_FIELD, len(response) + len(_FINAL_MARK))
+        return b"".join([failure, header, response, _FINAL_MARK])

@@ -223,7 +223,7 @@ class GetModelMetadataResponse(_message.Message):
     def __init__(self, model_name: _Optional[str] = ..., model_version: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[ValueInfo, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[ValueInfo, _Mapping]]] = ..., properties: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ValueInfo(_message.Message):
-    __slots__ = ("name", "kind", "type", "element_type", "data_type", "shape", "unknown_rank", "key_type", "optional", "labels")
+    __slots__ = ("name", "kind", "type", "element_type", "data_type", "shape", "unknown_rank", "key_type", "optional", "labels", "features")
     class Dimension(_message.Message):
         __slots__ = ("size", "name")
         SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -241,6 +241,7 @@ class ValueInfo(_message.Message):
     KEY_TYPE_FIELD_NUMBER: _ClassVar[int]
     OPTIONAL_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     name: str
     kind: str
     type: str
@@ -251,4 +252,5 @@ class ValueInfo(_message.Message):
     key_type: str
     optional: bool
     labels: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., type: _Optional[str] = ..., element_type: _Optional[str] = ..., data_type: _Optional[int] = ..., shape: _Optional[_Iterable[_Union[ValueInfo.Dimension, _Mapping]]] = ..., unknown_rank: _Optional[bool] = ..., key_type: _Optional[str] = ..., optional: _Optional[bool] = ..., labels: _Optional[_Iterable[str]] = ...) -> None: ...
+    features: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., type: _Optional[str] = ..., element_type: _Optional[str] = ..., data_type: _Optional[int] = ..., shape: _Optional[_Iterable[_Union[ValueInfo.Dimension, _Mapping]]] = ..., unknown_rank: _Optional[bool] = ..., key_type: _Optional[str] = ..., optional: _Optional[bool] = ..., labels: _Optional[_Iterable[str]] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...

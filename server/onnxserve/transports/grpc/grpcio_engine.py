@@ -1,32 +1,51 @@
-"""Mounts the method table on grpcio."""
+"""Mounts the method table on grpcio.
 
+Every method is mounted as a stream of requests, so that a call's key and the limits are checked
+before its message is read.
+"""
+
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Sequence
 
 import grpc
 
-from onnxserve.core.endpoints import GrpcCall, GrpcMethod, StreamMethod, UnaryMethod, new_request_id
-from onnxserve.core.errors import StartupFailed
+from onnxserve.core.byte_budget import FREE_BYTES, ByteBudget, over_budget
+from onnxserve.core.endpoints import (
+    Access,
+    GrpcCall,
+    GrpcMethod,
+    StreamMethod,
+    UnaryMethod,
+    new_request_id,
+)
+from onnxserve.core.errors import DeadlineExceeded, InvalidInput, StartupFailed, Unavailable
+from onnxserve.core.settings import Settings
+from onnxserve.transports.access import Gate
 from onnxserve.transports.statuses import refusal_for
 
-_MAX_MESSAGE_BYTES = 2**31 - 1
+_INT_MAX = 2**31 - 1
 
 
 class GrpcioServer:
-    def __init__(self, methods: Sequence[GrpcMethod], max_request_bytes: int) -> None:
-        self._server = grpc.aio.server(
-            handlers=[_MethodTable(methods)],
-            options=[
-                ("grpc.max_receive_message_length", min(max_request_bytes, _MAX_MESSAGE_BYTES)),
-                # The supervisor has made sure that only our workers share the port.
-                ("grpc.so_reuseport", 1),
-            ],
-        )
+    def __init__(
+        self, methods: Sequence[GrpcMethod], settings: Settings, gate: Gate, budget: ByteBudget
+    ) -> None:
+        self._settings = settings
+        table = _MethodTable(methods, settings, gate, budget)
+        self._server = grpc.aio.server(handlers=[table], options=_options(settings))
 
     async def start(self, target: str) -> None:
+        settings = self._settings
         try:
-            self._server.add_insecure_port(target)
-        except RuntimeError:
+            if settings.tls_cert and settings.tls_key:
+                pair = (settings.tls_key.read_bytes(), settings.tls_cert.read_bytes())
+                client_ca = settings.tls_client_ca and settings.tls_client_ca.read_bytes()
+                credentials = grpc.ssl_server_credentials([pair], client_ca, bool(client_ca))
+                self._server.add_secure_port(target, credentials)
+            else:
+                self._server.add_insecure_port(target)
+        except (RuntimeError, OSError):
             raise StartupFailed(f"cannot listen for gRPC on {target}") from None
         await self._server.start()
 
@@ -35,48 +54,115 @@ class GrpcioServer:
         await self._server.stop(timeout_s)
 
 
+def _options(settings: Settings) -> list[tuple[str, int]]:
+    options = {
+        "grpc.so_reuseport": 1,  # The supervisor has made sure that only our workers share it.
+        "grpc.max_receive_message_length": settings.max_request_bytes,
+        "grpc.max_metadata_size": settings.max_header_bytes,
+        "grpc.absolute_max_metadata_size": settings.max_header_bytes,
+        "grpc.max_allowed_incoming_connections": settings.max_connections,
+        "grpc.server_handshake_timeout_ms": settings.receive_timeout_s * 1000,
+        "grpc.max_connection_idle_ms": settings.idle_timeout_s * 1000,
+    }
+    if settings.max_connection_age_s:
+        options["grpc.max_connection_age_ms"] = settings.max_connection_age_s * 1000
+    return [(name, min(int(value), _INT_MAX)) for name, value in options.items()]
+
+
 class _MethodTable(grpc.GenericRpcHandler):  # type: ignore[misc]
-    def __init__(self, methods: Sequence[GrpcMethod]) -> None:
+    def __init__(
+        self, methods: Sequence[GrpcMethod], settings: Settings, gate: Gate, budget: ByteBudget
+    ) -> None:
+        self._gate = gate
+        self._budget = budget
+        self._receive_timeout_s = settings.receive_timeout_s
+        # grpcio buffers a whole message before we see any of it, so only calls can be counted.
+        self._max_calls = settings.max_grpc_calls
+        self._arriving_calls = 0
+        self._open_streams = 0
         self._handlers = {
-            method.path: _unary(method) if isinstance(method, UnaryMethod) else _stream(method)
+            method.path: self._unary(method)
+            if isinstance(method, UnaryMethod)
+            else self._stream(method)
             for method in methods
         }
 
     def service(self, details: grpc.HandlerCallDetails) -> grpc.RpcMethodHandler | None:
         return self._handlers.get(details.method)
 
+    def _unary(self, method: UnaryMethod) -> grpc.RpcMethodHandler:
+        async def handle(_: object, context: grpc.aio.ServicerContext) -> bytes:
+            call, request_id, held_bytes = _call_of(context), new_request_id(), 0
+            if method.sends_request_id:
+                with contextlib.suppress(grpc.aio.BaseError):  # The caller has gone already.
+                    await context.send_initial_metadata(_id_metadata(call, request_id))
+            try:
+                self._admit(method, call, self._arriving_calls)
+                payload = await self._receive(context, method.access)
+                held_bytes = self._hold(payload)
+                call.timeout_s = context.time_remaining()
+                return await method.handler(call, payload)
+            except Exception as error:
+                _fail(context, error, request_id)
+                return b""
+            finally:
+                self._budget.give_back(held_bytes)
 
-def _unary(method: UnaryMethod) -> grpc.RpcMethodHandler:
-    async def handle(payload: bytes, context: grpc.aio.ServicerContext) -> bytes:
-        call = GrpcCall(dict(context.invocation_metadata()), _explain)
-        request_id = new_request_id()
-        if method.sends_request_id:
-            await context.send_initial_metadata(_id_metadata(call, request_id))
+        return grpc.stream_unary_rpc_method_handler(handle)
+
+    def _stream(self, method: StreamMethod) -> grpc.RpcMethodHandler:
+        async def handle(payloads: AsyncIterator[bytes], context: grpc.aio.ServicerContext) -> None:
+            call, is_counted = _call_of(context), method.access is not Access.OPEN
+            self._open_streams += is_counted
+            try:
+                self._admit(method, call, self._open_streams - 1)
+                async with contextlib.aclosing(method.handler(call, payloads)) as replies:
+                    async for reply in replies:
+                        await context.write(reply)
+            except grpc.aio.BaseError:
+                pass  # A write fails when the caller has gone.
+            except Exception as error:
+                _fail(context, error, new_request_id())
+            finally:
+                self._open_streams -= is_counted
+
+        return grpc.stream_stream_rpc_method_handler(handle)
+
+    def _admit(self, method: GrpcMethod, call: GrpcCall, others: int) -> None:
+        authorization = call.metadata.get("authorization")
+        self._gate.check(
+            method.access, authorization.encode() if isinstance(authorization, str) else None
+        )
+        if others >= self._max_calls and method.access is not Access.OPEN:
+            raise Unavailable("the server has too many gRPC calls open (--max-grpc-calls)")
+
+    async def _receive(self, context: grpc.aio.ServicerContext, access: Access) -> bytes:
+        is_counted = access is not Access.OPEN
+        self._arriving_calls += is_counted
         try:
-            return await method.handler(call, payload)
-        except Exception as error:
-            _fail(context, error, request_id)
-            return b""
+            async with asyncio.timeout(self._receive_timeout_s):
+                payload = await context.read()
+        except TimeoutError:
+            limit_s = self._receive_timeout_s
+            raise DeadlineExceeded(
+                f"the request did not arrive within {limit_s:g} seconds"
+            ) from None
+        finally:
+            self._arriving_calls -= is_counted
+        if not isinstance(payload, bytes):
+            raise InvalidInput("the call ended without a request")
+        return payload
 
-    return grpc.unary_unary_rpc_method_handler(handle)
+    def _hold(self, payload: bytes) -> int:
+        if len(payload) <= FREE_BYTES:
+            return 0
+        if not self._budget.take(len(payload)):
+            raise over_budget()
+        return len(payload)
 
 
-def _stream(method: StreamMethod) -> grpc.RpcMethodHandler:
-    async def handle(payloads: AsyncIterator[bytes], context: grpc.aio.ServicerContext) -> None:
-        call = GrpcCall(dict(context.invocation_metadata()), _explain)
-        async with contextlib.aclosing(method.handler(call, payloads)) as replies:
-            while True:
-                try:
-                    reply = await anext(replies)
-                except StopAsyncIteration:
-                    return
-                except Exception as error:
-                    _fail(context, error, new_request_id())
-                    return
-                # Outside the `try`: a write fails when the caller has gone, which is no fault.
-                await context.write(reply)
-
-    return grpc.stream_stream_rpc_method_handler(handle)
+def _call_of(context: grpc.aio.ServicerContext) -> GrpcCall:
+    return GrpcCall(dict(context.invocation_metadata()), _explain)
 
 
 def _id_metadata(call: GrpcCall, request_id: str) -> list[tuple[str, str]]:

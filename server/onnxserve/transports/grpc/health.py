@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Collection
 
-from onnxserve.core.endpoints import GrpcCall, GrpcMethod, StreamMethod, UnaryMethod
+from onnxserve.core.endpoints import Access, GrpcCall, GrpcMethod, StreamMethod, UnaryMethod
 from onnxserve.core.errors import NotFound, quoted
 from onnxserve.schemas.generated.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from onnxserve.schemas.parsing import parse_message
@@ -28,16 +28,16 @@ def health_methods(service: Service, service_names: Collection[str]) -> list[Grp
         name = parse_message(HealthCheckRequest, await anext(payloads, b"")).service
         last_sent = None
         while True:
-            changed, is_stopping = service.next_readiness_change(), service.is_stopping
+            changed, is_closing = service.next_readiness_change(), service.closing.is_set()
             if (status := status_of(name)) != last_sent:
                 last_sent = status
                 yield HealthCheckResponse(status=status).SerializeToString()
             # A watcher left open would hold up the shutdown.
-            if is_stopping:
+            if is_closing:
                 return
             await changed.wait()
 
     return [
-        UnaryMethod(f"/{HEALTH_SERVICE}/Check", check),
-        StreamMethod(f"/{HEALTH_SERVICE}/Watch", watch),
+        UnaryMethod(f"/{HEALTH_SERVICE}/Check", check, Access.OPEN),
+        StreamMethod(f"/{HEALTH_SERVICE}/Watch", watch, Access.OPEN),
     ]

@@ -36,7 +36,10 @@ register_url_convertor("digits", _Digits())
 _PATH_PARAMETERS = {"name": (_ModelName.regex, "iris"), "version": (_Digits.regex, "1")}
 _OWN_OPERATION = {
     "summary": "This document",
-    "responses": {"200": {"content": {"application/json": {"example": {"openapi": "3.1.0"}}}}},
+    "responses": {
+        "200": {"content": {"application/json": {"example": {"openapi": "3.1.0"}}}},
+        "default": {"description": "A refusal, as on any route"},
+    },
 }
 
 

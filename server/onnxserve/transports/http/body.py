@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 
+from onnxserve.core.byte_budget import FREE_BYTES, ByteBudget, over_budget
 from onnxserve.core.errors import TooLarge
 
 # What may pile up before the connection stops reading.
@@ -15,18 +16,28 @@ class IncomingBody:
     __slots__ = (
         "_allowance_bytes",
         "_arrival",
+        "_budget",
         "_buffered_bytes",
         "_chunks",
         "_declared_bytes",
+        "_held_bytes",
+        "_is_over_budget",
         "_on_demand",
         "is_complete",
+        "is_streamed",
     )
 
-    def __init__(self, declared_bytes: int, on_demand: Callable[[], None]) -> None:
+    def __init__(
+        self, declared_bytes: int, budget: ByteBudget, on_demand: Callable[[], None]
+    ) -> None:
         """`on_demand` is called each time that a reader is about to wait for more."""
         self.is_complete = False
         self._declared_bytes = declared_bytes
         self._on_demand = on_demand
+        self._budget = budget
+        self._held_bytes = 0
+        self._is_over_budget = False
+        self.is_streamed = False
         self._chunks: list[bytes] = []
         self._buffered_bytes = 0
         self._allowance_bytes = _UNASKED_BYTES
@@ -42,8 +53,23 @@ class IncomingBody:
             self._chunks[-1] += chunk
         else:
             self._chunks.append(chunk)
+        # Only bytes that have come count: a sender cannot hold the budget by declaring a length.
+        if not self.is_streamed and not self.hold(self._buffered_bytes):
+            self._is_over_budget, self._allowance_bytes = True, 0
         if self._buffered_bytes > self._allowance_bytes:
             self._wake()
+
+    def hold(self, size_bytes: int) -> bool:
+        """Whether the budget lets this request have that many bytes in all, until `release`."""
+        if size_bytes > max(FREE_BYTES, self._held_bytes):
+            if not self._budget.take(size_bytes - self._held_bytes):
+                return False
+            self._held_bytes = size_bytes
+        return True
+
+    def release(self) -> None:
+        self._budget.give_back(self._held_bytes)
+        self._held_bytes, self._chunks = 0, []
 
     def finish(self) -> None:
         self.is_complete = True
@@ -53,6 +79,9 @@ class IncomingBody:
         """The whole body. `flag` is the setting that a refusal names."""
         self._allowance_bytes = max_bytes
         while self._declared_bytes <= max_bytes >= self._buffered_bytes:
+            still_needed = self._declared_bytes - max(FREE_BYTES, self._held_bytes)
+            if self._is_over_budget or still_needed > self._budget.free_bytes:
+                raise over_budget()
             if self.is_complete:
                 return self._take()
             await self._wait()
@@ -60,7 +89,7 @@ class IncomingBody:
 
     async def stream(self, max_bytes: int, flag: str) -> AsyncIterator[bytes]:
         """The body in pieces. The sender is held back while the reader is busy."""
-        taken_bytes = 0
+        taken_bytes, self.is_streamed, self._allowance_bytes = 0, True, _UNASKED_BYTES
         while self._declared_bytes <= max_bytes >= taken_bytes + self._buffered_bytes:
             if self._chunks:
                 taken_bytes += self._buffered_bytes

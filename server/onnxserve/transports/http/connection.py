@@ -5,6 +5,7 @@ cheaply tell that a caller has gone, and loses the body of a request that offers
 """
 
 import asyncio
+import random
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -17,7 +18,9 @@ import httptools
 import orjson
 from uvicorn.server import ServerState
 
+from onnxserve.core.byte_budget import ByteBudget
 from onnxserve.core.endpoints import HttpReply, HttpRequest
+from onnxserve.core.settings import Settings
 from onnxserve.transports.http.body import IncomingBody
 
 Responder = Callable[[HttpRequest, IncomingBody], Awaitable[HttpReply]]
@@ -29,15 +32,20 @@ _STATUS_LINES = {
 _JOINED_WRITE_BYTES = 64 * 1024
 # A caller that is refused early gets this long to finish sending, and so to read the refusal.
 _LINGER_S = 10.0
+_BRIEF_S = 2.0
+_LAST_CALL_S = 0.25
+_SPARE_CONNECTIONS = 256
 _NEVER = float("inf")
 
 
-@dataclass(frozen=True, slots=True)
-class ConnectionLimits:
-    max_header_bytes: int = 64 * 1024
-    # Longer than common balancers keep an idle connection, so that they close it first.
-    idle_timeout_s: float = 75.0
-    receive_timeout_s: float = 60.0  # For a whole request, from its first byte.
+@dataclass(slots=True)
+class Listener:
+    """What the connections of one server share."""
+
+    respond: Responder
+    settings: Settings
+    budget: ByteBudget
+    keeps_alive: bool = True
 
 
 @dataclass(slots=True)
@@ -55,11 +63,9 @@ class _HeadTooLarge(Exception):
 
 
 class Connection(asyncio.Protocol):
-    def __init__(
-        self, respond: Responder, limits: ConnectionLimits, server_state: ServerState, **_: Any
-    ) -> None:
-        self._respond = respond
-        self._limits = limits
+    def __init__(self, listener: Listener, server_state: ServerState, **_: Any) -> None:
+        self._listener = listener
+        self._limits = limits = listener.settings
         self._server_state = server_state
         self._loop = asyncio.get_running_loop()
         self._turns: deque[_Turn] = deque()  # The first is being answered; others are pipelined.
@@ -71,7 +77,10 @@ class Connection(asyncio.Protocol):
         self._unparsed_bytes = 0  # Fed since the parser last finished a head or gave some body.
         self._is_reading = True
         self._is_write_blocked = False
-        self._is_last_turn = False
+        self._is_over_limit = False
+        # Connections that were opened together should not all be reopened together.
+        age_s = limits.max_connection_age_s * random.uniform(0.9, 1) or _NEVER
+        self._last_turn_after = time.monotonic() + age_s
         self._is_lingering = False
         self._receive_by = _NEVER
         self._close_at = time.monotonic() + limits.idle_timeout_s
@@ -81,11 +90,20 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._parser = self._new_parser()
-        self._server_state.connections.add(cast(Any, self))
+        connections = self._server_state.connections
+        connections.add(cast(Any, self))
+        excess = len(connections) - self._limits.max_connections
+        if excess > _SPARE_CONNECTIONS:
+            self._transport.abort()
+        elif excess > 0:
+            # It gets one quick request, which is answered if it is a health probe.
+            self._is_over_limit, self._last_turn_after = True, 0
+            self._close_at = time.monotonic() + _BRIEF_S
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server_state.connections.discard(cast(Any, self))
-        self._turns.clear()
+        while self._turns:
+            self._turns.pop().body.release()
         self._arriving = None
         del self._parser  # It refers back to this object.
         if self._answering is not None:
@@ -116,9 +134,10 @@ class Connection(asyncio.Protocol):
     # Called by the server.
 
     def shutdown(self) -> None:
-        self._is_last_turn = True
-        if not self._turns and not self._target:
-            self._transport.close()
+        """Closing at once would fail a request that is already on its way."""
+        self._last_turn_after = 0
+        if not self._turns and not self._target and not self._transport.get_write_buffer_size():
+            self._close_at = min(self._close_at, time.monotonic() + _LAST_CALL_S)
 
     def close_if_overdue(self, now: float) -> None:
         if now >= self._close_at:
@@ -136,6 +155,8 @@ class Connection(asyncio.Protocol):
 
     def on_message_begin(self) -> None:
         self._receive_by = time.monotonic() + self._limits.receive_timeout_s
+        if not (self._is_over_limit or self._is_write_blocked):
+            self._close_at = _NEVER
 
     def on_url(self, piece: bytes) -> None:
         self._target += piece
@@ -157,7 +178,9 @@ class Connection(asyncio.Protocol):
         request = HttpRequest(
             parser.get_method().decode(), unquote(path), url.query or b"", headers
         )
-        self._arriving = IncomingBody(int(headers.get(b"content-length", 0)), self._ask_for_body)
+        request.is_over_connection_limit = self._is_over_limit
+        declared_bytes = int(headers.get(b"content-length", 0))
+        self._arriving = IncomingBody(declared_bytes, self._listener.budget, self._ask_for_body)
         keeps_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1"
         awaits_continue = headers.get(b"expect", b"").lower() == b"100-continue"
         self._turns.append(_Turn(request, self._arriving, keeps_alive, awaits_continue))
@@ -214,6 +237,9 @@ class Connection(asyncio.Protocol):
         if self._turns and self._turns[0].awaits_continue:
             self._turns[0].awaits_continue = False
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        if self._arriving is not None and self._arriving.is_streamed:
+            # An upload may take as long as it needs, while it keeps coming.
+            self._receive_by = time.monotonic() + self._limits.receive_timeout_s
         self._advance()
 
     def _advance(self) -> None:
@@ -232,23 +258,26 @@ class Connection(asyncio.Protocol):
 
     async def _answer(self, turn: _Turn) -> None:
         try:
-            reply = await self._respond(turn.request, turn.body)
+            reply = await self._listener.respond(turn.request, turn.body)
         except Exception:
             self._transport.abort()
             raise
         if self._transport.is_closing():
             return
         self._turns.popleft()
-        keeps_alive = turn.keeps_alive and turn.body.is_complete and not self._is_last_turn
+        turn.body.release()
+        now = time.monotonic()
+        is_last = now >= self._last_turn_after or not self._listener.keeps_alive
+        keeps_alive = turn.keeps_alive and turn.body.is_complete and not is_last
         self._write(reply, keeps_alive, has_body=turn.request.method != "HEAD")
-        self._close_at = time.monotonic() + self._limits.idle_timeout_s
+        self._close_at = now + self._limits.idle_timeout_s
         if keeps_alive:
             self._answering = None
         elif turn.body.is_complete or turn.awaits_continue:
             self._transport.close()
         else:
             self._is_lingering = True
-            self._close_at = time.monotonic() + _LINGER_S
+            self._close_at = now + (_BRIEF_S if self._is_over_limit else _LINGER_S)
         self._advance()
 
     def _refuse(self, status: int, message: str) -> None:

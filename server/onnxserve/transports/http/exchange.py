@@ -1,7 +1,11 @@
 """Takes one request through a route: body, handler, error mapping, reply headers."""
 
-from onnxserve.core.endpoints import HttpReply, HttpRequest, HttpRoute, new_request_id
+from onnxserve.core.byte_budget import over_budget
+from onnxserve.core.endpoints import Access, HttpReply, HttpRequest, HttpRoute, new_request_id
+from onnxserve.core.errors import InvalidInput, Unavailable
 from onnxserve.core.offload import run_sized
+from onnxserve.core.settings import Settings
+from onnxserve.transports.access import Gate
 from onnxserve.transports.http.body import IncomingBody
 from onnxserve.transports.http.compression import compress, decompress, reply_encoding
 from onnxserve.transports.statuses import refusal_for
@@ -11,15 +15,26 @@ _TYPICAL_BEST_RATIO = 100
 
 
 class Exchange:
-    def __init__(self, max_request_bytes: int) -> None:
-        self._max_request_bytes = max_request_bytes
+    def __init__(self, settings: Settings, gate: Gate) -> None:
+        self._max_request_bytes = settings.max_request_bytes
+        self._max_upload_bytes = settings.max_upload_bytes
+        self._gate = gate
 
     async def run(self, route: HttpRoute, request: HttpRequest, body: IncomingBody) -> HttpReply:
         request_id = new_request_id()
         try:
-            request.body = await body.read(self._max_request_bytes, "--max-request-bytes")
-            if encoding := request.headers.get(b"content-encoding"):
-                request.body = await self._decompressed(request.body, encoding)
+            if request.is_over_connection_limit and route.access is not Access.OPEN:
+                raise Unavailable("the server has too many connections (--max-connections)")
+            self._gate.check(route.access, request.headers.get(b"authorization"))
+            encoding = request.headers.get(b"content-encoding")
+            if route.is_upload:
+                if encoding:
+                    raise InvalidInput("an upload cannot have a Content-Encoding")
+                request.body_chunks = body.stream(self._max_upload_bytes, "--max-upload-bytes")
+            elif route.method != "GET":
+                request.body = await body.read(self._max_request_bytes, "--max-request-bytes")
+                if encoding:
+                    request.body = await self._decompressed(request.body, encoding, body)
             reply = await route.handler(request)
             if route.compresses_reply and (accepted := request.headers.get(b"accept-encoding")):
                 await _compress(reply, accepted)
@@ -29,6 +44,8 @@ class Exchange:
             reply = HttpReply(error_body(status, message), status=status)
         if reply.status == 503:
             reply.headers.append((b"retry-after", b"1"))
+        elif reply.status == 401:
+            reply.headers.append((b"www-authenticate", b"Bearer"))
         if route.sends_request_id:
             reply.headers.append((b"x-ms-request-id", request_id.encode()))
             # The parser lets no line break or other control character into a header's value.
@@ -36,9 +53,12 @@ class Exchange:
                 reply.headers.append((b"x-ms-client-request-id", client_request_id))
         return reply
 
-    async def _decompressed(self, body: bytes, encoding: bytes) -> bytes:
-        most_bytes = len(body) * _TYPICAL_BEST_RATIO
-        return await run_sized(most_bytes, decompress, body, encoding, self._max_request_bytes)
+    async def _decompressed(self, data: bytes, encoding: bytes, body: IncomingBody) -> bytes:
+        most_bytes = len(data) * _TYPICAL_BEST_RATIO
+        data = await run_sized(most_bytes, decompress, data, encoding, self._max_request_bytes)
+        if not body.hold(len(data)):
+            raise over_budget()
+        return data
 
 
 async def _compress(reply: HttpReply, accept_encoding: bytes) -> None:

@@ -4,16 +4,21 @@ import asyncio
 import contextlib
 import functools
 import socket
+import ssl
 import time
 from collections.abc import Iterator
 from typing import Any, cast
 
 import uvicorn
 
+from onnxserve.core.byte_budget import ByteBudget
+from onnxserve.core.errors import StartupFailed
+from onnxserve.core.settings import Settings
 from onnxserve.transports.http.app import HttpApp
-from onnxserve.transports.http.connection import Connection, ConnectionLimits
+from onnxserve.transports.http.connection import Connection, Listener
+from onnxserve.transports.http.cors import with_cors
 
-_SWEEP_INTERVAL_S = 0.25
+_SWEEP_INTERVAL_S = 0.1
 
 
 class _EmbeddedServer(uvicorn.Server):
@@ -33,22 +38,32 @@ class _EmbeddedServer(uvicorn.Server):
 
 
 class HttpServer:
-    def __init__(self, app: HttpApp, limits: ConnectionLimits) -> None:
+    def __init__(self, app: HttpApp, settings: Settings, budget: ByteBudget) -> None:
+        self._listener = Listener(with_cors(app.respond, settings.cors_origins), settings, budget)
         self._server = _EmbeddedServer(
             uvicorn.Config(
                 app.fastapi,
-                http=cast(Any, functools.partial(Connection, app.respond, limits)),
+                http=cast(Any, functools.partial(Connection, self._listener)),
                 ws="none",
                 lifespan="off",
                 log_config=None,
                 log_level="error",
                 server_header=False,
+                ssl_certfile=settings.tls_cert,
+                ssl_keyfile=settings.tls_key,
+                ssl_ca_certs=settings.tls_client_ca and str(settings.tls_client_ca),
+                ssl_cert_reqs=ssl.CERT_REQUIRED if settings.tls_client_ca else ssl.CERT_NONE,
+                # Older uvicorn defaults to a list without the ciphers that HTTP clients want.
+                ssl_ciphers="DEFAULT:!kRSA:!SHA1",
             )
         )
 
     async def start(self, listener: socket.socket) -> None:
         self._serving = asyncio.create_task(self._server.serve([listener]))
-        await self._server.accepting.wait()
+        accepting = asyncio.create_task(self._server.accepting.wait())
+        await asyncio.wait([accepting, self._serving], return_when=asyncio.FIRST_COMPLETED)
+        if self._serving.done():
+            raise StartupFailed(f"cannot listen for HTTP: {self._serving.exception()}")
         self._sweep()
 
     def _sweep(self) -> None:
@@ -57,6 +72,10 @@ class HttpServer:
         for connection in list(self._server.server_state.connections):
             cast(Connection, connection).close_if_overdue(now)
         asyncio.get_running_loop().call_later(_SWEEP_INTERVAL_S, self._sweep)
+
+    def stop_keeping_alive(self) -> None:
+        """Each reply from now on tells its client to send the next request elsewhere."""
+        self._listener.keeps_alive = False
 
     async def drain(self) -> None:
         """Stops accepting, and returns when the requests in flight have been answered."""

@@ -1,4 +1,4 @@
-"""How many cores this process may really use."""
+"""How many cores, and how much memory, this process may really use."""
 
 import math
 import os
@@ -14,7 +14,18 @@ def cpu_budget(root: Path = Path("/")) -> int:
     return max(1, math.floor(min([cores, *_quotas_in_cores(root)])))
 
 
-def cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
+def memory_budget_bytes(root: Path = Path("/")) -> int:
+    """The smaller of the machine's memory and the cgroup's limit."""
+    limits = (
+        _read(folder / name).strip()
+        for folder in _cgroup_folders("memory", root)
+        for name in ("memory.max", "memory.limit_in_bytes")
+    )
+    machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([machine_bytes, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
     """Where limits of one controller may be set: this process's cgroup and its ancestors."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
@@ -27,7 +38,7 @@ def cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
 
 
 def _quotas_in_cores(root: Path) -> Iterator[float]:
-    for folder in cgroup_folders("cpu", root):
+    for folder in _cgroup_folders("cpu", root):
         words = _read(folder / "cpu.max").split() or [
             _read(folder / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
         ]

@@ -1,0 +1,3 @@
+samples:
+  - instances: [[5.1, 3.5, 1.4, 0.2]]
+features: [sepal_length, sepal_width, petal_length, petal_width]

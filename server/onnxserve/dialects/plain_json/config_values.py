@@ -1,0 +1,38 @@
+"""Reads the samples and defaults of a model's config, which are written as plain JSON."""
+
+from typing import Any
+
+from onnxserve.core.errors import quoted
+from onnxserve.core.signature import Signature
+from onnxserve.core.tensors import Value
+from onnxserve.core.value_types import TensorType, present_type
+from onnxserve.dialects.plain_json.reading import read_columns, read_request, read_value
+from onnxserve.dialects.shared.json_tensors import read_leaves, read_nested
+
+
+def read_sample(sample: Any, signature: Signature) -> dict[str, Value]:
+    """A whole request body, or just what would stand under its `inputs`."""
+    is_body = type(sample) is dict and any(
+        form in sample and form not in signature.inputs for form in ("instances", "inputs")
+    )
+    return read_request(sample, signature).inputs if is_body else read_columns(sample, signature)
+
+
+def read_defaults(signature: Signature) -> dict[str, Value]:
+    """By input. Those of features are only checked: they are filled in while rows are read."""
+    defaults: dict[str, Value] = {}
+    for spec in signature.inputs.values():
+        declared = present_type(spec.type)
+        if spec.name in signature.defaults:
+            item = signature.defaults[spec.name]
+            defaults[spec.name] = (
+                read_nested(item, declared.element, spec.label)
+                if isinstance(declared, TensorType)
+                else read_value(item, declared, spec.label)
+            )
+        for feature in signature.defaults.keys() & spec.features:
+            assert isinstance(declared, TensorType)
+            read_leaves(
+                [signature.defaults[feature]], declared.element, [], f"feature {quoted(feature)}"
+            )
+    return defaults

@@ -1,0 +1,93 @@
+"""Makes what this worker has loaded follow the supervisor's snapshots."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+
+from onnxserve.core import control
+from onnxserve.core.errors import LoadFailed
+from onnxserve.models.loader import Loader
+from onnxserve.models.model import Model
+from onnxserve.models.registry import Registry
+from onnxserve.scheduling.scheduler import StuckWatch
+
+
+class Reconciler:
+    """For the event loop only."""
+
+    def __init__(
+        self,
+        registry: Registry,
+        loader: Loader,
+        report: Callable[[object], None],
+        stuck_timeout_s: float,
+    ) -> None:
+        self.has_caught_up = asyncio.Event()  # Set once all that should serve has been loaded.
+        self._registry = registry
+        self._loader = loader
+        self._report = report
+        self._stuck_timeout_s = stuck_timeout_s
+        self._wanted = control.Wanted((), (), (), is_ready=False)
+        self._loaded: dict[int, Model] = {}
+        self._failed: set[int] = set()
+        self._has_news = asyncio.Event()
+        self._closing: set[asyncio.Task[None]] = set()
+
+    def want(self, wanted: control.Wanted) -> None:
+        """Takes effect at once for what is loaded. `run` loads the rest."""
+        self._wanted = wanted
+        self._apply()
+        self._has_news.set()
+
+    async def run(self) -> None:
+        """One load at a time: it bounds memory, and a crash then has one suspect."""
+        while True:
+            await self._has_news.wait()
+            self._has_news.clear()
+            while build := self._next_missing():
+                await self._load(build)
+
+    def _next_missing(self) -> control.Build | None:
+        for builds in (self._wanted.serving, self._wanted.staged):
+            for build in builds:
+                if build.serial not in self._loaded and build.serial not in self._failed:
+                    return build
+            if not self.has_caught_up.is_set():
+                self._apply()
+                self.has_caught_up.set()
+        return None
+
+    async def _load(self, build: control.Build) -> None:
+        self._report(control.Loading(build.serial))
+        try:
+            model = await self._loader.load(build)
+        except LoadFailed as error:
+            self._failed.add(build.serial)
+            self._report(control.NotLoaded(build.serial, str(error)))
+            return
+        report_stuck = functools.partial(self._report, control.RunIsStuck(build.name))
+        model.scheduler.stuck_watch = StuckWatch(self._stuck_timeout_s, report_stuck)
+        self._loaded[build.serial] = model
+        lines = tuple(model.info.signature.lines())
+        self._report(control.Loaded(build.serial, lines, model.example_body))
+        if self.has_caught_up.is_set() and all(
+            each.serial != build.serial for each in self._wanted.staged
+        ):
+            self._apply()
+
+    def _apply(self) -> None:
+        wanted = self._wanted
+        serving = [
+            self._loaded[each.serial] for each in wanted.serving if each.serial in self._loaded
+        ]
+        self._registry.replace(serving, wanted.statuses)
+        serials = {build.serial for build in (*wanted.serving, *wanted.staged)}
+        self._failed &= serials
+        for serial in self._loaded.keys() - serials:
+            task = asyncio.create_task(self._close(self._loaded.pop(serial)))
+            self._closing.add(task)
+            task.add_done_callback(self._closing.discard)
+
+    async def _close(self, model: Model) -> None:
+        await model.close()
+        await asyncio.to_thread(self._loader.memory.give_back)

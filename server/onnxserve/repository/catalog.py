@@ -1,0 +1,197 @@
+"""What the sources hold. A change counts only once it has stopped changing. Blocks; one thread."""
+
+import dataclasses
+import hashlib
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from onnxserve.core.errors import StartupFailed, quoted
+from onnxserve.core.model_config import ModelConfig
+from onnxserve.core.names import check_model_name
+from onnxserve.core.settings import Settings
+from onnxserve.repository import config_schema, layout
+from onnxserve.repository.checks import ConfigError
+from onnxserve.repository.config_files import ConfigFile, read_defaults, read_model_config
+from onnxserve.repository.layout import Place
+from onnxserve.repository.model_files import ModelFiles, examine, is_open_for_writing
+from onnxserve.repository.sources import Sources
+
+log = logging.getLogger(__name__)
+
+# However short the poll interval: a model and its weights are often copied one after the other.
+_MIN_SETTLE_S = 0.5
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """One model as it lies on disk."""
+
+    place: Place
+    config: ModelConfig = field(default_factory=ModelConfig)
+    versions: dict[int, ModelFiles] = field(default_factory=dict)
+    problem: str = ""  # Why no version of it can be loaded.
+    config_paths: tuple[Path, ...] = ()
+
+    def keys(self) -> dict[int, str]:
+        """For each version, a text that changes whenever it must be loaded again."""
+        settings = dataclasses.replace(self.config, versions=ModelConfig().versions)
+        digest = hashlib.sha256(repr(settings).encode(errors="replace")).hexdigest()
+        return {number: f"{digest} {files.stamps()}" for number, files in self.versions.items()}
+
+
+class Catalog:
+    def __init__(self, sources: Sources, settings: Settings) -> None:
+        """Raises StartupFailed if the server-wide defaults are bad."""
+        self.sources = sources
+        self._config_path = settings.config_path
+        self._defaults: ConfigFile | None = None
+        try:
+            self._flags = config_schema.check_defaults(dict(settings.model_defaults), Path())
+        except ConfigError as error:
+            flag, _, rest = str(error).partition(" ")
+            raise StartupFailed(f"--{flag.partition('.')[2].replace('_', '-')} {rest}") from None
+        self._said: dict[str, None] = {}
+        self._said_before: dict[str, None] = {}
+        self._configs: dict[Path, ConfigFile] = {}
+        self._files: dict[Path, ModelFiles] = {}
+        self._accepted: dict[str, Listing] = {}
+        self._pending: dict[str, tuple[Listing | None, float]] = {}
+        self._refresh_defaults()
+
+    def look(self, is_trusted: Callable[[str], bool] = lambda _: False) -> dict[str, Listing]:
+        """The accepted listings. Changes to the models that `is_trusted` names count at once."""
+        seen, now = self.scan(), time.monotonic()
+        pending, self._pending = self._pending, {}
+        for name in seen | self._accepted:
+            listing = seen.get(name)
+            if listing == self._accepted.get(name):
+                continue
+            earlier, since = pending.get(name, (listing, now))
+            since = since if earlier == listing else now
+            if not is_trusted(name) and (now - since < _MIN_SETTLE_S or _is_being_written(listing)):
+                self._pending[name] = (listing, since)
+            elif listing is None:
+                del self._accepted[name]
+            else:
+                self._accepted[name] = listing
+        return dict(self._accepted)
+
+    def scan(self) -> dict[str, Listing]:
+        """What is there now. For what cannot be read, the last accepted listing stands in."""
+        self._said_before, self._said = self._said, {}
+        self._refresh_defaults()
+        seen: dict[str, Listing] = {}
+        for place in self._places():
+            try:
+                listing = self._list(place)
+            except OSError as error:
+                self._warn(f"{error.filename or place.path} cannot be read: {error.strerror}")
+                unreadable = Listing(place, problem=f"it cannot be read: {error.strerror}")
+                listing = self._accepted.get(place.name, unreadable)
+            if listing is not None and seen.setdefault(place.name, listing) is not listing:
+                self._warn(
+                    f"{place.path} is skipped: its name is taken by {seen[place.name].place.path}"
+                )
+        used = {files.path for listing in seen.values() for files in listing.versions.values()}
+        self._files = {path: files for path, files in self._files.items() if path in used}
+        used = {path for listing in seen.values() for path in listing.config_paths}
+        self._configs = {path: each for path, each in self._configs.items() if path in used}
+        return seen
+
+    def config_of(self, place: Place) -> tuple[ModelConfig, tuple[Path, ...]]:
+        """The model's settings, and the files that they came from. Raises ConfigError."""
+        layers = [self._defaults.layer if self._defaults else {}, self._flags]
+        path = layout.config_path(place)
+        if path is None:
+            return config_schema.model_config(*layers), ()
+        own = self._configs.get(path)
+        if own is None or not own.is_current():
+            own = self._configs[path] = read_model_config(path)
+        if own.problem:
+            raise ConfigError(own.problem)
+        if own.warning:
+            self._warn(f"model {quoted(place.name)}: {own.warning}")
+        return config_schema.model_config(*layers, own.layer), tuple(own.stamps)
+
+    def _places(self) -> list[Place]:
+        places = list(self.sources.models)
+        for repository in self.sources.repositories:
+            try:
+                places += layout.places_in(repository)
+            except OSError as error:
+                self._warn(f"{repository} cannot be read: {error.strerror}; its models serve on")
+                known = (listing.place for listing in self._accepted.values())
+                places += [place for place in known if place.path.parent == repository]
+        return places
+
+    def _list(self, place: Place) -> Listing | None:
+        try:
+            config, config_paths = self.config_of(place)
+        except ConfigError as error:
+            return Listing(place, problem=str(error))
+        found = layout.versions_of(place, config.file)
+        if not found.files:
+            problem = self._why_no_model(place, config, found)
+            return Listing(place, problem=problem, config_paths=config_paths) if problem else None
+        try:
+            check_model_name(place.name)
+        except ValueError as error:
+            self._warn(f"{place.path} is skipped: {error}")
+            return None
+        if found.skipped:
+            names = ", ".join(str(path.relative_to(place.path)) for path in found.skipped)
+            self._warn(
+                f"model {quoted(place.name)}: skipped {names}; `file:` in its config picks another"
+            )
+        versions = {number: self._examine(path) for number, path in found.files.items()}
+        return Listing(place, config, versions, config_paths=config_paths)
+
+    def _why_no_model(self, place: Place, config: ModelConfig, found: layout.Versions) -> str:
+        """Empty for a folder that just holds none, or none any more."""
+        if found.skipped and config.file:
+            return f"its config names the file {quoted(config.file)}, which does not exist"
+        if found.skipped:
+            return f"it has several .onnx files and no {layout.MODEL_FILE}; pick one with `file:`"
+        return "its folder holds no .onnx file" if place in self.sources.models else ""
+
+    def _examine(self, path: Path) -> ModelFiles:
+        files = self._files.get(path)
+        if files is None or not files.is_current():
+            files = self._files[path] = examine(path)
+        return files
+
+    def _refresh_defaults(self) -> None:
+        if self._config_path is None:
+            return
+        try:
+            if self._defaults and (
+                self._defaults.is_current() or is_open_for_writing(self._config_path)
+            ):
+                return
+            fresh = read_defaults(self._config_path)
+        except OSError as error:
+            fresh = ConfigFile({}, {}, problem=f"{self._config_path}: {error.strerror}")
+        if not fresh.problem:
+            self._defaults = fresh
+        elif self._defaults is None:
+            raise StartupFailed(fresh.problem)
+        else:
+            self._warn(f"{fresh.problem}; the previous defaults stay in effect")
+
+    def _warn(self, message: str) -> None:
+        """Once, for as long as each look finds it still so."""
+        if message not in self._said and message not in self._said_before:
+            log.warning(message)
+        self._said[message] = None
+
+
+def _is_being_written(listing: Listing | None) -> bool:
+    if listing is None:
+        return False
+    paths = [
+        files.path.parent / name for files in listing.versions.values() for name in files.stamps()
+    ]
+    return any(map(is_open_for_writing, [*paths, *listing.config_paths]))

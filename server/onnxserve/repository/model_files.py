@@ -1,0 +1,105 @@
+"""The files of one model version, and whether they have changed."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import signal
+import stat
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from onnxserve.core.errors import LoadFailed, quoted
+from onnxserve.schemas.model_file import read_outline, weights_files
+
+
+class Stamp(NamedTuple):
+    """A symlink swap changes the inode, and a write changes ctime even if mtime is put back."""
+
+    device: int
+    inode: int
+    size_bytes: int
+    modified_ns: int
+    changed_ns: int
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFiles:
+    path: Path
+    stamp: Stamp
+    weights: tuple[tuple[str, Stamp | None], ...] = ()  # By location; None if it is missing.
+    problem: str = ""
+
+    def stamps(self) -> dict[str, Stamp | None]:
+        """Of every file, by its path from the model's folder."""
+        return {self.path.name: self.stamp, **dict(self.weights)}
+
+    def is_current(self) -> bool:
+        folder = self.path.parent
+        return all(stamp_or_none(folder / name) == each for name, each in self.stamps().items())
+
+
+def stamp_or_none(path: Path) -> Stamp | None:
+    """Follows links. None for anything but a regular file; other trouble raises OSError."""
+    try:
+        found = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if not stat.S_ISREG(found.st_mode):
+        return None
+    return Stamp(found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+
+def examine(path: Path) -> ModelFiles:
+    """Raises OSError if the model file cannot be read at all."""
+    stamp = stamp_or_none(path)
+    if stamp is None:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path.name)
+    try:
+        locations = sorted(weights_files(read_outline(path)))
+    except LoadFailed as error:
+        if isinstance(error.__cause__, OSError):
+            raise error.__cause__ from None
+        return ModelFiles(path, stamp, problem=str(error))
+    for location in locations:
+        parts = PurePosixPath(location).parts
+        if not parts or parts[0].startswith("/") or ".." in parts or "\0" in location:
+            return ModelFiles(path, stamp, problem=_outside(location))
+    weights = tuple((location, stamp_or_none(path.parent / location)) for location in locations)
+    # In Hugging Face's cache, the model and its weights are links into one folder of blobs.
+    homes = (path.parent.resolve(), path.resolve().parent)
+    for location, found in weights:
+        if found is None:
+            return ModelFiles(
+                path, stamp, weights, f"its weights file {quoted(location)} is missing"
+            )
+        if not any(map((path.parent / location).resolve().is_relative_to, homes)):
+            return ModelFiles(path, stamp, weights, _outside(location))
+    return ModelFiles(path, stamp, weights)
+
+
+def is_open_for_writing(path: Path) -> bool:
+    """Linux refuses a read lease on such a file. False where it will not say, as on NFS."""
+    with contextlib.suppress(OSError, AttributeError), path.open("rb") as file:
+        # If a writer comes during the lease, the default signal would end this process.
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+        try:
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        except BlockingIOError:
+            return not _is_on_network(path)
+    return False
+
+
+def _is_on_network(path: Path) -> bool:
+    """NFS and SMB refuse leases in the same words for reasons of their own."""
+    device = path.stat().st_dev
+    wanted = f"{os.major(device)}:{os.minor(device)}"
+    for mount in Path("/proc/self/mountinfo").read_text().splitlines():
+        if mount.split()[2] == wanted:
+            return mount.partition(" - ")[2].startswith(("nfs", "cifs", "smb"))
+    return False
+
+
+def _outside(location: str) -> str:
+    return f"its weights location {quoted(location)} is outside the model's folder"

@@ -1,0 +1,44 @@
+"""The next step for one model, as a pure function of what is on disk and what serves."""
+
+from collections.abc import Collection, Container, Mapping
+from dataclasses import dataclass
+
+from onnxserve.core.model_config import VersionPolicy
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    version: int
+
+
+@dataclass(frozen=True, slots=True)
+class Unload:
+    version: int
+
+
+def next_step(
+    policy: VersionPolicy,
+    present: Mapping[int, str],
+    serving: Mapping[int, str],
+    failed: Container[str],
+) -> Load | Unload | None:
+    """`present` and `serving` give each version's key; `failed` holds the keys that did not load.
+
+    Loads come before unloads, and nothing is unloaded for the sake of a version that failed.
+    """
+    usable = [number for number, key in present.items() if key not in failed or number in serving]
+    wanted = select(policy, usable)
+    for number in wanted:
+        if present[number] != serving.get(number) and present[number] not in failed:
+            return Load(number)
+    if present and not wanted:
+        return None
+    return next((Unload(number) for number in sorted(serving) if number not in wanted), None)
+
+
+def select(policy: VersionPolicy, versions: Collection[int]) -> list[int]:
+    """Highest first."""
+    ordered = sorted(versions, reverse=True)
+    if policy.specific:
+        return [number for number in ordered if number in policy.specific]
+    return ordered[: policy.latest]

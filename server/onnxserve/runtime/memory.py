@@ -1,0 +1,125 @@
+"""The worker's cap on the memory of runs, and giving that memory back."""
+
+import contextlib
+import ctypes
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar, TypeVarTuple
+
+import numpy as np
+import onnxruntime
+
+from onnxserve.core.element_types import FLOAT32
+from onnxserve.core.errors import OutOfRunMemory, Unavailable
+from onnxserve.core.process_memory import private_memory_bytes
+from onnxserve.core.value_types import TensorType
+from onnxserve.runtime.small_graphs import small_session
+from onnxserve.schemas.onnx_messages import onnx_pb
+
+Arguments = TypeVarTuple("Arguments")
+Result = TypeVar("Result")
+
+# Doubling each new region would use up the cap with memory that no run needs.
+_EXTEND_AS_REQUESTED = 1
+# No run holds the others up for longer than this, whether it waits to be alone or already is.
+_MAX_EXCLUSION_S = 2.0
+# Replies that are being written still hold their outputs, which lie in the arena.
+_REPLY_PAUSE_S = 0.2
+_IDLE_SLACK_BYTES = 16 * 2**20
+
+
+class RunMemory:
+    """One arena for all of the worker's sessions. Make it once, before any session."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
+        cpu = onnxruntime.OrtMemoryInfo(
+            "Cpu",
+            onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR,
+            0,
+            onnxruntime.OrtMemType.DEFAULT,
+        )
+        arena = {"max_mem": limit_bytes, "arena_extend_strategy": _EXTEND_AS_REQUESTED}
+        onnxruntime.create_and_register_allocator(cpu, onnxruntime.OrtArenaCfg(arena))
+        # The arena shrinks only at the end of a run, so here is a run that needs no memory.
+        node = onnx_pb.NodeProto(op_type="Neg", input=["x"], output=["y"])
+        self._shrinker = small_session(
+            [node], {"x": TensorType(FLOAT32, None)}, "y", shares_arena=True
+        )
+        self._shrinking = onnxruntime.RunOptions()
+        self._shrinking.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._active_runs = 0
+        self._started_runs = 0
+        self._is_reserved = False
+        self._runs_at_last_look = 0
+        self._idle_level_bytes = self._busy_level_bytes = _private_bytes()
+
+    def run(self, work: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+        """Tries a run again, alone, if it hit the cap: the others may have been the cause."""
+        with self._lock:
+            if self._is_reserved:
+                self._changed.wait_for(lambda: not self._is_reserved, _MAX_EXCLUSION_S)
+            self._active_runs += 1
+            self._started_runs += 1
+        try:
+            return work(*arguments)
+        except OutOfRunMemory as error:
+            if error.needed_bytes > self.limit_bytes:
+                raise
+        finally:
+            with self._lock:
+                self._active_runs -= 1
+                if self._is_reserved:
+                    self._changed.notify_all()
+        with self._alone():
+            with contextlib.suppress(OutOfRunMemory):
+                self.give_back()
+                return work(*arguments)
+            time.sleep(_REPLY_PAUSE_S)
+            self.give_back()
+            return work(*arguments)
+
+    def has_much_to_give_back(self) -> bool:
+        """For one caller, about once a second. A busy worker keeps what it keeps reusing."""
+        is_idle = not self._active_runs and self._started_runs == self._runs_at_last_look
+        self._runs_at_last_look = self._started_runs
+        used_bytes = _private_bytes()
+        if is_idle:
+            self._idle_level_bytes = min(self._idle_level_bytes, used_bytes)
+            return used_bytes > self._idle_level_bytes + _IDLE_SLACK_BYTES
+        return used_bytes > self._busy_level_bytes + self.limit_bytes // 4
+
+    def give_back(self) -> None:
+        """Blocks. Frees the arena's unused regions, and has glibc return what is free."""
+        with contextlib.suppress(Exception):  # Even this can fail while the arena is full.
+            self._shrinker.run(None, {"x": np.zeros(0, np.float32)}, self._shrinking)
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
+        self._busy_level_bytes = _private_bytes()
+        if not self._active_runs and self._started_runs == self._runs_at_last_look:
+            self._idle_level_bytes = self._busy_level_bytes
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        overloaded = Unavailable("other runs are using the memory that this one needs")
+        with self._lock:
+            if not self._changed.wait_for(lambda: not self._is_reserved, 5 * _MAX_EXCLUSION_S):
+                raise overloaded
+            self._is_reserved = True
+            is_alone = self._changed.wait_for(lambda: not self._active_runs, _MAX_EXCLUSION_S)
+        try:
+            if not is_alone:
+                raise overloaded
+            yield
+        finally:
+            with self._lock:
+                self._is_reserved = False
+                self._changed.notify_all()
+
+
+def _private_bytes() -> int:
+    return private_memory_bytes(os.getpid())

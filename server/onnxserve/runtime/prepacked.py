@@ -1,0 +1,47 @@
+"""A model's optimised, pre-packed form, whose weights every worker maps from one file."""
+
+import hashlib
+import platform
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import onnxruntime
+
+from onnxserve.core.model_config import SessionConfig
+from onnxserve.core.scratch import locked, remove_abandoned, scratch_folder
+from onnxserve.runtime.options import session_options
+
+_MODEL_FILE = "model.onnx"
+_SAVING_ENTRIES = {
+    "session.optimized_model_external_initializers_file_name": "weights.bin",
+    "session.optimized_model_external_initializers_min_size_in_bytes": "1024",
+    "session.save_external_prepacked_constant_initializers": "1",
+}
+
+
+def prepacked_copy(
+    source: Path,
+    config: SessionConfig,
+    threads: int,
+    open_native: Callable[[Path, onnxruntime.SessionOptions], object],
+) -> Path:
+    """Writes it beside `source`, a private copy, unless another worker already has."""
+    identity = f"{onnxruntime.__version__} {_cpu_features()} {config}".encode(errors="replace")
+    folder = source.parent / f".prepacked-{hashlib.sha256(identity).hexdigest()[:16]}"
+    with locked(source.parent):
+        if not folder.exists():
+            remove_abandoned(source.parent)
+            with scratch_folder(source.parent) as scratch:
+                options = session_options(config, threads, _SAVING_ENTRIES)
+                options.optimized_model_filepath = str(scratch / _MODEL_FILE)
+                open_native(source, options)
+                scratch.rename(folder)
+    return folder / _MODEL_FILE
+
+
+def _cpu_features() -> str:
+    """The packed layout depends on the instruction set."""
+    info = Path("/proc/cpuinfo")
+    flags = info.exists() and re.search(r"^(?:flags|Features)\s*:.*", info.read_text(), re.M)
+    return flags[0] if flags else platform.machine()

@@ -1,0 +1,82 @@
+"""Execution providers: which devices a pool spreads over, and that none is silently missing."""
+
+import ctypes
+from collections.abc import Sequence
+from importlib import metadata
+
+import onnxruntime
+
+from onnxserve.core.errors import LoadFailed
+from onnxserve.core.model_config import PoolConfig, Provider
+
+CPU_PROVIDER = "CPUExecutionProvider"
+_NVIDIA_PROVIDERS = {
+    "CUDAExecutionProvider",
+    "TensorrtExecutionProvider",
+    "NvTensorRTRTXExecutionProvider",
+}
+
+
+def providers_per_session(
+    providers: Sequence[Provider], pool: PoolConfig, gpu_count: int
+) -> list[list[Provider]]:
+    """One list for each session. Unless the config picks a device, sessions take turns on all."""
+    on_gpu = [each for each in providers if each.name in _NVIDIA_PROVIDERS]
+    if not on_gpu or any("device_id" in each.options for each in on_gpu):
+        return [list(providers)] * (pool.sessions or 1)
+    device_ids = pool.device_ids or range(max(gpu_count, 1))
+    return [
+        [
+            Provider(
+                each.name, {**each.options, "device_id": str(device_ids[index % len(device_ids)])}
+            )
+            if each in on_gpu
+            else each
+            for each in providers
+        ]
+        for index in range(pool.sessions or len(device_ids))
+    ]
+
+
+def count_gpus(providers: Sequence[Provider]) -> int:
+    """As the driver sees them, so CUDA_VISIBLE_DEVICES counts. 0 if none is asked for."""
+    if not any(each.name in _NVIDIA_PROVIDERS for each in providers):
+        return 0
+    count = ctypes.c_int(0)
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+
+
+def require_available(providers: Sequence[Provider]) -> None:
+    available = onnxruntime.get_available_providers()
+    for each in providers:
+        if each.name not in available:
+            raise LoadFailed(
+                f"it asks for {each.name}, and this onnxruntime has only {', '.join(available)}"
+            )
+
+
+def require_in_effect(providers: Sequence[Provider], in_effect: Sequence[str]) -> None:
+    """The runtime falls back to the CPU, with only a warning, when a provider cannot start."""
+    for each in providers:
+        if each.name not in in_effect:
+            raise LoadFailed(
+                f"{each.name} did not start; check its driver and libraries, or run with "
+                "--log-level verbose to see the runtime's reason"
+            )
+
+
+def installation_warning() -> str | None:
+    """Says so if the CPU and GPU wheels, which unpack into one folder, are both installed."""
+    try:
+        metadata.version("onnxruntime")
+        metadata.version("onnxruntime-gpu")
+    except metadata.PackageNotFoundError:
+        return None
+    return (
+        "both onnxruntime and onnxruntime-gpu are installed, and each overwrites the other's "
+        "files; run `pip uninstall -y onnxruntime onnxruntime-gpu`, then install only one"
+    )

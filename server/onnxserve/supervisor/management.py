@@ -1,0 +1,90 @@
+"""Answers what workers ask on behalf of callers. Each answer holds for the whole server."""
+
+import asyncio
+from pathlib import Path
+
+from onnxserve.core import control
+from onnxserve.core.control import State, VersionStatus
+from onnxserve.core.errors import InvalidInput, LoadFailed, ModelNotFound, Unavailable, quoted
+from onnxserve.repository import uploads
+from onnxserve.supervisor.fleet import Fleet
+from onnxserve.supervisor.ledger import Ledger
+from onnxserve.supervisor.model_record import ModelRecord
+from onnxserve.supervisor.rollout import Rollout
+
+
+class Management:
+    def __init__(self, rollout: Rollout, fleet: Fleet, ledger: Ledger) -> None:
+        self._rollout = rollout
+        self._fleet = fleet
+        self._ledger = ledger
+        self._listing: asyncio.Task[list[VersionStatus]] | None = None
+
+    async def answer(self, question: object) -> object:
+        match question:
+            case control.LoadModel(name):
+                await self._load(name)
+            case control.UnloadModel(name):
+                await self._unload(name)
+            case control.PublishUpload(name, version, path):
+                return await self._publish(name, version, path)
+            case control.ListRepository():
+                # Any caller may ask, so those who ask together share one look at the disk.
+                if self._listing is None or self._listing.done():
+                    self._listing = asyncio.create_task(self._index())
+                return await self._listing
+            case control.WholeStatistics():
+                await self._ledger.refresh(self._fleet.workers)
+                return self._ledger.totals()
+        return None
+
+    async def _load(self, name: str) -> None:
+        record = await self._reload(name)
+        if problems := record.problems():
+            raise InvalidInput(f"cannot load model {quoted(name)}: {'; '.join(problems)}")
+        if record.next_step():
+            raise Unavailable(f"the files of model {quoted(name)} are still changing")
+
+    async def _reload(self, name: str) -> ModelRecord:
+        await self._rollout.look(is_trusted=lambda each: each == name)
+        record = self._rollout.records.get(name)
+        if record is None or record.listing is None:
+            raise ModelNotFound(f"no source has a model {quoted(name)}")
+        record.is_unloaded = False
+        record.failures.clear()
+        self._rollout.converge(record)
+        await self._rollout.settled(name)
+        return record
+
+    async def _unload(self, name: str) -> None:
+        record = self._rollout.records.get(name)
+        if record is None:
+            raise ModelNotFound(f"unknown model {quoted(name)}")
+        record.is_unloaded = True
+        self._rollout.converge(record)
+        await self._rollout.settled(name)
+
+    async def _publish(self, name: str, version: int, upload: Path) -> VersionStatus:
+        rollout = self._rollout
+        await rollout.on_disk(uploads.check_upload, upload)
+        target, config = await rollout.on_disk(uploads.destination, rollout.catalog, name, version)
+        try:
+            await rollout.try_out(name, version, upload, config)
+        except LoadFailed as error:
+            raise InvalidInput(f"the upload cannot be loaded: {error}") from None
+        await rollout.on_disk(uploads.publish, upload, target)
+        statuses = (await self._reload(name)).statuses()
+        gone = VersionStatus(name, version, State.UNLOADED, "removed")
+        return next((status for status in statuses if status.version == version), gone)
+
+    async def _index(self) -> list[VersionStatus]:
+        """Also lists what is on disk and has not been taken in, as with polling off."""
+        on_disk = await self._rollout.on_disk(self._rollout.catalog.scan)
+        found = {
+            (name, number): VersionStatus(name, number, State.UNLOADED, "unloaded")
+            for name, listing in on_disk.items()
+            for number in listing.versions
+        }
+        for record in self._rollout.records.values():
+            found |= {(status.name, status.version): status for status in record.statuses()}
+        return [found[key] for key in sorted(found)]

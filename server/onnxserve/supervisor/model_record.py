@@ -1,0 +1,81 @@
+"""What the supervisor knows of one model: what is on disk, what serves, and what failed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from onnxserve.core.control import Build, Loaded, State, VersionStatus
+from onnxserve.repository import policy
+from onnxserve.repository.catalog import Listing
+from onnxserve.repository.model_files import ModelFiles
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    key: str
+    files: ModelFiles
+    build: Build
+    announcement: Loaded
+
+
+@dataclass(slots=True)
+class ModelRecord:
+    name: str
+    listing: Listing | None = None  # None once it has left the disk.
+    keys: dict[int, str] = field(default_factory=dict)  # Of the listed versions.
+    serving: dict[int, Served] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)  # The reason, by key.
+    loading_version: int | None = None
+    is_unloaded: bool = False  # By an operator, and so until they load it again.
+
+    def set_listing(self, listing: Listing | None) -> None:
+        self.listing = listing
+        self.keys = listing.keys() if listing else {}
+        self.failures = {
+            key: self.failures[key] for key in self.failures.keys() & self.keys.values()
+        }
+
+    def next_step(self) -> policy.Load | policy.Unload | None:
+        if self.is_unloaded or self.listing is None:
+            return policy.Unload(min(self.serving)) if self.serving else None
+        if self.listing.problem:
+            return None
+        serving = {number: served.key for number, served in self.serving.items()}
+        return policy.next_step(self.listing.config.versions, self.keys, serving, self.failures)
+
+    def problems(self) -> list[str]:
+        """Why what serves is not what the disk asks for."""
+        if self.listing is None or self.is_unloaded:
+            return []
+        if whole := self._whole_problem():
+            return [whole]
+        wanted = (
+            policy.select(self.listing.config.versions, self.keys) if self.serving else self.keys
+        )
+        failed = [number for number in wanted if self.keys[number] in self.failures]
+        prefix = "version {}: " if len(self.keys) > 1 else ""
+        return [prefix.format(number) + self.failures[self.keys[number]] for number in failed]
+
+    def statuses(self) -> Iterator[VersionStatus]:
+        whole = self._whole_problem()
+        numbers = self.keys.keys() | self.serving.keys()
+        for number in sorted(numbers or ([self.listing.place.version] if self.listing else [])):
+            reason = whole or self.failures.get(self.keys.get(number, ""), "")
+            if number in self.serving:
+                state, reason = State.READY, reason and f"an update failed: {reason}"
+            elif self.is_unloaded:
+                state, reason = State.UNLOADED, "unloaded"
+            elif number == self.loading_version:
+                state = State.LOADING
+            else:
+                state, reason = (State.FAILED, reason) if reason else (State.UNLOADED, "unloaded")
+            yield VersionStatus(self.name, number, state, reason)
+
+    def _whole_problem(self) -> str:
+        if self.listing is None:
+            return ""
+        versions = self.listing.config.versions
+        if self.keys and not policy.select(versions, self.keys):
+            return (
+                f"its config asks for versions {list(versions.specific)}, and none of them exists"
+            )
+        return self.listing.problem

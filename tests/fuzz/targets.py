@@ -1,0 +1,247 @@
+"""One fuzz target for each parser of ours. A target may raise only the errors that it allows."""
+
+import asyncio
+import contextlib
+import functools
+import gzip
+import json
+import tempfile
+import types
+from pathlib import Path
+
+from onnxserve.core import media_types
+from onnxserve.core.byte_budget import ByteBudget
+from onnxserve.core.element_types import BY_NAME
+from onnxserve.core.endpoints import HttpReply
+from onnxserve.core.errors import LoadFailed, ServeError
+from onnxserve.core.model_config import ModelConfig
+from onnxserve.core.model_info import ModelInfo
+from onnxserve.core.signature import InputSpec, OutputSpec, Signature
+from onnxserve.core.value_types import MapType, OptionalType, SequenceType, TensorType
+from onnxserve.dialects.plain_json import reading, suggestions
+from onnxserve.dialects.shared.json_text import parse_json
+from onnxserve.dialects.tensorproto import binary_format, json_reading
+from onnxserve.dialects.tensorproto import request as tensorproto
+from onnxserve.dialects.v2 import grpc_format, rest_format
+from onnxserve.dialects.v2 import request as v2
+from onnxserve.repository.config_files import read_model_config
+from onnxserve.repository.config_schema import model_config
+from onnxserve.runtime.failures import plain_reason
+from onnxserve.schemas import model_file, parsing
+from onnxserve.schemas.generated import open_inference_pb2, prediction_service_pb2
+from onnxserve.transports.http import compression
+from onnxserve.transports.http.connection import Connection, Listener
+
+MAX_VALUES = 100_000
+FLOATS = TensorType(BY_NAME["float32"], ("n", 2))
+TYPES = {
+    "f": FLOATS,
+    **{
+        name[0]: TensorType(BY_NAME[name], None) for name in ("string", "int4", "uint8", "bfloat16")
+    },
+    "q": SequenceType(FLOATS),
+    "o": OptionalType(FLOATS),
+    "m": MapType(BY_NAME["int64"], TensorType(BY_NAME["float32"], ())),
+}
+SIGNATURE = Signature(
+    [
+        InputSpec(name, kind, True, ("x", "y") if name == "f" else ())
+        for name, kind in TYPES.items()
+    ],
+    [OutputSpec("f", FLOATS)],
+    defaults={"s": "none"},
+)
+INFO = ModelInfo("m", 1, SIGNATURE, {}, {}, ModelConfig())
+TARGETS = {}
+
+
+def target(*seeds, allows=ServeError):
+    def register(function):
+        @functools.wraps(function)
+        def run(data):
+            with contextlib.suppress(allows):
+                function(data)
+
+        TARGETS[function.__name__] = (
+            run,
+            [each if type(each) is bytes else json.dumps(each).encode() for each in seeds],
+        )
+        return run
+
+    return register
+
+
+@target(
+    {
+        "instances": [
+            {"x": 1, "y": None, "s": {"b64": "YQ=="}, "o": [1, 2]},
+            {"f": [3, -0.0], "o": [1, 2]},
+        ]
+    },
+    {
+        "inputs": {"q": [[[1, 2]]], "m": {"1": 2}, "i": [-8], "b": "NaN", "u": [[1.0]]},
+        "output_filter": ["f"],
+    },
+)
+def plain_json(data):
+    document = parse_json(data, b"", MAX_VALUES)
+    try:
+        SIGNATURE.check_inputs(reading.read_request(document, SIGNATURE).inputs)
+    except ServeError as error:
+        suggestions.with_suggestion(error, document, len(data), SIGNATURE)
+
+
+PREDICT = {
+    "inputs": {
+        "f": {"dims": [1, 2], "data_type": 1, "float_data": [1, 2]},
+        "i": {"dims": [3], "int32_data": [1, 2]},
+    },
+    "values": {
+        "q": {"sequence": {"values": [{"tensor": {"float_data": [1, 2]}}]}},
+        "m": {"map": {"keys": {"int64_data": [1]}, "values": {"float_data": [1]}}},
+    },
+}
+
+
+@target(
+    PREDICT,
+    {"inputs": {"s": {"stringData": ["YQ=="]}, "b": {"dataType": "BFLOAT16", "rawData": "AAA="}}},
+)
+def tensorproto_json(data):
+    request = json_reading.read_request(parse_json(data, b"", MAX_VALUES))
+    SIGNATURE.check_inputs(tensorproto.decode_inputs(request, SIGNATURE))
+
+
+@target(prediction_service_pb2.PredictRequest(**PREDICT).SerializeToString())
+def tensorproto_binary(data):
+    request = binary_format.read_request(data, MAX_VALUES)
+    SIGNATURE.check_inputs(tensorproto.decode_inputs(request, SIGNATURE))
+
+
+@target(prediction_service_pb2.PredictRequest(**PREDICT).SerializeToString())
+def protobuf_value_count(data):
+    """Padded with an unknown field, since only a large message is counted."""
+    padding = b"\xfa\x07\x80\x80\x10" + bytes(2**18)
+    parsing.parse_message(prediction_service_pb2.PredictRequest, padding + data, 1000)
+
+
+STRING_TENSOR = {"name": "s", "datatype": "BYTES", "shape": [1]}
+
+
+@target(
+    json.dumps({"inputs": [STRING_TENSOR | {"parameters": {"binary_data_size": 5}}]}).encode()
+    + b"|\1\0\0\0a",
+    {
+        "id": "1",
+        "inputs": [{"name": "f", "datatype": "FP32", "shape": [1, 2], "data": [[1, 2]]}],
+        "outputs": [{"name": "f"}],
+    },
+)
+def v2_rest(data):
+    text, _, binary = data.partition(b"|")
+    request = rest_format.read_request(text + binary, len(text), b"", MAX_VALUES)
+    SIGNATURE.check_inputs(v2.decode_inputs(request, INFO))
+
+
+@target(
+    *(
+        open_inference_pb2.ModelInferRequest(**fields).SerializeToString()
+        for fields in (
+            {"inputs": [STRING_TENSOR], "raw_input_contents": [b"\1\0\0\0a"]},
+            {"inputs": [{"name": "u", "datatype": "UINT8", "contents": {"uint_contents": [1]}}]},
+        )
+    )
+)
+def v2_grpc(data):
+    message = parsing.parse_message(open_inference_pb2.ModelInferRequest, data, MAX_VALUES)
+    SIGNATURE.check_inputs(v2.decode_inputs(grpc_format.read_request(message), INFO))
+
+
+@target(gzip.compress(b"abc" * 50, mtime=0) * 2)
+def gzip_body(data):
+    assert len(compression.decompress(data, b"gzip", 1000)) <= 1000
+
+
+@target(b"text/html, application/*;q=0.8, gzip;q=0")
+def headers(data):
+    media_types.preferred_type(data, [b"application/json"])
+    compression.reply_encoding(data)
+
+
+@target(b"[ONNXRuntimeError] : 1 : FAIL : /a/b.cc:1 void a::B(int) const x > 0 was false. Bad")
+def runtime_message(data):
+    assert plain_reason(data.decode(errors="replace")).isprintable()
+
+
+@target((Path(model_file.__file__).parents[1] / "demo/iris.onnx").read_bytes(), allows=LoadFailed)
+def model_outline(data):
+    model_file.weights_files(model_file.read_outline(data))
+
+
+def _read_config(name, data):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, name).write_bytes(data)
+        model_config(read_model_config(Path(folder, name)).layer)
+
+
+@target(
+    b"versions: [1]\nsession: {execution_providers: [{name: cuda, a: 1}]}\nlabels: [a]\nbatching: off\n"
+)
+def config_yaml(data):
+    _read_config("config.yaml", data)
+
+
+@target(
+    b'input [{name: "x" dims: [1, -1] reshape {shape: []}}] version_policy {all {}} max_batch_size: 1\n'
+    b"parameters {key: 'execution_mode' value <string_value: '1'>} instance_group {count: 1 gpus: 0}"
+)
+def config_pbtxt(data):
+    _read_config("config.pbtxt", data)
+
+
+class _Transport(asyncio.Transport):
+    is_closed = False
+
+    def close(self):
+        self.is_closed = True
+
+    def is_closing(self):
+        return self.is_closed
+
+    abort = close
+    write = pause_reading = resume_reading = lambda *_: None
+
+
+@target(
+    b"POST /a?b HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n|abGET / HTTP/1.0\r\n\r\n",
+    b"POST / HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: h2c\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na|\r\n0\r\n\r\n",
+)
+def http_connection(data):
+    """`|` separates what arrives together."""
+    limits = types.SimpleNamespace(
+        max_header_bytes=300,
+        max_connections=9,
+        max_connection_age_s=0,
+        idle_timeout_s=9,
+        receive_timeout_s=9,
+    )
+    budget, faults = ByteBudget(1000), []
+
+    async def respond(_, body):
+        with contextlib.suppress(ServeError):
+            await body.read(100, "")
+        return HttpReply(b"")
+
+    async def converse():
+        asyncio.get_running_loop().set_exception_handler(lambda _, fault: faults.append(fault))
+        state = types.SimpleNamespace(connections=set(), default_headers=[])
+        connection, transport = Connection(Listener(respond, limits, budget), state), _Transport()
+        connection.connection_made(transport)
+        for piece in data.split(b"|"):
+            if not transport.is_closed:
+                connection.data_received(piece)
+                await asyncio.sleep(0)
+        connection.connection_lost(None)
+
+    asyncio.run(converse())
+    assert not faults and budget.free_bytes == 1000

@@ -1,0 +1,81 @@
+"""SIGTERM fails no accepted request, and old connections are asked to move on."""
+
+import signal
+
+import grpc
+import httpx
+import pytest
+
+from support import v2, zoo
+from support.folders import put_model
+from support.refusals import Refused
+from support.server import wait_until
+from support.stubs import InferenceStub
+from support.traffic import Traffic, flawless_traffic
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_it_serves_through_the_delay_while_not_ready_and_then_only_refuses_connections(
+    start_server, tmp_path, workers
+):
+    server = start_server(
+        put_model(tmp_path / "m.onnx", 1), "--drain-delay=2", f"--workers={workers}"
+    )
+    with Traffic(server) as traffic:
+        traffic.wait_for(1)
+        server.process.terminate()
+        wait_until(lambda: set(server.on_fresh_connections("/v2/health/ready")) == {503})
+        traffic.wait_for(1)
+        assert traffic.failures == []
+        assert server.process.wait(timeout=15) == 0
+    assert set(traffic.answers) == {1}
+    for failure in traffic.failures:
+        is_unavailable = isinstance(failure, Refused) and failure.status == 503
+        assert is_unavailable or isinstance(failure, httpx.ConnectError), repr(failure)
+    assert server.errors() == ""
+
+
+def test_an_open_stream_does_not_hold_the_shutdown_up(start_server, tmp_path):
+    server = start_server(zoo.write(tmp_path, "constant"))
+
+    def requests():
+        yield v2.grpc_request("constant", {})
+        server.process.wait(timeout=20)
+
+    replies = InferenceStub(server.channel).ModelStreamInfer(requests())
+    assert next(replies).infer_response.outputs
+    server.process.terminate()
+    assert replies.code() == grpc.StatusCode.UNAVAILABLE
+    assert server.process.wait(timeout=10) == 0
+
+
+def test_the_drain_timeout_bounds_the_wait(start_server, tmp_path):
+    server = start_server(zoo.write(tmp_path, "loop"), "--drain-timeout=0.5")
+    with server.calling("loop", zoo.ENDLESS):
+        server.process.terminate()
+        assert server.process.wait(timeout=10) == 0
+
+
+def test_a_second_signal_ends_it_at_once(start_server, tmp_path):
+    server = start_server(zoo.write(tmp_path, "loop"), "--drain-delay=100")
+    (worker,) = server.workers()
+    server.process.terminate()
+    wait_until(lambda: server.http.get("/v2/health/ready").status_code == 503)
+    server.process.send_signal(signal.SIGINT)
+    assert server.process.wait(timeout=10) == 128 + signal.SIGINT
+    assert not worker.is_running()
+
+
+def test_connections_are_renewed_after_their_maximum_age(start_server, tmp_path):
+    server = start_server(put_model(tmp_path / "m.onnx", 1), "--max-connection-age=0.3")
+    ports = [int(address.split(":")[1]) for address in (server.http_address, server.grpc_address)]
+    peers = {port: set() for port in ports}
+
+    def have_all_been_renewed():
+        for each in server.workers()[0].net_connections():
+            if each.raddr:
+                peers[each.laddr.port].add(each.raddr.port)
+        return all(len(seen) > 4 for seen in peers.values())
+
+    with flawless_traffic(server, 1):
+        wait_until(have_all_been_renewed)

@@ -1,0 +1,38 @@
+"""Model folders, and what a server says about them."""
+
+from support import zoo
+from support.traffic import WIDTH
+
+QUICK_POLL = "--poll-interval=0.05"
+ADMIN = {"authorization": "Bearer admin-secret"}
+WITH_ADMIN = "--admin-token=admin-secret"
+
+
+def model_bytes(fill):
+    return zoo.matmul(WIDTH, fill).SerializeToString()
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def put_model(path, fill, external=False):
+    options = {"save_as_external_data": True, "location": "weights.bin"} if external else {}
+    return zoo.save(zoo.matmul(WIDTH, fill), path, **options)
+
+
+def index(server):
+    """State and reason, by name and version."""
+    entries = server.http.post("/v2/repository/index", headers=ADMIN).json()
+    return {(e["name"], int(e["version"])): (e["state"], e.get("reason", "")) for e in entries}
+
+
+def reason(server, name="m", version=1):
+    found = index(server).get((name, version), ("", ""))[1]
+    return "" if found == "unloaded" else found
+
+
+def ready(server):
+    return {key for key, (state, _) in index(server).items() if state == "READY"}

@@ -1,0 +1,100 @@
+"""What a bad config file is told: the file, the key, the value found and what is allowed."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from onnxserve.repository.config_files import read_model_config
+from onnxserve.repository.config_schema import model_config
+from support import mutations
+from support.folders import write
+
+LAUGHS = "a: &a [1, 1]\n" + "".join(
+    f"{'a' * (n + 1)}: &{'a' * (n + 1)} [*{'a' * n}, *{'a' * n}]\n" for n in range(1, 40)
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "sesion: {}",
+            "unknown key 'sesion' (did you mean 'session'?); the keys there are versions,",
+        ),
+        (
+            "session: {intraOpThreads: 1}",
+            "'session.intraOpThreads' (did you mean 'intra_op_num_threads'?)",
+        ),
+        ("intra_op_num_threads: 1", "belongs under 'session'"),
+        (
+            "session: {intra_op_num_threads: 1.5}",
+            "session.intra_op_num_threads is 1.5; expected a whole",
+        ),
+        ("session: {inter_op_num_threads: -1}", "is -1; expected a whole number from 0 to 1024"),
+        ("session: {inter_op_num_threads: true}", "is true"),
+        ("session: {log_severity_level: 5}", "from 0 to 4"),
+        (
+            "session: {execution_mode: paralel}",
+            "one of sequential, parallel (did you mean 'parallel'?)",
+        ),
+        ("session: {execution_providers: [cdua]}", "(did you mean 'cuda'?)"),
+        ("session: {execution_providers: []}", "one or more different providers"),
+        ("session: {execution_providers: [{device_id: 0}]}", "execution_providers[0].name is null"),
+        ("session: {enable_mem_pattern: maybe}", "expected true or false"),
+        ("session: {log_id: a, logId: b}", "given twice"),
+        ("pool: {sessions: 0}", "pool.sessions is 0"),
+        ("versions: newest", "latest, all, {latest: N} or a list"),
+        ("batching: sometimes", "one of auto, on, off"),
+        ("file: ../other.onnx", "a path inside the model's folder"),
+        ("labels: missing.txt", "missing.txt cannot be read"),
+        ("features: [a, a]", "different column names"),
+        ("- a list", 'the file is ["a list"]; expected a mapping'),
+        ("warmup: true\nwarmup: false", "line 2, column 1: found duplicate key"),
+        ("session:\n\tlog_id: a", "line 2, column 1"),
+        ("a: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
+        ("[" * 5000, "nested too deeply"),
+        (LAUGHS, "more than 2000000 values"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_bad_config(tmp_path, text, message):
+    problem = read_model_config(write(tmp_path / "config.yaml", text)).problem
+    assert problem.startswith("config.yaml: ")
+    assert message in problem
+
+
+def test_tensorrts_options_take_the_providers_own_names(tmp_path):
+    text = """optimization { execution_accelerators { gpu_execution_accelerator { name: "tensorrt"
+        parameters { key: "precision_mode" value: "FP16" }
+        parameters { key: "max_workspace_size_bytes" value: "1024" } } } }"""
+    layer = read_model_config(write(tmp_path / "config.pbtxt", text)).layer
+    tensorrt, cuda = model_config(layer).session.execution_providers
+    assert tensorrt.options == {"trt_fp16_enable": "True", "trt_max_workspace_size": "1024"}
+    assert cuda.name == "CUDAExecutionProvider"
+
+
+VALID = {
+    "versions": {"latest": 2},
+    "session": {
+        "execution_providers": [{"name": "cuda", "device_id": 0}],
+        "config_entries": {"a": 1},
+    },
+    "queue": {"max_bytes": "1MB"},
+    "batching": {"mode": "on"},
+    "labels": {"y": ["a", 1]},
+    "features": ["a"],
+    "aliases": {"a": "b"},
+    "file": "a.onnx",
+}
+VALID_PBTXT = b"""max_batch_size: 4 input [{name: "x" dims: [1, -1] reshape {shape: []}}]
+version_policy {latest {num_versions: 1}} instance_group {count: 1 gpus: [0] kind: KIND_GPU}"""
+
+
+@settings(max_examples=400)
+@given(data=st.data(), name=st.sampled_from(["config.yaml", "config.pbtxt"]))
+def test_a_damaged_config_is_read_or_explained(tmp_path, data, name):
+    damaged = (
+        mutations.damaged_json(VALID) if "yaml" in name else mutations.damaged_bytes(VALID_PBTXT)
+    )
+    found = read_model_config(write(tmp_path / name, data.draw(damaged)))
+    assert found.problem.startswith(name) or model_config(found.layer)
