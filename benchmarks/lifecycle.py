@@ -69,9 +69,7 @@ def shared_weights() -> None:
         time.sleep(SETTLE_S)
         unshared_mb = alone.private_mb()[0] - idle.private_mb()[0]
     shared_mb = private_mb["MiniLM"] - private_mb["demo"]
-    print(
-        f"MiniLM adds {shared_mb:.0f} MB to each of two workers, and {unshared_mb:.0f} MB to a lone one"
-    )
+    print(f"MiniLM adds {shared_mb:.0f} MB to each of two workers, {unshared_mb:.0f} MB to one")
 
 
 def recovery() -> None:

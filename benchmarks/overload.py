@@ -74,7 +74,7 @@ async def main() -> None:
                 ratios.append(in_time / peak)
                 resident_mb.append((round(at_peak_mb), round(server.resident_mb())))
                 print(
-                    f"peak {peak:.0f} a second; at twice that, {in_time:.0f} in time: {dict(outcomes)}"
+                    f"peak {peak:.0f}/s; at twice that, {in_time:.0f}/s in time: {dict(outcomes)}"
                 )
     print(f"ratio: {spread(ratios, 2)}; MB at peak and after overload: {resident_mb}")
 

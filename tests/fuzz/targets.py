@@ -122,7 +122,7 @@ def tensorproto_binary(data):
 def protobuf_value_count(data):
     """Padded with an unknown field, since only a large message is counted."""
     padding = b"\xfa\x07\x80\x80\x10" + bytes(2**18)
-    parsing.parse_message(prediction_service_pb2.PredictRequest, padding + data, 1000)
+    parsing.parse_message(prediction_service_pb2.PredictRequest, padding + data, 2000)
 
 
 STRING_TENSOR = {"name": "s", "datatype": "BYTES", "shape": [1]}
@@ -185,15 +185,18 @@ def _read_config(name, data):
 
 
 @target(
-    b"versions: [1]\nsession: {execution_providers: [{name: cuda, a: 1}]}\nlabels: [a]\nbatching: off\n"
+    b"versions: [1]\nsession: {execution_providers: [{name: cuda, a: 1}]}\n"
+    b"labels: [a]\nbatching: off\n"
 )
 def config_yaml(data):
     _read_config("config.yaml", data)
 
 
 @target(
-    b'input [{name: "x" dims: [1, -1] reshape {shape: []}}] version_policy {all {}} max_batch_size: 1\n'
-    b"parameters {key: 'execution_mode' value <string_value: '1'>} instance_group {count: 1 gpus: 0}"
+    b'input [{name: "x" dims: [1, -1] reshape {shape: []}}]\n'
+    b"version_policy {all {}} max_batch_size: 1\n"
+    b"parameters {key: 'execution_mode' value <string_value: '1'>}\n"
+    b"instance_group {count: 1 gpus: 0}"
 )
 def config_pbtxt(data):
     _read_config("config.pbtxt", data)
@@ -213,8 +216,10 @@ class _Transport(asyncio.Transport):
 
 
 @target(
-    b"POST /a?b HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n|abGET / HTTP/1.0\r\n\r\n",
-    b"POST / HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: h2c\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na|\r\n0\r\n\r\n",
+    b"POST /a?b HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n|ab"
+    b"GET / HTTP/1.0\r\n\r\n",
+    b"POST / HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: h2c\r\n"
+    b"Transfer-Encoding: chunked\r\n\r\n1\r\na|\r\n0\r\n\r\n",
 )
 def http_connection(data):
     """`|` separates what arrives together."""
