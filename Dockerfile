@@ -4,7 +4,7 @@ FROM ${BASE_IMAGE}
 COPY pyproject.toml constraints.txt README.md /src/
 COPY server /src/server
 RUN python3 -m venv /opt/onnxserve \
-    && /opt/onnxserve/bin/pip install --no-cache-dir -c /src/constraints.txt /src \
+    && /opt/onnxserve/bin/pip install --no-cache-dir -c /src/constraints.txt "/src[hf]" \
     && rm -rf /src
 
 ENV PATH=/opt/onnxserve/bin:$PATH \

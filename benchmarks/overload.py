@@ -12,8 +12,8 @@ import workloads
 from harness import spread
 from onnxserve.schemas.generated import open_inference_pb2 as pb
 
-ROUNDS = 3
-SECONDS = 8
+ROUNDS = 7
+SECONDS = 5
 DEADLINE_S = 0.25
 
 

@@ -1,11 +1,13 @@
 """The docs' examples run, their links lead somewhere, and their flags are the real ones."""
 
+import dataclasses
 import re
 import shutil
 
 import pytest
 
 from onnxserve.cli.serve_flags import FLAGS
+from onnxserve.core.model_config import SessionConfig
 from support.doc_examples import PAGES, check_example, examples, examples_of
 from support.server import ROOT
 
@@ -42,9 +44,22 @@ def test_links(page):
 
 
 def test_the_table_of_flags():
-    rows = re.findall(r"^\| `--([\w-]+)` \|([^|]*)\|", (ROOT / "docs/running.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| `--([\w-]+)` \|([^|]*)\|", "".join(page.read_text() for page in PAGES), re.M
+    )
     flags = {flag.name: flag for group in FLAGS.values() for flag in group}
     assert sorted(name for name, _ in rows) == sorted(flags)
     for name, default in rows:
         if flags[name].default and flags[name].metavar:
             assert default.strip(" `") == flags[name].default
+
+
+def test_the_example_config_serves_the_demo_model(start_server, tmp_path):
+    page = (ROOT / "docs/configuration.md").read_text()
+    (tmp_path / "iris.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.S)[1])
+    shutil.copy(ROOT / "server/onnxserve/demo/iris.onnx", tmp_path)
+    session = (
+        start_server(tmp_path / "iris.onnx").http.get("/v1/models/iris/metadata").json()["session"]
+    )
+    assert (session["intra_op_num_threads"], session["concurrency"]) == (2, 4)
+    assert all(f"`{field.name}`" in page for field in dataclasses.fields(SessionConfig))

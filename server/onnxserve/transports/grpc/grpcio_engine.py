@@ -6,6 +6,7 @@ before its message is read.
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncIterator, Sequence
 
 import grpc
@@ -25,6 +26,11 @@ from onnxserve.transports.access import Gate
 from onnxserve.transports.statuses import refusal_for
 
 _INT_MAX = 2**31 - 1
+
+# grpcio logs a traceback when a caller leaves just as its reply is sent, which is nobody's fault.
+logging.getLogger("grpc._cython.cygrpc").addFilter(
+    lambda record: not record.getMessage().startswith("ExecuteBatchError")
+)
 
 
 class GrpcioServer:
