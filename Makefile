@@ -32,6 +32,7 @@ generate: .venv/dev.stamp
 # These need two idle cores and h2load.
 bench: .venv/dev.stamp
 	$(BIN)/python benchmarks/request_path.py
+	$(BIN)/python benchmarks/batching.py
 	$(BIN)/python benchmarks/lifecycle.py
 	$(BIN)/python benchmarks/overload.py
 

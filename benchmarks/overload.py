@@ -6,6 +6,7 @@ import random
 import time
 
 import grpc
+import numpy as np
 
 import harness
 import workloads
@@ -33,7 +34,7 @@ async def closed_loop(call: grpc.aio.UnaryUnaryMultiCallable, request: bytes) ->
 
 
 async def open_loop(
-    call: grpc.aio.UnaryUnaryMultiCallable, request: bytes, expected: bytes, rate: float
+    call: grpc.aio.UnaryUnaryMultiCallable, request: bytes, expected: np.ndarray, rate: float
 ) -> tuple[float, collections.Counter[str]]:
     """Right answers a second that came in time, and the count of each outcome."""
     outcomes: collections.Counter[str] = collections.Counter()
@@ -41,7 +42,8 @@ async def open_loop(
     async def one_request() -> None:
         try:
             reply = await call(request, timeout=DEADLINE_S)
-            is_right = pb.ModelInferResponse.FromString(reply).raw_output_contents[0] == expected
+            raw = pb.ModelInferResponse.FromString(reply).raw_output_contents[0]
+            is_right = np.allclose(np.frombuffer(raw, np.float32), expected, atol=1e-4)
             outcomes["in time" if is_right else "wrong"] += 1
         except grpc.aio.AioRpcError as error:
             outcomes[error.code().name] += 1
@@ -56,7 +58,7 @@ async def open_loop(
 
 async def main() -> None:
     model, inputs, port = workloads.minilm_path(), workloads.minilm_inputs(), harness.free_port()
-    expected = workloads.one_thread_session(model).run(None, inputs)[0].tobytes()
+    expected = workloads.one_thread_session(model).run(None, inputs)[0].ravel()
     request = pb.ModelInferRequest(
         inputs=[
             {"name": name, "datatype": "INT64", "shape": ids.shape} for name, ids in inputs.items()

@@ -61,9 +61,9 @@ class Callers:
                 self.counts[f"FAILED {type(error).__name__}"] += 1
 
     def _verdict(self, x: np.ndarray, y: np.ndarray) -> str:
-        """Either version of the model may have answered."""
+        """Either version of the model may have answered, and merging may change the rounding."""
         answers = (session.run(None, {"x": x})[0] for session in self._sessions)
-        return "right" if any(np.array_equal(y, each) for each in answers) else "WRONG"
+        return "right" if any(np.allclose(y, each, atol=1e-4) for each in answers) else "WRONG"
 
     def _request(self, x: np.ndarray) -> bytes:
         tensor = {"name": "x", "datatype": "FP32", "shape": x.shape}

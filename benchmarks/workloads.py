@@ -41,3 +41,16 @@ def one_thread_session(path: Path) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def write_forest(path: Path) -> tuple[Path, list[float]]:
+    """scikit-learn's default random forest on its breast cancer data, and one row of that."""
+    # Imported here, so that the FastAPI peer does not carry them.
+    from skl2onnx import to_onnx
+    from sklearn.datasets import load_breast_cancer
+    from sklearn.ensemble import RandomForestClassifier
+
+    rows, labels = load_breast_cancer(return_X_y=True)
+    rows = rows.astype(np.float32)
+    onnx.save(to_onnx(RandomForestClassifier(random_state=0).fit(rows, labels), rows[:1]), path)
+    return path, rows[0].tolist()

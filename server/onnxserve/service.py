@@ -46,7 +46,7 @@ class Inference:
 
     def __exit__(self, error_type: object, *_: object) -> None:
         self._model.end_lease()
-        statistics, now_ns = self._model.statistics, time.monotonic_ns()
+        statistics, now_ns = self._model.scheduler.statistics, time.monotonic_ns()
         statistics.last_request_epoch_s = time.time()
         if error_type is not None or not self._ran_ns:
             statistics.failed.add(now_ns - self._began_ns)
@@ -76,10 +76,9 @@ class Inference:
         self._rows = self.info.signature.row_count(inputs)
         self._decoded_ns = time.monotonic_ns()
         outputs, self._queue_ns, self._run_ns = await self._model.run(
-            inputs, output_names, timeout_s
+            inputs, output_names, timeout_s, self._rows
         )
         self._ran_ns = time.monotonic_ns()
-        self._model.statistics.add_run(self._rows, self._run_ns)
         self.output_bytes = sum(map(size_bytes, outputs.values()))
         if self.output_bytes > self._max_output_bytes:
             raise TooLarge(

@@ -10,6 +10,7 @@ import types
 from pathlib import Path
 
 from onnxserve.core import media_types
+from onnxserve.core.batch_layout import BatchingVerdict
 from onnxserve.core.byte_budget import ByteBudget
 from onnxserve.core.element_types import BY_NAME
 from onnxserve.core.endpoints import HttpReply
@@ -51,7 +52,7 @@ SIGNATURE = Signature(
     [OutputSpec("f", FLOATS)],
     defaults={"s": "none"},
 )
-INFO = ModelInfo("m", 1, SIGNATURE, {}, {}, ModelConfig())
+INFO = ModelInfo("m", 1, SIGNATURE, {}, {}, ModelConfig(), BatchingVerdict("off"))
 TARGETS = {}
 
 

@@ -32,6 +32,8 @@ FLAGS = {
     "defaults for every model": [
         Flag("config", "config_path", Path, None, "FILE",
              "a YAML file of them; the flags below win over it"),
+        Flag("batching", "batching.mode", str, None, "MODE",
+             "auto, on or off; off gives bit-for-bit results (default: auto)"),
         _session_flag("execution_providers", "NAMES", "such as cuda,cpu"),
         _session_flag("intra_op_num_threads", "COUNT", "threads within one operator"),
         _session_flag("inter_op_num_threads", "COUNT", "threads across operators"),

@@ -47,6 +47,9 @@ class QueueConfig:
 class BatchingConfig:
     mode: str = "auto"
     max_rows: int = 64
+    max_bytes: int = 16 * 2**20
+    max_delay_ms: float = 0
+    pad: Mapping[str, float | str] = field(default_factory=dict)  # The filler, by input.
 
 
 @dataclass(frozen=True, slots=True)

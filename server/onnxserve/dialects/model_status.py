@@ -1,5 +1,6 @@
 """The routes under `/v1/models` that list and describe models, in TensorFlow Serving's forms."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -82,6 +83,7 @@ def _metadata_body(info: ModelInfo) -> dict[str, Any]:
         "signature": {"inputs": inputs, "outputs": outputs},
         "properties": info.properties,
         "session": info.session,
+        "batching": dataclasses.asdict(info.batching),
     }
 
 

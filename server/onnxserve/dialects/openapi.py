@@ -105,6 +105,10 @@ MODEL_METADATA = operation(
             metadata=OBJECT,
             properties=by_name(STRING),
             session=OBJECT,
+            batching=record(
+                {"mode": STRING, "reason": STRING}
+                | dict.fromkeys(("safe", "active", "pads"), BOOLEAN)
+            ),
         ),
         iris={
             "model_spec": {"name": "iris", "version": "1"},

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from onnxserve.analysis.pruning import prune
+from onnxserve.analysis.rows.verdict import read_layout
 from onnxserve.analysis.signature import read_properties, read_signature
+from onnxserve.core.batch_layout import BatchLayout
 from onnxserve.core.control import Build
 from onnxserve.core.errors import InvalidInput, LoadFailed, ServeError
 from onnxserve.core.made_up_inputs import made_up_inputs
@@ -23,9 +25,11 @@ from onnxserve.runtime.failures import plain_reason
 from onnxserve.runtime.memory import RunMemory
 from onnxserve.runtime.pool import Pool, PoolOpener
 from onnxserve.scheduling.admission import Admission
+from onnxserve.scheduling.batcher import Batcher
 from onnxserve.scheduling.run_threads import RunThreads
 from onnxserve.scheduling.scheduler import Scheduler
 from onnxserve.schemas.model_file import read_outline
+from onnxserve.schemas.onnx_messages import onnx_pb
 
 log = logging.getLogger(__name__)
 
@@ -62,45 +66,55 @@ class Loader:
             raise LoadFailed(plain_reason(f"{type(error).__name__}: {error}")) from None
 
     async def _load(self, build: Build) -> Model:
-        info, adapter, pool = await asyncio.to_thread(self._open, build)
+        outline = await asyncio.to_thread(read_outline, build.path)
+        pruner = functools.partial(prune, build.path)
+        pool = await asyncio.to_thread(self.opener.open, build.path, outline, build.config, pruner)
         queue = build.config.queue
         admission = Admission(
             queue.max_requests, queue.max_bytes or self.default_queue_bytes, pool.concurrency
         )
-        start_thread = functools.partial(self.threads.start, build.serial)
-        model = Model(info, adapter, pool, Scheduler(pool, admission, self.memory, start_thread))
+        scheduler = Scheduler(
+            pool, admission, self.memory, functools.partial(self.threads.start, build.serial)
+        )
         try:
-            await self._warm_up(model, build.config, len(pool.sessions))
+            model = await asyncio.to_thread(self._assemble, build, outline, pool, scheduler)
+            if build.config.warmup:
+                await self._warm_up(model, build.config, len(pool.sessions))
+                await model.batcher.probe_with_synthetic_rows()
         except Exception:
-            await model.close()
+            await scheduler.wait_until_idle()
+            await asyncio.to_thread(pool.close)
             raise
         return model
 
-    def _open(self, build: Build) -> tuple[ModelInfo, Adapter, Pool]:
-        outline, config = read_outline(build.path), build.config
-        pool = self.opener.open(build.path, outline, config, functools.partial(prune, build.path))
+    def _assemble(
+        self, build: Build, outline: onnx_pb.ModelProto, pool: Pool, scheduler: Scheduler
+    ) -> Model:
+        config = build.config
+        graph = read_signature(outline, pool.sessions[0].inferred_outputs())
+        for session in pool.sessions:
+            session.bind(graph)
+        signature = public_signature(graph, config)
         try:
-            graph = read_signature(outline, pool.sessions[0].inferred_outputs())
-            for session in pool.sessions:
-                session.bind(graph)
-            signature = public_signature(graph, config)
             adapter = Adapter(signature, graph, config, self.values.read_defaults(signature))
-        except Exception as error:
-            pool.close()
-            raise (
-                LoadFailed(f"defaults: {error}") if isinstance(error, InvalidInput) else error
-            ) from None
+        except InvalidInput as error:
+            raise LoadFailed(f"defaults: {error}") from None
+        layout = BatchLayout() if config.batching.mode == "off" else read_layout(outline, graph)
+        batcher = Batcher(build.name, config.batching, layout, graph, scheduler)
         properties = read_properties(outline)
-        return (
-            ModelInfo(build.name, build.version, signature, properties, pool.description, config),
-            adapter,
-            pool,
+        info = ModelInfo(
+            build.name,
+            build.version,
+            signature,
+            properties,
+            pool.description,
+            config,
+            batcher.verdict,
         )
+        return Model(info, adapter, pool, scheduler, batcher)
 
     async def _warm_up(self, model: Model, config: ModelConfig, session_count: int) -> None:
         signature = model.info.signature
-        if not config.warmup:
-            return
         for number, sample in enumerate(config.samples, 1):
             try:
                 inputs = await asyncio.to_thread(self.values.read_sample, sample, signature)

@@ -4,34 +4,53 @@ import asyncio
 from collections.abc import Mapping, Sequence
 
 from onnxserve.core.model_info import ModelInfo
-from onnxserve.core.statistics import ModelStatistics
 from onnxserve.core.tensors import Value
 from onnxserve.models.adapter import Adapter
 from onnxserve.runtime.pool import Pool
-from onnxserve.scheduling.scheduler import RunResult, Scheduler
+from onnxserve.scheduling.batcher import Batcher
+from onnxserve.scheduling.job import RunResult
+from onnxserve.scheduling.scheduler import Scheduler
 
 
 class Model:
     """For the event loop only."""
 
-    def __init__(self, info: ModelInfo, adapter: Adapter, pool: Pool, scheduler: Scheduler) -> None:
+    def __init__(
+        self, info: ModelInfo, adapter: Adapter, pool: Pool, scheduler: Scheduler, batcher: Batcher
+    ) -> None:
         self.info = info
         self.scheduler = scheduler
-        self.statistics = ModelStatistics()
+        self.batcher = batcher
         self.example_body: str | None = None  # A request that warm-up saw work.
         self._adapter = adapter
         self._pool = pool
         self._lease_count = 0
+        self._probing: asyncio.Task[None] | None = None
         self._last_lease_ended: asyncio.Event | None = None
 
     async def run(
-        self, inputs: Mapping[str, Value], output_names: Sequence[str], timeout_s: float
+        self,
+        inputs: Mapping[str, Value],
+        output_names: Sequence[str],
+        timeout_s: float,
+        rows: int | None = None,
     ) -> RunResult:
-        """`inputs` must have passed the signature's check. No output names means all."""
+        """`inputs` must have passed the signature's check. No output names means all.
+
+        Without `rows` it is the server's own run, which is neither merged nor counted.
+        """
         selected = self.info.signature.select_outputs(output_names)
         if self._adapter.changes_inputs:
             inputs = self._adapter.to_graph(inputs)
-        result = await self.scheduler.run(inputs, selected, timeout_s)
+        result = await self.scheduler.run(inputs, selected, timeout_s, rows)
+        if (
+            self.batcher.wants_samples
+            and rows is not None
+            and (samples := self.batcher.offer(inputs))
+        ):
+            self.begin_lease()
+            self._probing = asyncio.create_task(self.batcher.decide(samples))
+            self._probing.add_done_callback(lambda _: self.end_lease())
         if self._adapter.changes_outputs:
             return result._replace(outputs=self._adapter.from_graph(result.outputs))
         return result

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from onnxserve.core.control import State, VersionStatus
 from onnxserve.core.errors import ModelNotFound, Unavailable, quoted, quoted_list
 from onnxserve.core.names import DEFAULT_MODEL, parse_version
-from onnxserve.core.statistics import StatisticsByVersion
+from onnxserve.core.statistics import ModelStatistics, StatisticsByVersion
 from onnxserve.models.model import Model
 
 
@@ -27,7 +27,9 @@ class Registry:
             name, version = model.info.name, model.info.version
             self._ready.setdefault(name, {})[version] = model
             # Counts belong to the version, and so outlive a reload.
-            model.statistics = self._statistics.setdefault((name, version), model.statistics)
+            model.scheduler.statistics = self._statistics.setdefault(
+                (name, version), ModelStatistics()
+            )
         for status in statuses:
             if status.state is State.READY and status.version not in self._ready.get(
                 status.name, ()

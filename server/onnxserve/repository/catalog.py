@@ -52,7 +52,8 @@ class Catalog:
             self._flags = config_schema.check_defaults(dict(settings.model_defaults), Path())
         except ConfigError as error:
             flag, _, rest = str(error).partition(" ")
-            raise StartupFailed(f"--{flag.partition('.')[2].replace('_', '-')} {rest}") from None
+            name = flag.removeprefix("session.").removesuffix(".mode").replace("_", "-")
+            raise StartupFailed(f"--{name} {rest}") from None
         self._said: dict[str, None] = {}
         self._said_before: dict[str, None] = {}
         self._configs: dict[Path, ConfigFile] = {}

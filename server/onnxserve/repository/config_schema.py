@@ -16,6 +16,7 @@ Layer = dict[str, Any]
 LineReader = Callable[[str], tuple[str, ...]]
 
 _MAX_THREADS = 1024
+_MAX_DELAY_MS = 10_000
 _PROVIDERS = {
     name.lower(): f"{name}ExecutionProvider"
     for name in (
@@ -155,7 +156,26 @@ def _batching(value: Any, key: str) -> dict[str, Any]:
     mode = checks.one_of("auto", "on", "off", true="on", false="off")
     if not isinstance(value, dict):
         return {"mode": mode(value, key)}
-    return section({"mode": mode, "max_rows": checks.whole_number(1)})(value, key)
+    keys: dict[str, Check[Any]] = {
+        "mode": mode,
+        "max_rows": checks.whole_number(1),
+        "max_bytes": _size_bytes,
+        "max_delay_ms": _delay_ms,
+        "pad": mapping_of(_filler),
+    }
+    return section(keys)(value, key)
+
+
+def _delay_ms(value: Any, key: str) -> float:
+    if type(value) in (int, float) and 0 <= value <= _MAX_DELAY_MS:
+        return float(value)
+    raise wrong(key, value, f"a number from 0 to {_MAX_DELAY_MS}")
+
+
+def _filler(value: Any, key: str) -> Any:
+    if isinstance(value, int | float | str):
+        return value
+    raise wrong(key, value, "the number or text to pad this input with")
 
 
 def _by_name_or_unnamed(check: Check[Any]) -> Check[Mapping[str, Any]]:

@@ -45,6 +45,7 @@ def read_triton_config(content: str, folder: Path, read_lines: LineReader) -> tu
         "file": root.text("default_model_filename") or None,
         "versions": _versions(root.message("version_policy")),
         "session": session,
+        "batching": _batching(root),
         "labels": {
             output.text("name"): output.text("label_filename")
             for output in root.messages("output")
@@ -81,6 +82,16 @@ def _versions(policy: Message) -> Any:
     return (
         {"latest": policy.message("latest").integer("num_versions", 1)} if policy.fields else None
     )
+
+
+def _batching(root: Message) -> dict[str, Any]:
+    dynamic = root.message("dynamic_batching")
+    max_rows = max(dynamic.integers("preferred_batch_size") or [root.integer("max_batch_size")])
+    return {
+        "mode": "auto" if root.has("dynamic_batching") else None,
+        "max_rows": max_rows if max_rows > 0 else None,
+        "max_delay_ms": dynamic.integer("max_queue_delay_microseconds") / 1000 or None,
+    }
 
 
 def _session(root: Message) -> tuple[dict[str, Any], list[str]]:

@@ -1,23 +1,29 @@
-"""One model's queue. Requests wait here, and run in threads, in order of arrival.
+"""One model's queue. Requests wait here, and run in threads, alone or merged.
 
-Each free slot of the pool becomes a lane: a thread that takes jobs until none is left. A busy
-model so never waits for the event loop between runs, and the loop collects many results a wake-up.
+Each free slot of the pool becomes a lane: a thread that takes the oldest job, with whichever others
+can join it, until none is left. A busy model so never waits for the event loop between runs, and
+an idle one starts at once.
 """
 
 import asyncio
 import functools
+import itertools
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from onnxserve.core.errors import DeadlineExceeded
+from onnxserve.core.errors import ServeError
+from onnxserve.core.statistics import ModelStatistics
 from onnxserve.core.tensors import Value, size_bytes
 from onnxserve.runtime.memory import RunMemory
 from onnxserve.runtime.pool import Pool
-from onnxserve.runtime.session import RunControl, Session
+from onnxserve.runtime.session import Session
 from onnxserve.scheduling.admission import Admission
+from onnxserve.scheduling.grouping import BatchPlan, choose
+from onnxserve.scheduling.job import Job, Run, RunResult
+from onnxserve.scheduling.merging import RowCountMismatch
 
 # A large model's run empties the CPU's caches, after which answering one request costs several
 # times what answering the next does. So under a backlog results are collected in groups, with a
@@ -25,12 +31,8 @@ from onnxserve.scheduling.admission import Admission
 _PAUSE_SHARE_OF_WAIT = 0.1
 _MIN_PAUSE_S = 0.002
 _MAX_PAUSE_S = 0.025
-
-
-class RunResult(NamedTuple):
-    outputs: dict[str, Value]
-    queue_ns: int
-    run_ns: int
+# How far down the queue a lane looks for company, as a multiple of the rows of a batch.
+_LOOKAHEAD_BATCHES = 2
 
 
 class StuckWatch(NamedTuple):
@@ -40,32 +42,9 @@ class StuckWatch(NamedTuple):
     report: Callable[[], None]
 
 
-class _Job:
-    __slots__ = ("control", "inputs", "is_running", "output_names", "queued_ns", "reply")
-
-    def __init__(
-        self,
-        inputs: Mapping[str, Value],
-        output_names: Sequence[str],
-        reply: asyncio.Future[RunResult],
-    ) -> None:
-        self.inputs = inputs
-        self.output_names = output_names
-        self.reply: asyncio.Future[RunResult] | None = reply  # None once nobody waits.
-        self.control = RunControl()
-        self.is_running = False
-        self.queued_ns = time.monotonic_ns()
-
-    def settle(self, outcome: RunResult | Exception) -> None:
-        if self.reply is None or self.reply.done():
-            return
-        if isinstance(outcome, Exception):
-            self.reply.set_exception(outcome)
-        else:
-            self.reply.set_result(outcome)
-
-    def expire(self, timeout_s: float) -> None:
-        self.settle(DeadlineExceeded(f"no answer within {timeout_s:.3g} seconds"))
+class _Finished(NamedTuple):
+    jobs: Sequence[Job]
+    outcomes: Sequence[RunResult | Exception]
 
 
 class Scheduler:
@@ -77,34 +56,48 @@ class Scheduler:
         admission: Admission,
         memory: RunMemory,
         start_thread: Callable[[Callable[[], None]], None],
+        clock_ns: Callable[[], int] = time.monotonic_ns,
     ) -> None:
+        self.plan: BatchPlan | None = None  # None while requests run alone.
+        self.on_mismatch: Callable[[str], None] = lambda _: None
         self.stuck_watch: StuckWatch | None = None
+        self.statistics = ModelStatistics()
         self._admission = admission
         self._memory = memory
         self._start_thread = start_thread
+        self._clock_ns = clock_ns
         self._loop = asyncio.get_running_loop()
         self._slot_count = pool.concurrency
         self._lane_ended = asyncio.Event()
         self._is_closing = False
-        # The lock makes "no job is waiting" and "my slot is free" one step for a lane.
+        # Guards the queue, the free slots, and each job's `is_taken`, `reply` and `run`.
         self._lock = threading.Lock()
-        self._waiting: deque[_Job] = deque()
+        self._job_arrived = threading.Condition(self._lock)
+        self._waiting: deque[Job] = deque()  # Jobs that are taken stay until they reach its front.
         self._free_slots = deque(pool.slots())
-        self._finished: deque[tuple[_Job, RunResult | Exception]] = deque()
+        self._finished: deque[_Finished] = deque()
         self._delivery_is_due = False
 
     async def run(
-        self, inputs: Mapping[str, Value], output_names: Sequence[str], timeout_s: float
+        self,
+        inputs: Mapping[str, Value],
+        output_names: Sequence[str],
+        timeout_s: float,
+        rows: int | None = None,
     ) -> RunResult:
         """If the caller is cancelled or the time runs out, the job is dropped or terminated."""
         input_bytes = sum(map(size_bytes, inputs.values()))
         self._admission.admit(input_bytes, timeout_s)
-        job = _Job(inputs, output_names, self._loop.create_future())
+        job = Job(
+            inputs, input_bytes, output_names, rows, self._loop.create_future(), self._clock_ns()
+        )
         timer = self._loop.call_later(timeout_s, job.expire, timeout_s)
         try:
             with self._lock:
                 self._waiting.append(job)
                 session = self._free_slots.popleft() if self._free_slots else None
+                if self.plan and self.plan.max_delay_ns:
+                    self._job_arrived.notify_all()
             if session is not None:
                 self._start_thread(functools.partial(self._run_lane, session))
             assert job.reply is not None
@@ -113,7 +106,10 @@ class Scheduler:
             self._abandon(job, timeout_s)
             raise
         finally:
+            # A job may lie in the queue for a while yet, and must not keep tensors alive there.
             job.reply = None
+            if job.run is None or job.run.is_over:
+                job.inputs = {}
             timer.cancel()
             self._admission.release(input_bytes)
 
@@ -124,57 +120,141 @@ class Scheduler:
             await self._lane_ended.wait()
             self._lane_ended.clear()
 
-    def _abandon(self, job: _Job, timeout_s: float) -> None:
-        job.control.terminate()
+    def _abandon(self, job: Job, timeout_s: float) -> None:
         with self._lock:
-            job.reply = None
-            if not job.is_running:
-                job.inputs = {}
-            # Lanes drop abandoned jobs as they come to them, unless all are held up by long runs.
+            job.reply, job.is_taken, run = None, True, job.run
+            # Lanes drop taken jobs as they come to them, unless all are held up by long runs.
             if len(self._waiting) > 2 * self._admission.max_requests:
-                self._waiting = deque(each for each in self._waiting if each.reply is not None)
-        if job.is_running and (watch := self.stuck_watch):
-            left_s = timeout_s - (time.monotonic_ns() - job.queued_ns) / 1e9
-            self._loop.call_later(left_s + watch.grace_s, lambda: job.is_running and watch.report())
+                self._waiting = deque(each for each in self._waiting if not each.is_taken)
+        if run is None or run.is_over:
+            return
+        run.wanted_by -= 1
+        if not run.wanted_by:
+            run.control.terminate()
+            if watch := self.stuck_watch:
+                left_s = timeout_s - (self._clock_ns() - job.queued_ns) / 1e9
+                self._loop.call_later(left_s + watch.grace_s, lambda: run.is_over or watch.report())
 
     def _run_lane(self, session: Session) -> None:
-        while job := self._next_job(session):
-            self._finished.append((job, self._execute(job, session)))
-            if not self._delivery_is_due:
-                self._delivery_is_due = True
-                self._loop.call_soon_threadsafe(self._deliver)
+        while self._run_next(session):
+            pass
         if self._is_closing:
             self._loop.call_soon_threadsafe(self._lane_ended.set)
 
-    def _next_job(self, session: Session) -> _Job | None:
+    def _run_next(self, session: Session) -> bool:
+        """False once nothing waits, and the slot has been given back."""
+        plan = self.plan
         with self._lock:
-            while self._waiting:
-                job = self._waiting.popleft()
-                if job.reply is not None:
-                    job.is_running = True
-                    return job
-            self._free_slots.append(session)
-            return None
+            if plan and plan.max_delay_ns:
+                self._wait_for_company(plan)
+            if not self._drop_taken():
+                self._free_slots.append(session)
+                return False
+            jobs = self._take(plan)
+            # Held here, because a caller who leaves takes its job's own reference along.
+            requests = [job.inputs for job in jobs]
+        if plan is None or len(jobs) == 1 or not self._run_merged(session, plan, jobs, requests):
+            for job, inputs in zip(jobs, requests, strict=True):
+                self._run_alone(session, job, inputs)
+        return True
 
-    def _execute(self, job: _Job, session: Session) -> RunResult | Exception:
-        started_ns = time.monotonic_ns()
+    def _drop_taken(self) -> bool:
+        while self._waiting and self._waiting[0].is_taken:
+            self._waiting.popleft()
+        return bool(self._waiting)
+
+    def _wait_for_company(self, plan: BatchPlan) -> None:
+        while self._drop_taken() and self._waiting[0].rows is not None:
+            left_ns = self._waiting[0].queued_ns + plan.max_delay_ns - self._clock_ns()
+            rows = sum(job.rows or 0 for job in self._waiting if not job.is_taken)
+            if left_ns <= 0 or rows >= plan.max_rows:
+                return
+            self._job_arrived.wait(left_ns / 1e9)
+
+    def _take(self, plan: BatchPlan | None) -> list[Job]:
+        jobs = [first := self._waiting.popleft()]
+        if plan and self._waiting and (ticket := first.ticket(plan.merger)):
+            waiting = (job for job in self._waiting if not job.is_taken)
+            others = list(itertools.islice(waiting, _LOOKAHEAD_BATCHES * plan.max_rows))
+            tickets = [job.ticket(plan.merger) for job in others]
+            sizes_bytes = [job.input_bytes for job in others]
+            jobs += [
+                others[at] for at in choose(plan, ticket, tickets, first.input_bytes, sizes_bytes)
+            ]
+        run = Run(len(jobs))
+        for job in jobs:
+            job.is_taken, job.run = True, run
+        return jobs
+
+    def _run_merged(
+        self,
+        session: Session,
+        plan: BatchPlan,
+        jobs: Sequence[Job],
+        requests: Sequence[Mapping[str, Value]],
+    ) -> bool:
+        """False if it failed. Running the members alone then shows whose fault that was."""
+        run, merger, started_ns = jobs[0].run, plan.merger, self._clock_ns()
+        assert run is not None
         try:
-            outputs = self._memory.run(session.run, job.inputs, job.output_names, job.control)
-        except Exception as error:
-            return error
+            tickets = [ticket for job in jobs if (ticket := job.ticket(merger))]
+            merged = merger.merge(requests, tickets)
+            outputs = self._memory.run(session.run, merged, jobs[0].output_names, run.control)
+            shares = merger.split(outputs, tickets)
+        except RowCountMismatch as mismatch:
+            self.plan = None
+            self._loop.call_soon_threadsafe(self.on_mismatch, str(mismatch))
+            return False
+        except Exception:
+            return False
         finally:
-            job.is_running, job.inputs = False, {}
-        return RunResult(outputs, started_ns - job.queued_ns, time.monotonic_ns() - started_ns)
+            run.is_over = True
+        run_ns = self._clock_ns() - started_ns
+        pairs = zip(jobs, shares, strict=True)
+        self._finish(
+            jobs, [RunResult(own, started_ns - job.queued_ns, run_ns) for job, own in pairs]
+        )
+        return True
+
+    def _run_alone(self, session: Session, job: Job, inputs: Mapping[str, Value]) -> None:
+        assert job.run is not None
+        if job.run.is_over:  # It was merged, and that failed.
+            with self._lock:
+                if job.reply is None:
+                    return
+                job.run = Run(1)
+        run, started_ns = job.run, self._clock_ns()
+        # The probe's timings are in CPU time, which other processes cannot disturb.
+        started_cpu_ns = time.thread_time_ns() if job.rows is None else None
+        outcome: RunResult | Exception
+        try:
+            outputs = self._memory.run(session.run, inputs, job.output_names, run.control)
+            cpu_ns = started_cpu_ns is not None and time.thread_time_ns() - started_cpu_ns
+            run_ns = cpu_ns or self._clock_ns() - started_ns
+            outcome = RunResult(outputs, started_ns - job.queued_ns, run_ns)
+        except Exception as error:
+            # Its traceback would hold this frame, and so the inputs, in a cycle.
+            outcome = error.with_traceback(None) if isinstance(error, ServeError) else error
+        run.is_over = True
+        self._finish([job], [outcome])
+
+    def _finish(self, jobs: Sequence[Job], outcomes: Sequence[RunResult | Exception]) -> None:
+        self._finished.append(_Finished(jobs, outcomes))
+        if not self._delivery_is_due:
+            self._delivery_is_due = True
+            self._loop.call_soon_threadsafe(self._deliver)
 
     def _deliver(self) -> None:
         self._delivery_is_due = False
         waited_ns = 0
         while self._finished:
-            job, outcome = self._finished.popleft()
-            job.settle(outcome)
-            if isinstance(outcome, RunResult):
-                waited_ns = outcome.queue_ns
-                self._admission.note_run(outcome.run_ns)
+            jobs, outcomes = self._finished.popleft()
+            for job, outcome in zip(jobs, outcomes, strict=True):
+                job.settle(outcome)
+            if isinstance(first := outcomes[0], RunResult) and jobs[0].rows is not None:
+                waited_ns = first.queue_ns
+                self._admission.note_run(first.run_ns // len(jobs))
+                self.statistics.add_run(sum(job.rows or 0 for job in jobs), first.run_ns)
         pause_s = min(waited_ns / 1e9 * _PAUSE_SHARE_OF_WAIT, _MAX_PAUSE_S)
         if self._waiting and pause_s >= _MIN_PAUSE_S:
             self._delivery_is_due = True

@@ -1,0 +1,166 @@
+"""What is known of one value of a graph, and how a rule sees one node.
+
+A value is one of three things:
+
+- Rows. One axis has a size of the number of rows times k, and each row owns k consecutive
+  places along it. What is there depends on that row alone.
+- A shape: a short integer vector with the number of rows among its items. It may become an
+  operator's shape argument, and never its data.
+- Shared. It is the same for every request that could be merged, and for the merged run.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onnxserve.analysis.rows import sizes
+from onnxserve.analysis.rows.sizes import RowsMayMix, Size
+from onnxserve.schemas.onnx_messages import onnx_pb
+
+Shape = tuple[Size, ...]
+
+
+class NotKnown(RowsMayMix):
+    """A rule lacks a shape or a constant. That is harmless if the node sees only shared values."""
+
+
+@dataclass(frozen=True, slots=True)
+class Fact:
+    shape: Shape | None  # None only for a shared value.
+    items: Shape | None = None  # The elements of an integer or bool scalar or short vector.
+    floats: tuple[float, ...] | None = None  # Those of a short float constant.
+    # Tokenizer's filler: the length of the last axis depends on the other rows.
+    filler: bytes | None = None
+
+    def __post_init__(self) -> None:
+        if sum(size.has_rows for size in self.shape or ()) > 1:
+            raise RowsMayMix("pairs every row with every other")
+
+    @property
+    def batch_axis(self) -> int | None:
+        return next((axis for axis, size in enumerate(self.shape or ()) if size.has_rows), None)
+
+    @property
+    def counts_rows(self) -> bool:
+        return any(item.has_rows for item in self.items or ())
+
+    @property
+    def is_shared(self) -> bool:
+        return self.batch_axis is None and not self.counts_rows
+
+    @property
+    def known_shape(self) -> Shape:
+        if self.shape is None:
+            raise NotKnown("has an input whose rank is not known")
+        return self.shape
+
+    @property
+    def known_items(self) -> Shape:
+        if self.items is None:
+            raise NotKnown("has a shape argument that is not known")
+        return self.items
+
+
+def vector(items: Iterable[Size]) -> Fact:
+    listed = tuple(items)
+    return Fact((Size(len(listed)),), listed)
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    operator: str
+    opset: int
+    inputs: Sequence[Fact | None]
+    output_count: int  # Up to the last one that is used.
+    attributes: Mapping[str, onnx_pb.AttributeProto]
+    identity: int  # Tells this node's unknown sizes from any other's.
+    follow_subgraph: Callable[[onnx_pb.GraphProto, Sequence[Fact]], list[Fact]]
+
+    def optional(self, index: int) -> Fact | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    def raw(self, index: int) -> Fact:
+        """An input of any kind, for the rules that handle shapes."""
+        fact = self.optional(index)
+        if fact is None:
+            raise NotKnown("lacks an input")
+        return fact
+
+    def data(self, index: int = 0) -> Fact:
+        fact = self.raw(index)
+        if fact.counts_rows:
+            raise RowsMayMix("uses the number of rows as data")
+        return fact
+
+    def all_data(self) -> list[Fact]:
+        return [self.data(index) for index, fact in enumerate(self.inputs) if fact is not None]
+
+    def require_shared_from(self, start: int) -> None:
+        if not all(fact is None or fact.is_shared for fact in self.inputs[start:]):
+            raise RowsMayMix("takes its parameters from the rows, or from their number")
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        found = self.attributes.get(name)
+        if found is None:
+            return default
+        field = {1: "f", 2: "i", 3: "s", 4: "t", 5: "g", 6: "floats", 7: "ints", 8: "strings"}[
+            found.type
+        ]
+        value = getattr(found, field)
+        return list(value) if field.endswith("s") and field != "s" else value
+
+    def numbers(self, name: str, index: int) -> list[int] | None:
+        """A list that is an attribute in old opsets and an input in new ones; None if absent."""
+        if self.optional(index) is None:
+            listed: list[int] | None = self.attribute(name)
+            return listed
+        if not self.raw(index).is_shared:
+            raise RowsMayMix(f"takes its {name} from the rows, or from their number")
+        numbers = [item.number for item in self.raw(index).known_items]
+        if None in numbers:
+            raise NotKnown(f"has {name} that are not constant")
+        return [number for number in numbers if number is not None]
+
+    def unknown(self, *origin: object) -> Size:
+        return sizes.unknown(self.identity, *origin)
+
+
+Rule = Callable[[Node], list[Fact]]
+RULES: dict[tuple[str, str], Rule] = {}
+
+
+def rule(*operators: str, domain: str = "") -> Callable[[Rule], Rule]:
+    """Registers a function that gives a node's outputs, or raises RowsMayMix."""
+
+    def register(function: Rule) -> Rule:
+        RULES.update({(domain, operator): function for operator in operators})
+        return function
+
+    return register
+
+
+def axis_of(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise NotKnown("has an axis that is out of range")
+    return axis % rank
+
+
+def across(fact: Fact, axes: Iterable[int], verb: str) -> list[int]:
+    """The axes along which an operator works, made positive. The batch axis is refused."""
+    positive = [axis_of(axis, len(fact.known_shape)) for axis in axes]
+    if fact.batch_axis in positive:
+        raise RowsMayMix(f"{verb} across the batch axis")
+    return positive
+
+
+def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
+    rank = max(map(len, shapes))
+    result = [sizes.ONE] * rank
+    for shape in shapes:
+        for axis, size in enumerate(shape, rank - len(shape)):
+            result[axis] = sizes.broadcast(result[axis], size)
+    return tuple(result)
+
+
+def replaced(shape: Shape, axis: int, *new: Size) -> Shape:
+    return (*shape[:axis], *new, *shape[axis + 1 :])

@@ -1,0 +1,152 @@
+"""Decides whether one model's requests are merged. For the event loop only.
+
+`auto` merges when the graph shows that rows stay apart, a probe agrees, and merging is faster.
+"""
+
+import logging
+from collections.abc import Hashable, Sequence
+from typing import cast
+
+import numpy as np
+
+from onnxserve.core.batch_layout import BatchingVerdict, BatchLayout
+from onnxserve.core.errors import InvalidInput, LoadFailed, ServeError, quoted
+from onnxserve.core.model_config import BatchingConfig
+from onnxserve.core.signature import Signature
+from onnxserve.core.tensors import Array, size_bytes
+from onnxserve.scheduling import probe
+from onnxserve.scheduling.grouping import BatchPlan, Cost
+from onnxserve.scheduling.job import RunResult
+from onnxserve.scheduling.merging import Merger, Padding
+from onnxserve.scheduling.probe import Request
+from onnxserve.scheduling.scheduler import Scheduler
+
+log = logging.getLogger(__name__)
+
+_MASK_INPUT = "attention_mask"
+# Below this, noise could pass for a gain, and merging has costs that the probe does not see.
+_MIN_SPEEDUP = 1.12
+_PROBE_TIMEOUT_S = 10.0
+_MAX_SAMPLE_BYTES = 4 * 2**20
+_MAX_SAMPLES = 8
+
+
+class Batcher:
+    def __init__(
+        self,
+        name: str,
+        config: BatchingConfig,
+        layout: BatchLayout,
+        graph: Signature,
+        scheduler: Scheduler,
+    ) -> None:
+        """Raises LoadFailed if the config's padding does not fit the model."""
+        self.verdict = BatchingVerdict(config.mode)
+        self.wants_samples = False
+        self._name = name
+        self._config = config
+        self._graph = graph
+        self._scheduler = scheduler
+        self._merger = Merger(layout)
+        self._padding = _padding(config, layout)
+        self._samples: dict[Hashable, Request] = {}
+        scheduler.on_mismatch = self._turn_off
+        if config.mode == "off":
+            self.verdict.reason = "the config says so"
+        elif config.mode == "on" and layout.row_inputs:
+            self._activate(None, "the config says so")
+            self.wants_samples = not layout.obstacle
+        elif layout.obstacle:
+            self.verdict.reason = layout.obstacle
+        else:
+            self.verdict.reason = "it waits for two different requests to probe with"
+            self.wants_samples = True
+
+    async def probe_with_synthetic_rows(self) -> None:
+        if self.wants_samples and (requests := probe.synthetic_requests(self._graph, self._merger)):
+            await self.decide(requests)
+
+    def offer(self, request: Request) -> list[Request] | None:
+        """Takes a request that the model has answered. Gives two to probe with, once it has."""
+        ticket = self._merger.ticket(request, ())
+        if ticket is None or sum(map(size_bytes, request.values())) > _MAX_SAMPLE_BYTES:
+            return None
+        earlier = self._samples.setdefault((ticket.key, ticket.rows), request)
+        pairs = (
+            cast(tuple[Array, Array], (earlier[name], request[name]))
+            for name in self._merger.layout.row_inputs
+        )
+        if not all(np.array_equal(*pair) for pair in pairs):
+            self.wants_samples = False
+            return [earlier, request]
+        if len(self._samples) > _MAX_SAMPLES:
+            del self._samples[next(iter(self._samples))]
+        return None
+
+    async def decide(self, requests: Sequence[Request]) -> None:
+        """Leaves the question open if the model rejects the requests, or is too busy for them."""
+        try:
+            finding = await probe.probe(self._run, self._merger, requests)
+            if not finding.difference:
+                await self._try_padding(requests)
+        except ServeError as error:
+            log.debug("model '%s' was not probed: %s", self._name, error)
+            self.wants_samples = True
+            return
+        self.wants_samples, self._samples = False, {}
+        self.verdict.safe = not finding.difference
+        gain = f"merged rows run {finding.speedup:.2f} times as fast"
+        if self._config.mode == "on":
+            if self.verdict.active:
+                self._activate(finding.cost if self._merger.padding else None, self.verdict.reason)
+        elif finding.difference:
+            self.verdict.reason = f"in a probe, {finding.difference}"
+        elif finding.speedup < _MIN_SPEEDUP:
+            self.verdict.reason = f"rows stay apart, but {gain}"
+        else:
+            self._activate(finding.cost, f"rows stay apart, and {gain}")
+
+    async def _try_padding(self, requests: Sequence[Request]) -> None:
+        if self._padding is not None:
+            padder = Merger(self._merger.layout, self._padding)
+            shortened = probe.shortened(requests, list(self._padding.fills))
+            try:
+                difference, *_ = await probe.compare(self._run, padder, shortened)
+            except InvalidInput:
+                return
+            if not difference:
+                self._merger = padder
+
+    async def _run(self, request: Request) -> RunResult:
+        return await self._scheduler.run(request, self._graph.select_outputs(()), _PROBE_TIMEOUT_S)
+
+    def _activate(self, cost: Cost | None, reason: str) -> None:
+        config = self._config
+        delay_ns = round(config.max_delay_ms * 1e6)
+        self._scheduler.plan = BatchPlan(
+            self._merger, cost, config.max_rows, config.max_bytes, delay_ns
+        )
+        self.verdict.active, self.verdict.reason = True, reason
+        self.verdict.pads = self._merger.padding is not None
+
+    def _turn_off(self, reason: str) -> None:
+        if self.verdict.active:
+            log.warning("model '%s': batching is now off: %s", self._name, reason)
+        self._scheduler.plan, self.wants_samples = None, False
+        self.verdict.safe = self.verdict.active = self.verdict.pads = False
+        self.verdict.reason = reason
+
+
+def _padding(config: BatchingConfig, layout: BatchLayout) -> Padding | None:
+    first_axes = {name: names[0] for name, names in layout.row_inputs.items() if names}
+    mask = _MASK_INPUT if len(layout.row_inputs.get(_MASK_INPUT, ())) == 1 else None
+    for name in config.pad if config.mode != "off" else ():
+        if name not in first_axes:
+            raise LoadFailed(
+                f"batching.pad names {quoted(name)}, which is no input of [batch, length]"
+            )
+    if config.pad and config.mode != "off":
+        return Padding(config.pad, mask if mask in config.pad else None)
+    if mask is None:
+        return None
+    return Padding({name: 0 for name, axis in first_axes.items() if axis == first_axes[mask]}, mask)

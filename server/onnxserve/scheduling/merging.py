@@ -1,0 +1,137 @@
+"""Which requests can run together, and putting their tensors together and apart. Pure."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from onnxserve.core.batch_layout import BatchLayout
+from onnxserve.core.errors import quoted
+from onnxserve.core.tensors import Array, Value
+
+# Shared inputs are compared by value, which is worth it only for such things as a sample rate.
+_MAX_SHARED_BYTES = 1024
+# Up to this size, the outputs of a batch may stay alive for as long as one caller's slice does.
+_MAX_VIEWED_BYTES = 64 * 1024
+
+
+class Padding(NamedTuple):
+    """Requests that differ only along axis 1 of these inputs are padded there to one length."""
+
+    fills: Mapping[str, float | str]  # By input.
+    mask: str | None  # The input that marks what is padding, if one does.
+
+
+class Ticket(NamedTuple):
+    key: Hashable  # Requests merge only with those of the same key.
+    rows: int
+    length: int  # Along the padded axis; 1 if the request is not padded.
+    width: int  # Elements for each row and unit of length, over all inputs.
+
+    @property
+    def elements(self) -> int:
+        return self.rows * self.length * self.width
+
+
+class RowCountMismatch(Exception):
+    """A merged run's outputs cannot be dealt out: the graph does not keep a row for each row."""
+
+
+class Merger:
+    def __init__(self, layout: BatchLayout, padding: Padding | None = None) -> None:
+        self.layout = layout
+        self.padding = padding
+        self._input_count = len(layout.row_inputs) + len(layout.shared_inputs)
+        self._fills = padding.fills if padding else {}
+        padded_names = {layout.row_inputs[name][0] for name in self._fills}
+        self._trimmed_axes = {
+            name: [axis for axis, size_name in enumerate(names, 1) if size_name in padded_names]
+            for name, names in layout.output_axes.items()
+        }
+
+    def ticket(self, inputs: Mapping[str, Value], output_names: Sequence[str]) -> Ticket | None:
+        """None for a request that must run alone. `inputs` have passed the signature's check."""
+        if len(inputs) != self._input_count:  # It sets something optional.
+            return None
+        arrays = cast(Mapping[str, Array], inputs)
+        rows, sizes = -1, dict[str, int]()
+        for name, size_names in self.layout.row_inputs.items():
+            shape = arrays[name].shape
+            if rows not in (-1, shape[0]) or 0 in shape:
+                return None
+            rows = shape[0]
+            for size_name, size in zip(size_names, shape[1:], strict=True):
+                if sizes.setdefault(size_name, size) != size:
+                    return None
+        key: list[Hashable] = [tuple(output_names)]
+        for name in self.layout.shared_inputs:
+            array = arrays[name]
+            if array.nbytes > _MAX_SHARED_BYTES:
+                return None
+            key += (array.shape, tuple(array.ravel()) if array.dtype.hasobject else array.tobytes())
+        length = self._padded_length(arrays)
+        width = 0
+        for name in self.layout.row_inputs:
+            array = arrays[name]
+            is_padded = length and name in self._fills
+            key.append((None, *array.shape[2:]) if is_padded else array.shape[1:])
+            width += array.size // rows // (length if is_padded else 1)
+        return Ticket(tuple(key), rows, length or 1, width)
+
+    def merge(
+        self, requests: Sequence[Mapping[str, Value]], tickets: Sequence[Ticket]
+    ) -> dict[str, Value]:
+        arrays = cast(Sequence[Mapping[str, Array]], requests)
+        merged = dict(requests[0])
+        lengths = {ticket.length for ticket in tickets}
+        for name in self.layout.row_inputs:
+            parts = [request[name] for request in arrays]
+            if len(lengths) > 1 and name in self._fills:
+                merged[name] = _padded(parts, max(lengths), self._fills[name])
+            else:
+                merged[name] = np.concatenate(parts)
+        return merged
+
+    def split(
+        self, outputs: Mapping[str, Value], tickets: Sequence[Ticket]
+    ) -> list[dict[str, Value]]:
+        """Raises RowCountMismatch."""
+        total_rows, longest = (
+            sum(ticket.rows for ticket in tickets),
+            max(ticket.length for ticket in tickets),
+        )
+        results: list[dict[str, Value]] = [{} for _ in tickets]
+        for name, array in outputs.items():
+            if not isinstance(array, np.ndarray) or array.shape[:1] != (total_rows,):
+                raise RowCountMismatch(
+                    f"output {quoted(name)} did not have {total_rows} rows for as many"
+                )
+            start, trimmed = 0, self._trimmed_axes.get(name, ())
+            for result, ticket in zip(results, tickets, strict=True):
+                own = array[start : start + ticket.rows]
+                start += ticket.rows
+                for axis in trimmed if ticket.length < longest else ():
+                    own = own[(slice(None),) * axis + (slice(ticket.length),)]
+                result[name] = own.copy() if array.nbytes > _MAX_VIEWED_BYTES else own
+        return results
+
+    def _padded_length(self, arrays: Mapping[str, Array]) -> int:
+        """0 if this request may not be padded."""
+        if self.padding is None:
+            return 0
+        lengths = {arrays[name].shape[1] for name in self._fills}
+        if self.padding.mask is not None:
+            # With no 1 in a row, attention spreads over the padding as well.
+            is_one = arrays[self.padding.mask] == 1
+            if not (is_one.any(axis=1).all() and (is_one | (arrays[self.padding.mask] == 0)).all()):
+                return 0
+        return lengths.pop() if len(lengths) == 1 else 0
+
+
+def _padded(parts: Sequence[Array], length: int, fill: float | str) -> Array:
+    whole = np.full((sum(map(len, parts)), length, *parts[0].shape[2:]), fill, parts[0].dtype)
+    start = 0
+    for part in parts:
+        whole[start : start + len(part), : part.shape[1]] = part
+        start += len(part)
+    return whole

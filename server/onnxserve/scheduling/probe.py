@@ -1,0 +1,125 @@
+"""Runs distinct rows alone and merged: to see that the answers agree, and what merging saves."""
+
+import itertools
+import math
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from onnxserve.core.element_types import STRING
+from onnxserve.core.errors import InvalidInput, quoted
+from onnxserve.core.signature import Signature
+from onnxserve.core.tensors import Array, Value
+from onnxserve.core.value_types import TensorType
+from onnxserve.scheduling.grouping import Cost
+from onnxserve.scheduling.job import RunResult
+from onnxserve.scheduling.merging import Merger, RowCountMismatch
+
+Request = Mapping[str, Value]
+Runner = Callable[[Request], Awaitable[RunResult]]
+
+_REQUESTS = 8
+_SEQUENCE_LENGTH = 16
+_IMAGE_SIDE = 64
+_MAX_SYNTHETIC_ELEMENTS = 4 * 2**20
+# Of each value, and a tenth of that of the output's largest; by the width of the float in bytes.
+_TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-9}
+# A model that is this slow gains little, so it is probed with two requests, once.
+_SLOW_RUN_NS = 50_000_000
+_TIMING_BUDGET_NS = 150_000_000
+_MAX_TIMINGS = 3
+
+
+class Finding(NamedTuple):
+    difference: str  # Empty if the answers agreed.
+    speedup: float = 0.0
+    cost: Cost = Cost(0, 0)
+
+
+def synthetic_requests(signature: Signature, merger: Merger) -> list[Request]:
+    """One row each, and none if they would be large. The model may well reject them."""
+    random = np.random.default_rng(0)
+    requests: list[dict[str, Value]] = [{} for _ in range(_REQUESTS)]
+    for spec in signature.required_inputs:
+        assert isinstance(spec.type, TensorType) and spec.type.shape is not None
+        element, has_rows = spec.type.element, spec.name in merger.layout.row_inputs
+        variable = (
+            (_IMAGE_SIDE if len(spec.type.shape) > 3 else _SEQUENCE_LENGTH) if has_rows else 1
+        )
+        shape = [size if isinstance(size, int) else variable for size in spec.type.shape]
+        shape[:1] = [1] if has_rows else shape[:1]
+        if math.prod(shape) > _MAX_SYNTHETIC_ELEMENTS:
+            return []
+        for request in requests:
+            values: Array
+            if not has_rows or "mask" in spec.name or not element.in_numpy:
+                values = np.ones(shape)
+            elif element.family == "float":
+                values = random.standard_normal(shape)
+            elif element.family == "bool" or "type" in spec.name:
+                values = random.integers(0, 2, shape)
+            else:
+                values = random.integers(1, 100, shape)
+            values = values.astype(str) if element is STRING else values
+            request[spec.name] = values.astype(element.storage).view(element.dtype)
+    return list(requests)
+
+
+async def probe(run: Runner, merger: Merger, distinct: Sequence[Request]) -> Finding:
+    """Takes two or more requests that can merge. Raises what the model does for one alone."""
+    is_slow = (await run(distinct[0])).run_ns > _SLOW_RUN_NS
+    requests = list(itertools.islice(itertools.cycle(distinct), 2 if is_slow else _REQUESTS))
+    difference, alone_ns, merged_ns = await compare(run, merger, requests)
+    if difference:
+        return Finding(difference)
+    tickets = [ticket for request in requests if (ticket := merger.ticket(request, ()))]
+    # Whatever else the machine is doing only ever adds time, so the least is the truest.
+    for _ in range(min(_MAX_TIMINGS, _TIMING_BUDGET_NS // (merged_ns + 1))):
+        merged_ns = min(merged_ns, (await run(merger.merge(requests, tickets))).run_ns)
+    count, elements = len(requests), sum(ticket.elements for ticket in tickets)
+    fixed_ns = min(alone_ns, (count * alone_ns - merged_ns) / (count - 1))
+    return Finding(
+        "", count * alone_ns / merged_ns, Cost(fixed_ns, max(0, merged_ns - fixed_ns) / elements)
+    )
+
+
+async def compare(run: Runner, merger: Merger, requests: Sequence[Request]) -> tuple[str, int, int]:
+    """How the answers differ, if they do; the least time alone; and the time merged."""
+    alone = [await run(request) for request in requests]
+    tickets = [merger.ticket(request, ()) for request in requests]
+    valid = [ticket for ticket in tickets if ticket is not None]
+    if len(valid) < len(tickets) or len({ticket.key for ticket in valid}) > 1:
+        return "the probe's requests cannot be merged", 0, 0
+    try:
+        merged = await run(merger.merge(requests, valid))
+        shares = merger.split(merged.outputs, valid)
+    except (RowCountMismatch, InvalidInput) as error:
+        return f"a merged run failed: {error}", 0, 0
+    for own, share in zip(alone, shares, strict=True):
+        for name, expected in own.outputs.items():
+            if not _agrees(cast(Array, share[name]), expected):
+                return f"output {quoted(name)} changes when rows are merged", 0, 0
+    return "", min(each.run_ns for each in alone), merged.run_ns
+
+
+def shortened(requests: Sequence[Request], padded_inputs: Sequence[str]) -> list[Request]:
+    """The first three requests, cut to different lengths."""
+    shorter = []
+    for request, share in zip(itertools.cycle(requests), (1, 2, 5)):
+        arrays = cast(Mapping[str, Array], request)
+        length = max(1, arrays[padded_inputs[0]].shape[1] // share)
+        shorter.append(
+            {**request, **{name: arrays[name][:, :length].copy() for name in padded_inputs}}
+        )
+    return list(shorter)
+
+
+def _agrees(actual: Array, expected: Value) -> bool:
+    if not isinstance(expected, np.ndarray) or actual.shape != expected.shape:
+        return False
+    if expected.dtype.kind != "f":
+        return bool(np.array_equal(actual, expected))
+    tolerance = _TOLERANCES[expected.itemsize]
+    largest = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+    return bool(np.allclose(actual, expected, tolerance, tolerance * largest / 10, equal_nan=True))

@@ -1,0 +1,242 @@
+"""The graph analysis: what it must refuse, what it must accept, and that it is never wrong."""
+
+import numpy as np
+import pytest
+from hypothesis import given, note, settings
+from hypothesis import strategies as st
+from onnx import numpy_helper
+
+from onnxserve.analysis.rows.verdict import read_layout
+from onnxserve.analysis.signature import read_signature
+from support import exports, zoo
+from support.reference import open_session
+
+CONSTANTS = {
+    **{f"a{n}".replace("-", "m"): np.array([n]) for n in range(-1, 5)},
+    **{f"i{n}": np.array(n) for n in range(3)},
+    "end": np.array([2**62]),
+    "half": np.float32(0.5),
+    "big": np.float32(1000),
+    "w": np.random.default_rng(0).standard_normal((4, 4), np.float32),
+    "w2": np.ones((2, 4), np.float32),
+    "v": np.ones(4, np.float32),
+}
+
+
+def model_of(body, inputs="float[n, 4] x", functions=""):
+    model = zoo.from_text(f"g ({inputs}) => (float[] y) {{ {body} }} {functions}")
+    model.graph.output[0].ClearField("type")
+    model.graph.initializer.extend(
+        numpy_helper.from_array(each, name) for name, each in CONSTANTS.items()
+    )
+    model.opset_import.add(domain="local", version=1)
+    return model
+
+
+def obstacle(model):
+    inferred = {each.name: ("", ()) for each in model.graph.output}
+    return read_layout(model, read_signature(model, inferred)).obstacle
+
+
+def branches(test, yes, no):
+    return f"""y = If<then_branch = t () => (float[] p) {{ p = {yes} }},
+                      else_branch = e () => (float[] q) {{ q = {no} }}>({test})"""
+
+
+def looped(count, step):
+    return f"""go = Constant<value = bool {{1}}>()
+        y = Loop<body = b (int64 i, bool c, float[] t) => (bool d, float[] u) {{
+            d = Identity(c) u = {step} }}>({count}, go, x)"""
+
+
+def function(body):
+    return f'<domain: "local", opset_import: ["": 21]> F <along> (p) => (q) {{ {body} }}'
+
+
+COUNT = "s = Shape(x) n = Gather(s, i0) "
+ALONG = function("q = Softmax<axis: int = @along>(p)")
+MIXING = {
+    "mean": ("m = ReduceMean(x, a0) y = Sub(x, m)", "reduces across"),
+    "maximum of all": ("m = ReduceMax(x) y = Div(x, m)", "reduces across"),
+    "softmax": ("y = Softmax<axis = 0>(x)", "normalises across"),
+    "layer norm": ("y = LayerNormalization<axis = 0>(x, half)", "normalises across"),
+    "sort": ("y, at = TopK<axis = 0>(x, a1)", "sorts across"),
+    "cumulative sum": ("y = CumSum(x, i0)", "accumulates across"),
+    "first row": ("f = Gather(x, a0) y = Add(x, f)", "gathers across"),
+    "rows by index": ("at = ArgMax<axis = 1, keepdims = 0>(x) y = Gather(x, at)", "gathers across"),
+    "gram matrix": ("t = Transpose(x) g = MatMul(t, x) y = MatMul(x, g)", "sums across"),
+    "attention over rows": (
+        "t = Transpose(x) g = MatMul(x, t) y = MatMul(g, x)",
+        "pairs every row",
+    ),
+    "einsum": ('m = Einsum<equation = "bf->f">(x) y = Add(x, m)', "sums across"),
+    "reversal": ("y = Slice(x, am1, am1, a0, am1)", "slices across"),
+    "shift": ("p = Constant<value_ints = [1, 0, -1, 0]>() y = Pad(x, p)", "pads across"),
+    "transpose as reshape": ("s = Shape(x) t = Transpose(x) y = Reshape(t, s)", "reshapes across"),
+    "reshape by thirds": ("s = Concat<axis = 0>(am1, a3) y = Reshape(x, s)", "reshapes across"),
+    "tile": ("r = Concat<axis = 0>(a2, a1) y = Tile(x, r)", "repeats along"),
+    "stack": ("y = Concat<axis = 0>(x, x)", "joins across"),
+    "triangle": ("y = Trilu(x)", "masks across"),
+    "constant by place": ("y = Add(x, w2)", "lines the rows up"),
+    "outer sum": ("c = ReduceSum(x, a1) r = Transpose(c) y = Add(c, r)", "pairs every row"),
+    "count as data": (COUNT + "f = Cast<to = 1>(n) y = Div(x, f)", "number of rows as data"),
+    "place as data": (COUNT + "r = Range(i0, n, i1) y = Cast<to = 1>(r)", "from their number"),
+    "count as a bound": (
+        COUNT + "k = Unsqueeze(n, a0) y = Slice(x, a0, k, a1)",
+        "from their number",
+    ),
+    "squeeze": ("c = ReduceSum(x, a1) y = Squeeze(c)", "drops the batch axis"),
+    "quantisation": (
+        "q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)",
+        "one scale",
+    ),
+    "noise": ("r = RandomNormalLike(x) y = Add(x, r)", "is random"),
+    "dropout": ("t = Constant<value = bool {1}>() y = Dropout(x, half, t)", "is random"),
+    "batch norm in training": (
+        "y, m, s = BatchNormalization<training_mode = 1>(x, v, v, v, v)",
+        "all rows",
+    ),
+    "vector as features": (
+        "c = ReduceSum<keepdims = 0>(x, a1) y = ai.onnx.ml.Normalizer(c)",
+        "features of one",
+    ),
+    "no rule": ("y = MeanVarianceNormalization<axes = [0]>(x)", "no rule"),
+    "in a branch": (
+        "k = Greater(half, big) " + branches("k", "Softmax<axis = 0>(x)", "Neg(x)"),
+        "normalises",
+    ),
+    "in a loop": (looped("i2", "CumSum(t, i0)"), "accumulates across"),
+    "looped by count": (COUNT + looped("n", "Neg(t)"), "control flow"),
+    "in a function": ("y = local.F<along = 0>(x)", "normalises across"),
+    # These three agree with a probe, and mix rows only for values above 1000.
+    "rarely, a filter": (
+        "m = ReduceMax<keepdims = 0>(x, a1) k = Less(m, big) y = Compress<axis = 0>(x, k)",
+        "depends on the data",
+    ),
+    "rarely, a rescale": ("m = ReduceMax(x) d = Max(m, big) y = Div(x, d)", "reduces across"),
+    "rarely, an index": ("k = Greater(x, big) y = NonZero(k)", "depends on the data"),
+}
+APART = {
+    "mlp": "h = Gemm(x, w, v) r = Relu(h) y = Softmax(r)",
+    "dynamic reshape": COUNT
+    + "k = Unsqueeze(n, a0) t = Concat<axis = 0>(k, a2, am1) y = Reshape(x, t)",
+    "rows folded and unfolded": "f = Concat<axis = 0>(am1, a2) h = Reshape(x, f) m = MatMul(h, w2) "
+    "b = Concat<axis = 0>(am1, a4, a2) y = Reshape(m, b)",
+    "time-major": "t = Transpose(x) s = Softmax<axis = 0>(t) y = Transpose(s)",
+    "a token for each row": COUNT
+    + "k = Unsqueeze(n, a0) t = Concat<axis = 0>(k, am1) l = Shape(t) "
+    "o = ConstantOfShape<value = int64[1] {1}>(l) m = Mul(o, am1) e = Equal(t, m) "
+    "u = Where(e, o, t) c = Expand(v, u) y = Concat<axis = 1>(c, x)",
+    "a branch that no row steers": "k = Greater(half, big) " + branches("k", "Abs(x)", "Neg(x)"),
+    "a loop that no row steers": looped("i2", "MatMul(t, w)"),
+    "a function": "y = local.F<along = 1>(x)",
+}
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_a_graph_that_mixes_rows_is_refused(name):
+    body, reason = MIXING[name]
+    model = model_of(body, functions=ALONG)
+    open_session(model)  # It is a valid graph, so the refusal is for what it does.
+    assert reason in obstacle(model)
+
+
+def assert_merging_changes_nothing(model, requests):
+    session = open_session(model)
+    try:
+        alone = [session.run(None, {"x": x})[0] for x in requests]
+    except Exception:  # Then it must fail merged too, or a bad request would get an answer.
+        with pytest.raises(Exception):  # noqa: B017
+            session.run(None, {"x": np.concatenate(requests)})
+        return
+    assert [len(y) for y in alone] == [len(x) for x in requests]
+    (merged,) = session.run(None, {"x": np.concatenate(requests)})
+    np.testing.assert_allclose(merged, np.concatenate(alone), rtol=1e-3, atol=1e-3)
+
+
+def requests_of(*shape):
+    random = np.random.default_rng(1)
+    return [random.standard_normal((rows, *shape), np.float32) for rows in (1, 2, 1)]
+
+
+@pytest.mark.parametrize("name", APART)
+def test_a_graph_that_keeps_rows_apart_is_accepted(name):
+    model = model_of(APART[name], functions=ALONG)
+    assert obstacle(model) == ""
+    assert open_session(model).run(None, {"x": requests_of(4)[0]})
+    assert_merging_changes_nothing(model, requests_of(4))
+
+
+@pytest.mark.parametrize("name", ["classifier", "regressor", "lightgbm", "tfidf", "mixed_columns"])
+def test_default_exports_are_accepted(name):
+    assert obstacle(getattr(exports, name)()) == ""
+
+
+STEPS = [
+    *("Relu({a})", "Tanh({a})", "Transpose({a})", "Flatten<axis = {n}>({a})", "Squeeze({a}, a{n})"),
+    *(
+        "Add({a}, {b})",
+        "Mul({a}, {b})",
+        "Max({a}, w)",
+        "Add({a}, v)",
+        "MatMul({a}, {b})",
+        "MatMul({a}, w)",
+    ),
+    *("MatMul(w, {a})", "Softmax<axis = {n}>({a})", "CumSum({a}, i{n})", "Unsqueeze({a}, a{n})"),
+    *("ReduceSum({a}, a{n})", "ReduceMax<keepdims = 0>({a}, a{n})", "Concat<axis = {n}>({a}, {b})"),
+    *("Gather<axis = {n}>({a}, i0)", "Gather<axis = {n}>({a}, am1)", "Slice({a}, a1, end, a{n})"),
+    *(
+        "Slice({a}, a0, a2, a{n})",
+        "Transpose<perm = [1, 0, 2]>({a})",
+        "Transpose<perm = [0, 2, 1]>({a})",
+    ),
+    *("Reshape({a}, {s})", "Reshape({a}, {s})", "Expand({a}, {s})", "Tile({a}, {s})", "Trilu({a})"),
+    *(
+        "Gemm<transA = 1>({a}, {b})",
+        "Gemm<transB = 1>({a}, {b})",
+        "LayerNormalization<axis = {n}>({a}, half)",
+    ),
+]
+
+
+@st.composite
+def random_graphs(draw):
+    """Sizes of 4 and 2 recur, and the rows add up to 4, so that wrong axes often fit."""
+    lines, values = ["xs = Shape(x) rows = Gather(xs, a0) last = Gather(xs, am1)"], ["x"]
+    for index in range(draw(st.integers(1, 4))):
+        parts = st.sampled_from(["rows", "rows", "last", "am1", "a0", "a1", "a2", "a4"])
+        sizes = ", ".join(draw(st.lists(parts, min_size=1, max_size=3)))
+        lines.append(f"s{index} = Concat<axis = 0>({sizes})")
+        step = draw(st.sampled_from(STEPS))
+        other = draw(st.sampled_from(values))
+        lines.append(
+            f"t{index} = "
+            + step.format(a=values[-1], b=other, n=draw(st.integers(0, 2)), s=f"s{index}")
+        )
+        values.append(f"t{index}")
+    declared, shape = draw(
+        st.sampled_from([("4", (4,)), ("2, 4", (2, 4)), ("k, 4", (4, 4)), ("k", (2,))])
+    )
+    return "\n".join([*lines, f"y = Identity({values[-1]})"]), f"float[n, {declared}] x", shape
+
+
+def test_no_accepted_random_graph_differs_when_merged():
+    accepted = []
+
+    @settings(max_examples=3000)
+    @given(graph=random_graphs())
+    def check(graph):
+        body, inputs, shape = graph
+        model = model_of(body, inputs)
+        if obstacle(model):
+            return
+        try:
+            open_session(model)
+        except Exception:  # Not a valid graph, so it would never be served.
+            return
+        accepted.append(body)
+        note(f"{inputs}\n{body}")
+        assert_merging_changes_nothing(model, requests_of(*shape))
+
+    check()
+    assert len(accepted) > 300

@@ -1,0 +1,171 @@
+"""The scheduler without sockets or threads: lanes run when the test says so."""
+
+import asyncio
+import types
+
+import numpy as np
+import pytest
+
+from onnxserve.core.batch_layout import BatchLayout
+from onnxserve.core.errors import InvalidInput
+from onnxserve.runtime.pool import Pool
+from onnxserve.scheduling.admission import Admission
+from onnxserve.scheduling.grouping import BatchPlan, Cost
+from onnxserve.scheduling.merging import Merger, Padding
+from onnxserve.scheduling.scheduler import Scheduler
+
+LAYOUT = BatchLayout(
+    {"x": ("length",), "attention_mask": ("length",)}, ("rate",), {"y": ("length",)}
+)
+PADDING = Padding({"x": 0, "attention_mask": 0}, "attention_mask")
+
+
+class Rig:
+    """Its model gives -x, rejects 13, and drops a row that starts with 99."""
+
+    def __init__(self, padding=None, cost=None, max_rows=64, max_bytes=2**20, max_delay_ns=0):
+        self.shapes, self.lanes, self.mismatches, self.now_ns = [], [], [], 0
+        self.during_run = lambda control: None
+        memory = types.SimpleNamespace(run=lambda work, *arguments: work(*arguments))
+        admission = Admission(100, 2**30, 1)
+        self.scheduler = Scheduler(
+            Pool([self], 1, {}), admission, memory, self.lanes.append, lambda: self.now_ns
+        )
+        self.scheduler.plan = BatchPlan(
+            Merger(LAYOUT, padding), cost, max_rows, max_bytes, max_delay_ns
+        )
+        self.scheduler.on_mismatch = self.mismatches.append
+
+    def run(self, inputs, output_names, control):
+        x = inputs["x"]
+        self.shapes.append(x.shape)
+        self.during_run(control)
+        if (x == 13).any():
+            raise InvalidInput("13 is refused")
+        return dict.fromkeys(output_names, -x[x[:, 0] != 99])
+
+    async def submit(self, x, outputs=("y",), rate=1, mask=None):
+        x = np.array(x, np.int64)
+        inputs = {
+            "x": x,
+            "attention_mask": np.array(mask or np.ones_like(x)),
+            "rate": np.array(rate),
+        }
+        task = asyncio.create_task(self.scheduler.run(inputs, outputs, 60, len(x)))
+        await asyncio.sleep(0)
+        return task
+
+    async def answers(self, *tasks):
+        while self.lanes:
+            self.lanes.pop()()
+        results = await asyncio.gather(*tasks, return_exceptions=True)
+        return [
+            type(each)
+            if isinstance(each, BaseException)
+            else next(iter(each.outputs.values())).tolist()
+            for each in results
+        ]
+
+
+def scenario(test):
+    return lambda: asyncio.run(test())
+
+
+@scenario
+async def test_what_waits_is_merged_and_each_gets_its_own_rows():
+    rig = Rig()
+    tasks = [await rig.submit(x) for x in ([[1]], [[2], [3]], [[4]])]
+    assert await rig.answers(*tasks) == [[[-1]], [[-2], [-3]], [[-4]]]
+    assert rig.shapes == [(4, 1)]
+    assert {rows: runs.count for rows, runs in rig.scheduler.statistics.runs_by_rows.items()} == {
+        4: 1
+    }
+
+
+@scenario
+async def test_only_alike_requests_merge_and_the_oldest_always_runs_first():
+    rig = Rig()
+    tasks = [
+        await rig.submit([[1, 1]]),
+        await rig.submit([[2]]),
+        await rig.submit([[3]], rate=2),
+        await rig.submit([[4]], outputs=("z",)),
+        await rig.submit([[5]], mask=[[1], [1]]),  # Its inputs disagree on its row count.
+        await rig.submit([[6]]),
+    ]
+    assert await rig.answers(*tasks) == [[[-1, -1]], *([[-n]] for n in range(2, 7))]
+    assert rig.shapes == [(1, 2), (2, 1), (1, 1), (1, 1), (1, 1)]
+
+
+@scenario
+async def test_batches_are_bounded_and_a_larger_request_runs_alone():
+    for rig in (Rig(max_rows=2), Rig(max_bytes=50)):
+        tasks = [await rig.submit([[1]] * rows) for rows in (5, 1, 1, 1)]
+        await rig.answers(*tasks)
+        assert rig.shapes == [(5, 1), (2, 1), (1, 1)]
+
+
+@scenario
+async def test_only_the_guilty_request_gets_the_error():
+    rig = Rig()
+    tasks = [await rig.submit([[n]]) for n in (1, 13, 2)]
+    assert await rig.answers(*tasks) == [[[-1]], InvalidInput, [[-2]]]
+    assert rig.scheduler.plan is not None
+
+
+@scenario
+async def test_a_wrong_row_count_turns_merging_off_and_reruns_the_members():
+    rig = Rig()
+    tasks = [await rig.submit([[n]]) for n in (1, 99, 2)]
+    assert await rig.answers(*tasks) == [[[-1]], [], [[-2]]]
+    assert rig.scheduler.plan is None
+    assert "output 'y'" in rig.mismatches[0]
+
+
+@pytest.mark.parametrize("leavers", [0, 1, 2])
+def test_a_run_is_terminated_only_when_every_member_has_left(leavers):
+    async def test():
+        rig, loop, seen = Rig(), asyncio.get_running_loop(), []
+        gone, *tasks = [await rig.submit([[n]]) for n in (1, 2, 3)]
+        gone.cancel()
+        await asyncio.wait([gone])
+
+        async def leave():
+            for task in tasks[:leavers]:
+                task.cancel()
+                await asyncio.wait([task])
+
+        def during_run(control):
+            asyncio.run_coroutine_threadsafe(leave(), loop).result()
+            seen.append(control.options.terminate)
+
+        rig.during_run = during_run
+        await asyncio.to_thread(rig.lanes.pop())
+        assert (rig.shapes, seen) == ([(2, 1)], [leavers == 2])
+        assert (await rig.answers(*tasks))[leavers:] == [[[-2]], [[-3]]][leavers:]
+
+    asyncio.run(test())
+
+
+@scenario
+async def test_near_lengths_are_padded_and_trimmed_and_far_ones_or_odd_masks_are_not():
+    rig = Rig(PADDING, Cost(fixed_ns=20, element_ns=1))
+    rows = [[1, 2], [1] * 40, [3], [4, 5, 6]]
+    tasks = [await rig.submit([row]) for row in rows]
+    tasks += [await rig.submit([[7, 8]], mask=[mask]) for mask in ([0, 0], [1, 2])]
+    assert await rig.answers(*tasks) == [[[-n for n in row]] for row in [*rows, [7, 8], [7, 8]]]
+    assert rig.shapes == [(3, 3), (1, 40), (2, 2)]
+
+
+@scenario
+async def test_with_a_delay_a_lane_waits_until_the_batch_is_full_or_the_time_is_up():
+    rig = Rig(max_rows=2, max_delay_ns=100 * 10**9)
+    first = await rig.submit([[1]])
+    lane = asyncio.create_task(asyncio.to_thread(rig.lanes.pop()))
+    assert not (await asyncio.wait([lane], timeout=0.05))[0]
+    second = await rig.submit([[2]])
+    await lane
+    late = await rig.submit([[3]])
+    rig.now_ns += 100 * 10**9
+    await rig.answers(first, second, late)
+    assert rig.shapes == [(2, 1), (1, 1)]

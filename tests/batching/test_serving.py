@@ -1,0 +1,159 @@
+"""Batching in a real server."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from huggingface_hub import hf_hub_download
+from onnx import numpy_helper
+
+from support import exports, v2, zoo
+from support.clients import CLIENTS
+from support.crowd import assert_each_gets_its_own_answer
+from support.folders import write
+from support.programs import minilm_path
+from support.reference import open_session
+from support.server import Server, wait_until
+from support.stubs import InferenceStub
+
+
+def embedder():
+    """Pools under its mask, so padding changes nothing; and rejects an id of 1000 or more."""
+    model = zoo.from_text("""g (int64[batch, length] ids, int64[batch, length] attention_mask)
+            => (float[batch, length, 64] tokens, float[batch, 64] pooled) {
+        one = Constant<value_ints = [1]>()
+        two = Constant<value_ints = [2]>()
+        tokens = Gather(table, ids)
+        mask = Cast<to = 1>(attention_mask)
+        weights = Unsqueeze(mask, two)
+        kept = Mul(tokens, weights)
+        pooled = ReduceSum<keepdims = 0>(kept, one)
+    }""")
+    table = np.random.default_rng(0).standard_normal((1000, 64), np.float32)
+    model.graph.initializer.append(numpy_helper.from_array(table, "table"))
+    return model
+
+
+def ignoring_the_mask():
+    model = embedder()
+    model.graph.node[-1].input[0] = "tokens"
+    return model
+
+
+QUANTISED = zoo.from_text("""g (float[n, 4] x) => (float[n, 4] y) {
+    [q1] q, scale, zero = DynamicQuantizeLinear(x)
+    y = DequantizeLinear(q, scale, zero)
+}""")
+MODELS = {
+    "embedder": (embedder(), "batching: {max_delay_ms: 3}"),
+    "maskless": (ignoring_the_mask(), ""),
+    "quantised": (QUANTISED, ""),
+    "forced": (zoo.MODELS["unique"], "batching: {mode: on, max_rows: 2, max_delay_ms: 5000}"),
+    "switched_off": (zoo.MODELS["arithmetic"], "batching: off"),
+    "category": (zoo.MODELS["category"], ""),
+    "forest": (exports.classifier(), ""),
+    "lightgbm": (exports.lightgbm(), ""),
+    "tfidf": (exports.tfidf(), ""),
+}
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    models = tmp_path_factory.mktemp("batching")
+    for name, (model, config) in MODELS.items():
+        zoo.save(model, models / f"{name}.onnx")
+        write(models / f"{name}.yaml", config)
+    with Server(models) as server:
+        yield server
+
+
+def verdict(server, name):
+    return server.http.get(f"/v1/models/{name}/metadata").json()["batching"]
+
+
+@pytest.mark.parametrize("name", ["embedder", "maskless", "forest", "lightgbm", "tfidf"])
+def test_accepted_models(served, name):
+    assert verdict(served, name)["safe"]
+
+
+def test_the_verdict_and_its_reason_are_shown(served):
+    reason = "node 'q1' (DynamicQuantizeLinear) takes one scale from all rows"
+    expected = {"mode": "auto", "safe": False, "active": False, "pads": False, "reason": reason}
+    assert verdict(served, "quantised") == expected
+    assert f"batching off: {reason}" in served.output()
+    assert not verdict(served, "switched_off")["active"]
+
+
+def test_padding_is_used_only_where_the_probe_shows_it_harmless(served):
+    assert (verdict(served, "embedder")["pads"], verdict(served, "maskless")["pads"]) == (
+        True,
+        False,
+    )
+
+
+def test_where_synthetic_rows_are_rejected_real_ones_are_probed(served):
+    assert "waits for" in verdict(served, "category")["reason"]
+    for text in "aab":
+        assert not verdict(served, "category")["safe"]
+        CLIENTS["plain-json"](served).infer("category", {"x": np.array([text], object)})
+    wait_until(lambda: verdict(served, "category")["safe"])
+
+
+def test_forced_batching_is_turned_off_by_a_wrong_row_count(served):
+    request = v2.grpc_request("forced", {"x": np.float32([7])})
+    calls = [InferenceStub(served.channel).ModelInfer.future(request) for _ in range(2)]
+    assert [v2.grpc_outputs(call.result())["y"].tolist() for call in calls] == [[7], [7]]
+    wait_until(lambda: not verdict(served, "forced")["active"])
+    assert "batching is now off" in served.errors()
+
+
+def sentences(random, name="ids"):
+    ids = random.integers(1, 1000, (random.integers(1, 3), random.integers(6, 25)))
+    return {name: ids, "attention_mask": np.ones_like(ids) * (random.random() > 0.1)}
+
+
+def test_a_crowd_of_callers(served):
+    def spoil(inputs):
+        return inputs | {"ids": inputs["ids"] + 1000}
+
+    assert_each_gets_its_own_answer(
+        served, "embedder", open_session(embedder()), sentences, spoil, 640
+    )
+
+
+@pytest.mark.full
+def test_minilm_is_accepted_and_padded_and_its_quantised_twin_is_refused(start_server):
+    quantised = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+    server = start_server(f"minilm={minilm_path()}", f"quantised={quantised}")
+    assert "DynamicQuantizeLinear" in verdict(server, "quantised")["reason"]
+    assert verdict(server, "minilm")["safe"]
+    # Whether merging is faster depends on the machine, and this test must not.
+    server = start_server(f"minilm={minilm_path()}", "--batching=on")
+    assert verdict(server, "minilm")["pads"]
+
+    def make_inputs(random):
+        inputs = sentences(random, "input_ids")
+        return inputs | {"token_type_ids": np.zeros_like(inputs["input_ids"])}
+
+    def spoil(inputs):
+        return inputs | {"token_type_ids": inputs["token_type_ids"] + 5}
+
+    assert_each_gets_its_own_answer(
+        server, "minilm", open_session(minilm_path()), make_inputs, spoil, 320
+    )
+
+
+@pytest.mark.full
+def test_a_resnet_is_accepted(start_server, tmp_path):
+    """ONNX's own ResNet-50 test graph, whose batch size is fixed, with that size made variable."""
+    model = onnx.load(Path(onnx.__file__).parent / "backend/test/data/light/light_resnet50.onnx")
+    initializers = {each.name: each for each in model.graph.initializer}
+    (image,) = (each for each in model.graph.input if each.name not in initializers)
+    for value in (image, model.graph.output[0]):
+        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    (flatten,) = (node for node in model.graph.node if node.op_type == "Reshape")
+    initializers[flatten.input[1]].CopyFrom(
+        numpy_helper.from_array(np.array([-1, 2048]), flatten.input[1])
+    )
+    assert verdict(start_server(zoo.save(model, tmp_path / "resnet.onnx")), "resnet")["safe"]
