@@ -100,6 +100,18 @@ def test_a_name_is_never_a_path(managed, name):
         over_grpc(managed[0], "load", name)
 
 
+def test_a_load_does_not_take_a_config_that_is_being_saved(start_server, tmp_path):
+    for version in (1, 2):
+        put_model(tmp_path / f"m/{version}/model.onnx", version)
+    config = write(tmp_path / "m/config.yaml", "versions: [1]")
+    server = start_server(tmp_path, WITH_ADMIN)
+    with config.open("w"), refused(503, "still changing"):
+        try:
+            over_rest(server, "load", "m")
+        finally:
+            assert fill_of(server) == 1
+
+
 def test_a_load_takes_no_config(managed):
     body = {"parameters": {"config": '{"model_operations": {}}'}}
     with refused(400, "no config or files"):
@@ -164,6 +176,7 @@ def with_engine():
         ("m", 9, with_engine(), 400, "cannot name external"),
         ("m", 9, bytes(3 * 2**20), 413, "--max-upload-bytes"),
         ("m", 0, model_bytes(9), 400, "1 or more"),
+        ("lone.yaml", 1, model_bytes(9), 400, "mistaken"),
         (".m", 1, model_bytes(9), 400, "starts with a dot"),
         ("lone", 2, model_bytes(9), 400, "its only version is 1"),
     ],

@@ -76,7 +76,7 @@ CONFIGS = {
     "sampled": (zoo.from_text(SAMPLED), "defaults: {sr: 16000, state: 0.5}"),
     "named": (
         zoo.MODELS["zipmap"],
-        "features: [b, a, c]\ndefaults: {c: 9}\nlabels: [yes, no, 12:30]",
+        "features: [b, a, c]\ndefaults: {c: 9}\nlabels: {0: yes, 2: 12:30, 1: no}",
     ),
     "labelled": (zoo.echo(1, ["n", 2]), "labels: labels.txt"),
     "good_sample": (zoo.MODELS["category"], "samples: [{x: [a]}, {instances: [b]}]"),

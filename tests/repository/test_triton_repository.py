@@ -38,6 +38,7 @@ TENSORRT = """optimization { execution_accelerators { gpu_execution_accelerator 
 FAILING = {
     "torch": ('backend: "pytorch"', "its backend is 'pytorch'"),
     "ensemble": ('platform: "ensemble" ensemble_scheduling { step [] }', "it is an ensemble"),
+    "plan": ("", "holds no .onnx file"),
     "stateful": ("sequence_batching { }", "sequence state"),
     "gpu": ("instance_group [ { kind: KIND_GPU } ]", "asks for CUDAExecutionProvider"),
     "tensorrt": (TENSORRT, "asks for TensorrtExecutionProvider"),
@@ -54,13 +55,15 @@ def served(request, tmp_path_factory):
         zoo.save(negate, models / f"classifier/{version}/net.onnx")
     write(models / "classifier/config.pbtxt", CLASSIFIER)
     write(models / "classifier/labels.txt", "a\nb\nc\n")
+    write(models / "classifier/config.yaml", "session: {log_id: lies over the other file}")
     zoo.save(zoo.MODELS["scalar"], models / "scalar/1/model.onnx")
     write(
         models / "scalar/config.pbtxt", 'input { name: "x" dims: 1 } output { name: "y" dims: 1 }'
     )
     for name, (config, _) in FAILING.items():
         write(models / name / "config.pbtxt", config)
-        if name not in ("torch", "ensemble"):
+        (models / name / "1").mkdir()
+        if name not in ("torch", "ensemble", "plan"):
             put_model(models / name / "1/model.onnx", 1)
     with Server(request.param, models, "--poll-interval=0.05") as server:
         yield server
@@ -71,6 +74,7 @@ def test_the_config_is_honoured(served):
     session = served.http.get("/v1/models/classifier/metadata").json()["session"]
     keys = ("concurrency", "graph_optimization_level", "intra_op_num_threads", "execution_mode")
     assert [session[key] for key in keys] == [3, "disabled", 2, "parallel"]
+    assert session["log_id"] == "lies over the other file"
     config = served.http.get("/v2/models/classifier/config").json()
     assert (config["max_batch_size"], config["input"][0]["format"]) == (2, "FORMAT_NCHW")
     assert (config["input"][0]["dims"], config["output"][0]["dims"]) == ([3, 1, 1], [3, 1])

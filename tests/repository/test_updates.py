@@ -116,6 +116,36 @@ def test_a_folder_that_cannot_be_read_for_a_while(start_server, models, tmp_path
     assert "cannot be read" in server.errors()
 
 
+def test_a_rollback_is_not_held_up_by_a_version_that_is_unreadable_or_being_written(
+    start_server, models
+):
+    for version in (1, 2):
+        put_model(models / f"m/{version}/model.onnx", version)
+    (models / "m/3").mkdir()
+    (models / "m/3/model.onnx").symlink_to("nowhere")
+    (models / "loop").symlink_to("loop")
+    server = start_server(models, QUICK_POLL)
+    assert "cannot be read" in reason(server, version=3)
+    with flawless_traffic(server, 2, 1) as traffic, write(models / "m/4/model.onnx", "").open("wb"):
+        shutil.rmtree(models / "m/2")
+        traffic.wait_for(1)
+
+
+def test_a_volume_that_goes_away_keeps_its_models(start_server, models, tmp_path):
+    put_model(tmp_path / "store/m/model.onnx", 1)
+    (other := tmp_path / "other").mkdir()
+    models.mkdir()
+    (models / "m").symlink_to(tmp_path / "store/m")
+    server = start_server(models, other, QUICK_POLL)
+    with flawless_traffic(server, 1) as traffic:
+        (tmp_path / "store").rename(tmp_path / "store.away")
+        pass_looks(server, other)
+        models.rename(tmp_path / "models.away")
+        models.mkdir()
+        pass_looks(server, other)
+        traffic.wait_for(1)
+
+
 def test_a_changed_config_reloads_and_a_broken_one_does_not(start_server, models):
     for version in (1, 2):
         put_model(models / f"m/{version}/model.onnx", version)

@@ -38,11 +38,11 @@ def check_defaults(document: Any, folder: Path) -> Layer:
 
 
 def check_model_layer(document: Any, folder: Path, read_lines: LineReader) -> Layer:
-    labels = functools.partial(_labels, read_lines)
+    labels = _by_name_or_unnamed(functools.partial(_labels, read_lines))
     keys = _shared_keys(folder) | {
         "file": relative_path,
         "samples": list_of(lambda sample, _: sample),
-        "labels": _by_name_or_unnamed(labels),
+        "labels": lambda value, key: labels(_listed_by_index(value), key),
         "defaults": mapping_of(lambda value, _: value),
         "aliases": mapping_of(checks.text),
         "features": _by_name_or_unnamed(_feature_names),
@@ -184,6 +184,13 @@ def _by_name_or_unnamed(check: Check[Any]) -> Check[Mapping[str, Any]]:
         if isinstance(value, dict)
         else {config.UNNAMED: check(value, key)}
     )
+
+
+def _listed_by_index(value: Any) -> Any:
+    """`{0: cat, 1: dog}`, as in Hugging Face's `id2label`, is a list."""
+    if isinstance(value, dict) and value and all(type(index) is int for index in value):
+        return [value.get(index) for index in range(len(value))]
+    return value
 
 
 def _labels(read_lines: LineReader, value: Any, key: str) -> tuple[str | int, ...]:

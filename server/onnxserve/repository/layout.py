@@ -10,7 +10,6 @@ from onnxserve.repository.checks import ConfigError
 
 MODEL_FILE = "model.onnx"
 _YAML_SUFFIXES = (".yaml", ".yml")
-_FOLDER_CONFIGS = ("config.yaml", "config.yml", "config.pbtxt")
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,11 +26,11 @@ class Place:
 class Versions:
     files: dict[int, Path]
     skipped: tuple[Path, ...] = ()  # Other .onnx files, which the operator may have meant.
-    is_numbered: bool = False
+    is_numbered: bool = False  # There are numbered folders, with or without a model in them.
 
 
 def is_model_folder(folder: Path) -> bool:
-    if (folder / MODEL_FILE).exists() or (folder / "onnx" / MODEL_FILE).exists():
+    if (folder / MODEL_FILE).is_file() or (folder / "onnx" / MODEL_FILE).is_file():
         return True
     return any(_onnx_files(each) for each in _numbered_folders(folder).values())
 
@@ -39,22 +38,34 @@ def is_model_folder(folder: Path) -> bool:
 def places_in(repository: Path) -> Iterator[Place]:
     for entry in _visible_entries(repository):
         path = repository / entry.name
-        if entry.is_dir():
+        # A link that leads nowhere may be a model's folder on a volume that is away.
+        is_dangling = entry.is_symlink() and not path.exists()
+        if _is_folder(entry) or (is_dangling and not _is_onnx(entry.name)):
             yield Place(entry.name, path, is_folder=True)
         elif _is_onnx(entry.name):
             yield Place(path.stem, path, is_folder=False)
 
 
-def config_path(place: Place) -> Path | None:
-    """YAML wins over config.pbtxt."""
-    if place.is_folder:
-        candidates = [place.path / name for name in _FOLDER_CONFIGS]
-    else:
-        candidates = [place.path.with_suffix(suffix) for suffix in _YAML_SUFFIXES]
-    present = [path for path in candidates if os.path.lexists(path)]
-    if len(present) > 1 and present[1].suffix in _YAML_SUFFIXES:
-        raise ConfigError(f"both {present[0].name} and {present[1].name} exist; keep one")
-    return present[0] if present else None
+def config_paths(place: Place) -> list[Path]:
+    """In order of precedence, lowest first: YAML lies over config.pbtxt, key by key."""
+    stem = place.path / "config.yaml" if place.is_folder else place.path
+    yamls = [path for path in map(stem.with_suffix, _YAML_SUFFIXES) if _is_there(path)]
+    if len(yamls) > 1:
+        raise ConfigError(f"both {yamls[0].name} and {yamls[1].name} exist; keep one")
+    triton = place.path / "config.pbtxt"
+    return [triton, *yamls] if place.is_folder and _is_there(triton) else yamls
+
+
+def _is_there(path: Path) -> bool:
+    """A link that leads nowhere counts: that is a file which cannot be read."""
+    return os.path.lexists(path) and not _is_folder(path)
+
+
+def _is_folder(path: Path | os.DirEntry[str]) -> bool:
+    try:
+        return path.is_dir()
+    except OSError:  # A link that loops, say.
+        return False
 
 
 def versions_of(place: Place, file: str | None) -> Versions:
@@ -72,7 +83,9 @@ def versions_of(place: Place, file: str | None) -> Versions:
         others += [*inner_others, inner] if chosen and inner else inner_others
         chosen = chosen or inner
     skipped += [path for path in others if path != chosen]
-    return Versions({place.version: chosen} if chosen else {}, tuple(skipped))
+    return Versions(
+        {place.version: chosen} if chosen else {}, tuple(skipped), bool(numbered) and not chosen
+    )
 
 
 def _pick(folder: Path, file: str | None) -> tuple[Path | None, list[Path]]:
@@ -91,7 +104,7 @@ def _numbered_folders(folder: Path) -> dict[int, Path]:
     numbers = {
         parse_version(entry.name): folder / entry.name
         for entry in _visible_entries(folder)
-        if not entry.name.startswith("0") and entry.is_dir()
+        if not entry.name.startswith("0") and _is_folder(entry)
     }
     return {number: path for number, path in numbers.items() if number is not None}
 

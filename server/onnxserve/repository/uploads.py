@@ -28,6 +28,8 @@ def destination(catalog: Catalog, name: str, version: int) -> tuple[Path, ModelC
     """The file that the upload is to become, and the settings that it will be served with."""
     if listing := catalog.scan().get(name):
         place = listing.place
+    elif name.lower().endswith((".onnx", ".yaml", ".yml")) or name == "onnx":
+        raise InvalidInput(f"a folder named {quoted(name)} would be mistaken for something else")
     elif catalog.sources.repositories:
         place = Place(name, catalog.sources.repositories[0] / name, is_folder=True)
     else:

@@ -42,7 +42,7 @@ class Management:
         record = await self._reload(name)
         if problems := record.problems():
             raise InvalidInput(f"cannot load model {quoted(name)}: {'; '.join(problems)}")
-        if record.next_step():
+        if record.next_step() or name in self._rollout.catalog.being_written:
             raise Unavailable(f"the files of model {quoted(name)} are still changing")
 
     async def _reload(self, name: str) -> ModelRecord:
