@@ -149,9 +149,13 @@ class Worker:
             self._service.begin_stopping()
             await asyncio.sleep(settings.drain_delay_s)
         self._service.begin_closing()
-        with contextlib.suppress(TimeoutError):
+        try:
             async with asyncio.timeout(settings.drain_timeout_s):
-                await asyncio.gather(self._http.drain(), self._grpc.drain(settings.drain_timeout_s))
+                await asyncio.gather(
+                    self._http.drain(), self._grpc.drain(settings.drain_timeout_s + 1)
+                )
+        except TimeoutError:
+            log.warning("work in flight did not finish within --drain-timeout, and was cut off")
 
 
 async def _main(control_fd: int) -> None:

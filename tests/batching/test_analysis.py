@@ -74,6 +74,10 @@ MIXING = {
     "shift": ("p = Constant<value_ints = [1, 0, -1, 0]>() y = Pad(x, p)", "pads across"),
     "transpose as reshape": ("s = Shape(x) t = Transpose(x) y = Reshape(t, s)", "reshapes across"),
     "reshape by thirds": ("s = Concat<axis = 0>(am1, a3) y = Reshape(x, s)", "reshapes across"),
+    "interpolation, for infinities": (
+        's = Constant<value_floats = [1.0, 2.0]>() y = Resize<mode = "linear">(x, , s)',
+        "interpolates across",
+    ),
     "tile": ("r = Concat<axis = 0>(a2, a1) y = Tile(x, r)", "repeats along"),
     "stack": ("y = Concat<axis = 0>(x, x)", "joins across"),
     "triangle": ("y = Trilu(x)", "masks across"),
@@ -156,7 +160,9 @@ def assert_merging_changes_nothing(model, requests):
 
 def requests_of(*shape):
     random = np.random.default_rng(1)
-    return [random.standard_normal((rows, *shape), np.float32) for rows in (1, 2, 1)]
+    requests = [random.standard_normal((rows, *shape), np.float32) for rows in (1, 2, 1)]
+    requests[-1].flat[-1] = np.inf  # It shows in any row that is mixed with it, even at weight 0.
+    return requests
 
 
 @pytest.mark.parametrize("name", APART)

@@ -41,6 +41,14 @@ def ignoring_the_mask():
     return model
 
 
+def giving_a_label():
+    model = ignoring_the_mask()
+    model.graph.node.append(onnx.helper.make_node("ArgMax", ["pooled"], ["label"], axis=1))
+    del model.graph.output[:]
+    model.graph.output.add(name="label")
+    return model
+
+
 QUANTISED = zoo.from_text("""g (float[n, 4] x) => (float[n, 4] y) {
     [q1] q, scale, zero = DynamicQuantizeLinear(x)
     y = DequantizeLinear(q, scale, zero)
@@ -48,6 +56,8 @@ QUANTISED = zoo.from_text("""g (float[n, 4] x) => (float[n, 4] y) {
 MODELS = {
     "embedder": (embedder(), "batching: {max_delay_ms: 3}"),
     "maskless": (ignoring_the_mask(), ""),
+    "label": (giving_a_label(), ""),
+    "short_probe": (ignoring_the_mask(), "warmup: off"),
     "quantised": (QUANTISED, ""),
     "forced": (zoo.MODELS["unique"], "batching: {mode: on, max_rows: 2, max_delay_ms: 5000}"),
     "switched_off": (zoo.MODELS["arithmetic"], "batching: off"),
@@ -90,6 +100,16 @@ def test_padding_is_used_only_where_the_probe_shows_it_harmless(served):
         True,
         False,
     )
+
+
+def test_padding_is_not_taken_on_weak_evidence(served):
+    for token in (3, 4):  # Rows of one token cannot be cut to different lengths.
+        CLIENTS["v2-grpc-raw"](served).infer(
+            "short_probe", {"ids": np.array([[token]]), "attention_mask": np.array([[1]])}
+        )
+    wait_until(lambda: verdict(served, "short_probe")["safe"])
+    assert verdict(served, "label")["safe"]
+    assert not (verdict(served, "short_probe")["pads"] or verdict(served, "label")["pads"])
 
 
 def test_where_synthetic_rows_are_rejected_real_ones_are_probed(served):

@@ -123,7 +123,7 @@ def tensorproto_binary(data):
 def protobuf_value_count(data):
     """Padded with an unknown field, since only a large message is counted."""
     padding = b"\xfa\x07\x80\x80\x10" + bytes(2**18)
-    parsing.parse_message(prediction_service_pb2.PredictRequest, padding + data, 2000)
+    parsing.parse_message(prediction_service_pb2.PredictRequest, padding + data, 5000)
 
 
 STRING_TENSOR = {"name": "s", "datatype": "BYTES", "shape": [1]}

@@ -130,6 +130,29 @@ def test_grpc_calls_that_send_nothing_are_bounded(tight):
     assert [call.code() for call in calls].count(grpc.StatusCode.INVALID_ARGUMENT) == 2
 
 
+def test_health_watches_that_send_nothing_make_room_for_real_probes(tight):
+    never = queue.Queue()
+    watch = tight.channel.stream_unary("/grpc.health.v1.Health/Watch")
+    calls = [watch.future(iter(never.get, None)) for _ in range(5)]
+    wait_until(lambda: sum(call.done() for call in calls) == 3)
+    assert_serves(tight)
+    for _ in calls:
+        never.put(None)
+    assert [call.code() for call in calls].count(grpc.StatusCode.DEADLINE_EXCEEDED) >= 3
+
+
+def test_replies_that_nobody_reads_are_bounded(start_server, tmp_path):
+    flags = ("--max-request-bytes=1MiB", "--max-buffered-bytes=1MiB")
+    server, body = start_server(zoo.write(tmp_path, "filled"), *flags), b'{"inputs": [10000000]}'
+    with RawConnection(server) as unread:
+        unread.send(head("/score", f"Content-Length: {len(body)}") + body)
+        assert unread.has_reply(within_s=30)
+        assert server.http.post("/score", json={"inputs": [100_000]}).status_code == 503
+        assert server.http.post("/score", json={"inputs": [1]}).is_success
+        assert unread.reply()[0] == 200
+        wait_until(lambda: server.http.post("/score", json={"inputs": [100_000]}).is_success)
+
+
 def test_a_run_over_the_memory_cap_is_refused_and_memory_comes_back(tight):
     client, (worker,) = CLIENTS["v2-grpc-raw"](tight), tight.workers()
     before = worker.memory_info().rss

@@ -29,7 +29,7 @@ def test_it_serves_through_the_delay_while_not_ready_and_then_only_refuses_conne
         assert traffic.failures == []
         assert server.process.wait(timeout=15) == 0
     assert set(traffic.answers) == {1}
-    for failure in traffic.failures:
+    for failure in traffic.failures_apart_from_closing():
         is_unavailable = isinstance(failure, Refused) and failure.status == 503
         assert is_unavailable or isinstance(failure, httpx.ConnectError), repr(failure)
     assert server.errors() == ""

@@ -14,7 +14,7 @@ from support.folders import QUICK_POLL, index, put_model, reason, write
 from support.reference import assert_same, run_directly
 from support.refusals import Refused, refused
 from support.server import wait_until
-from support.traffic import Traffic, fill_of, flawless_traffic
+from support.traffic import Traffic, fill_of
 
 DIVIDE = zoo.from_text("g (int32[1] a, int32[1] b) => (int32[1] y) { y = Div(a, b) }")
 FATAL = {"a": np.int32([-(2**31)]), "b": np.int32([-1])}
@@ -110,6 +110,17 @@ def test_a_model_that_crashes_while_loading_is_marked_failed(start_server, tmp_p
     assert fill_of(server) == 1
 
 
+def test_a_signal_from_outside_is_not_laid_at_a_loading_models_door(start_server, tmp_path):
+    write(tmp_path / "loop.yaml", f"samples: [{{steps: [{2**62}]}}]")
+    server = start_server("--demo", tmp_path, QUICK_POLL)
+    zoo.write(tmp_path, "loop")
+    wait_until(lambda: index(server).get(("loop", 1), [""])[0] == "LOADING")
+    server.wait_until_busy()
+    server.workers()[0].send_signal(signal.SIGHUP)
+    wait_until(lambda: "SIGHUP" in server.errors())
+    assert server.on_fresh_connections("/v2/models/loop/ready")[0] == 503
+
+
 def test_a_worker_whose_loop_stands_still_is_replaced(start_server, tmp_path):
     server = start_server(put_model(tmp_path / "m.onnx", 1), "--stuck-timeout=1.5")
     server.workers()[0].send_signal(signal.SIGSTOP)
@@ -119,13 +130,14 @@ def test_a_worker_whose_loop_stands_still_is_replaced(start_server, tmp_path):
 
 def test_a_run_that_cannot_be_stopped_gets_its_worker_replaced(start_server, tmp_path):
     models = [zoo.save(SQUARE, tmp_path / "square.onnx"), put_model(tmp_path / "m.onnx", 1)]
-    server = start_server(*models, "--request-timeout=1", "--stuck-timeout=2")
+    server = start_server(*models, "--request-timeout=4", "--stuck-timeout=2")
     (worker,) = server.workers()
-    with flawless_traffic(server, 1) as traffic:
+    with Traffic(server) as traffic:
         with refused(504):
             CLIENTS["v2-grpc-raw"](server).infer("square", {"shape": np.array([10_000] * 2)})
         wait_until(lambda: not worker.is_running())
         traffic.wait_for(1)
+    assert (traffic.failures_apart_from_closing(), set(traffic.answers)) == ([], {1})
     assert "a run of model 'square' cannot be stopped" in server.errors()
 
 

@@ -5,6 +5,8 @@ import contextlib
 import threading
 import time
 
+import grpc
+import httpx
 import numpy as np
 
 from support.clients import CLIENTS
@@ -48,6 +50,18 @@ class Traffic:
         """Returns once every caller has been given this answer since the call."""
         self._latest.clear()
         wait_until(lambda: [self._latest.get(name) for name in _CLIENTS] == [fill] * len(_CLIENTS))
+
+    def failures_apart_from_closing(self):
+        """In the instant that a listener closes, the kernel may reset one connection that no
+        worker has accepted, and grpcio may cancel one call that no handler has seen."""
+        rest = list(self.failures)
+        for is_excused in (
+            lambda error: isinstance(error, httpx.ReadError),
+            lambda error: getattr(error, "status", None) == grpc.StatusCode.CANCELLED,
+        ):
+            for error in [each for each in rest if is_excused(each)][:1]:
+                rest.remove(error)
+        return rest
 
     def _call(self, server, model, client):
         deadline = time.monotonic() + _LONGEST_S

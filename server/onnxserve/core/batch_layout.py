@@ -26,4 +26,4 @@ class BatchingVerdict:
     reason: str = ""
 
     def __str__(self) -> str:
-        return f"{'on' if self.active else 'off'}: {self.reason}"
+        return f"{'on' if self.active else 'off'}{', padded' if self.pads else ''}: {self.reason}"

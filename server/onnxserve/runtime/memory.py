@@ -23,8 +23,11 @@ Result = TypeVar("Result")
 
 # Doubling each new region would use up the cap with memory that no run needs.
 _EXTEND_AS_REQUESTED = 1
-# No run holds the others up for longer than this, whether it waits to be alone or already is.
+# How long a run waits to be alone, and how long it may hold up each run that comes meanwhile.
 _MAX_EXCLUSION_S = 2.0
+_MAX_HOLD_UP_S = 0.25
+# After waiting in vain, retries are refused for this long, so that a trickle cannot stall others.
+_COOLDOWN_S = 10.0
 # Replies that are being written still hold their outputs, which lie in the arena.
 _REPLY_PAUSE_S = 0.2
 _IDLE_SLACK_BYTES = 16 * 2**20
@@ -55,6 +58,7 @@ class RunMemory:
         self._active_runs = 0
         self._started_runs = 0
         self._is_reserved = False
+        self._no_waiting_until = 0.0
         self._runs_at_last_look = 0
         self._idle_level_bytes = self._busy_level_bytes = _private_bytes()
 
@@ -62,7 +66,7 @@ class RunMemory:
         """Tries a run again, alone, if it hit the cap: the others may have been the cause."""
         with self._lock:
             if self._is_reserved:
-                self._changed.wait_for(lambda: not self._is_reserved, _MAX_EXCLUSION_S)
+                self._changed.wait_for(lambda: not self._is_reserved, _MAX_HOLD_UP_S)
             self._active_runs += 1
             self._started_runs += 1
         try:
@@ -109,10 +113,13 @@ class RunMemory:
         with self._lock:
             if not self._changed.wait_for(lambda: not self._is_reserved, 5 * _MAX_EXCLUSION_S):
                 raise overloaded
+            if self._active_runs and time.monotonic() < self._no_waiting_until:
+                raise overloaded
             self._is_reserved = True
             is_alone = self._changed.wait_for(lambda: not self._active_runs, _MAX_EXCLUSION_S)
         try:
             if not is_alone:
+                self._no_waiting_until = time.monotonic() + _COOLDOWN_S
                 raise overloaded
             yield
         finally:

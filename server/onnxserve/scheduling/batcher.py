@@ -3,6 +3,7 @@
 `auto` merges when the graph shows that rows stay apart, a probe agrees, and merging is faster.
 """
 
+import contextlib
 import logging
 from collections.abc import Hashable, Sequence
 from typing import cast
@@ -14,6 +15,7 @@ from onnxserve.core.errors import InvalidInput, LoadFailed, ServeError, quoted
 from onnxserve.core.model_config import BatchingConfig
 from onnxserve.core.signature import Signature
 from onnxserve.core.tensors import Array, size_bytes
+from onnxserve.core.value_types import TensorType
 from onnxserve.scheduling import probe
 from onnxserve.scheduling.grouping import BatchPlan, Cost
 from onnxserve.scheduling.job import RunResult
@@ -48,7 +50,7 @@ class Batcher:
         self._graph = graph
         self._scheduler = scheduler
         self._merger = Merger(layout)
-        self._padding = _padding(config, layout)
+        self._padding = _padding(config, layout, graph)
         self._samples: dict[Hashable, Request] = {}
         scheduler.on_mismatch = self._turn_off
         if config.mode == "off":
@@ -107,14 +109,20 @@ class Batcher:
             self._activate(finding.cost, f"rows stay apart, and {gain}")
 
     async def _try_padding(self, requests: Sequence[Request]) -> None:
-        if self._padding is not None:
-            padder = Merger(self._merger.layout, self._padding)
-            shortened = probe.shortened(requests, list(self._padding.fills))
-            try:
-                difference, *_ = await probe.compare(self._run, padder, shortened)
-            except InvalidInput:
-                return
-            if not difference:
+        """Only floats show the effect of padding: a label can hide it for every row of a probe."""
+        outputs = (spec.type for spec in self._graph.outputs.values())
+        if self._padding is None or not all(
+            isinstance(each, TensorType) and each.element.dtype.kind == "f" for each in outputs
+        ):
+            return
+        padder = Merger(self._merger.layout, self._padding)
+        shortened = probe.shortened(requests, list(self._padding.fills))
+        lengths = {ticket.length for each in shortened if (ticket := padder.ticket(each, ()))}
+        with contextlib.suppress(InvalidInput):
+            if (
+                len(lengths) == len(shortened)
+                and not (await probe.compare(self._run, padder, shortened))[0]
+            ):
                 self._merger = padder
 
     async def _run(self, request: Request) -> RunResult:
@@ -137,13 +145,20 @@ class Batcher:
         self.verdict.reason = reason
 
 
-def _padding(config: BatchingConfig, layout: BatchLayout) -> Padding | None:
+def _padding(config: BatchingConfig, layout: BatchLayout, graph: Signature) -> Padding | None:
     first_axes = {name: names[0] for name, names in layout.row_inputs.items() if names}
     mask = _MASK_INPUT if len(layout.row_inputs.get(_MASK_INPUT, ())) == 1 else None
     for name in config.pad if config.mode != "off" else ():
         if name not in first_axes:
             raise LoadFailed(
                 f"batching.pad names {quoted(name)}, which is no input of [batch, length]"
+            )
+        declared = graph.inputs[name].type
+        if isinstance(declared, TensorType) and (declared.element.family == "string") != isinstance(
+            config.pad[name], str
+        ):
+            raise LoadFailed(
+                f"batching.pad gives {quoted(name)} a filler that is no {declared.element.name}"
             )
     if config.pad and config.mode != "off":
         return Padding(config.pad, mask if mask in config.pad else None)

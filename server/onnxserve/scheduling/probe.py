@@ -104,9 +104,9 @@ async def compare(run: Runner, merger: Merger, requests: Sequence[Request]) -> t
 
 
 def shortened(requests: Sequence[Request], padded_inputs: Sequence[str]) -> list[Request]:
-    """The first three requests, cut to different lengths."""
+    """Requests cut to different lengths. Some are equal unless the first has a length of 4."""
     shorter = []
-    for request, share in zip(itertools.cycle(requests), (1, 2, 5)):
+    for request, share in zip(itertools.cycle(requests), (1, 2, 4)):
         arrays = cast(Mapping[str, Array], request)
         length = max(1, arrays[padded_inputs[0]].shape[1] // share)
         shorter.append(

@@ -24,6 +24,7 @@ _MAX_START_BACKOFF_S = 30.0
 _SNAPSHOT_PAUSE_PER_MODEL_S = 1e-4
 # A worker that is stuck cannot enforce its own limit on draining.
 KILL_MARGIN_S = 2.0
+_ONLY_FROM_OUTSIDE = ("SIGTERM", "SIGINT", "SIGHUP")
 
 
 class Plan(Protocol):
@@ -185,6 +186,7 @@ class Fleet:
                 return
             case control.Loaded(serial):
                 worker.loading_serial, worker.loaded[serial] = None, message
+                self._suspects.discard(serial)
                 self._plan.collect_loads([serial])
             case control.NotLoaded(serial, reason):
                 worker.loading_serial = None
@@ -215,7 +217,7 @@ class Fleet:
         serials, loading = worker.running_serials(), worker.loading_serial
         running = sorted({self._names.get(serial, "?") for serial in serials - {loading}})
         self._ledger.count_restart(cause, running)
-        if loading is not None:
+        if loading is not None and cause not in _ONLY_FROM_OUTSIDE:
             # A run beside the load, or a kill from outside, may be the real cause: try once more.
             is_doubtful = bool(running) or cause == "SIGKILL"
             if not is_doubtful or loading in self._suspects:

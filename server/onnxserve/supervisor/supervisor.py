@@ -21,7 +21,7 @@ from onnxserve.supervisor.rollout import Rollout
 log = logging.getLogger(__name__)
 
 # The addresses come with the banner, unless loading takes longer than this.
-_QUIET_START_S = 3.0
+_QUIET_START_S = 2.0
 _RUN_MEMORY_SHARE = 0.5
 _WORKER_MEMORY_SHARE = 0.9
 
@@ -79,7 +79,7 @@ class Supervisor:
 
     async def _serve(self) -> None:
         rollout = self._rollout
-        slow_start = asyncio.get_running_loop().call_later(_QUIET_START_S, self._print_addresses)
+        slow_start = asyncio.create_task(self._announce_slow_start())
         while True:
             await rollout.look(is_trusted=lambda _: True)
             self._fleet.plan_changed()  # The first snapshot, even if it is empty.
@@ -99,6 +99,11 @@ class Supervisor:
                 await rollout.restore_copies()
             except Exception:  # Nothing on disk may end the server.
                 log.exception("looking at the sources failed")
+
+    async def _announce_slow_start(self) -> None:
+        await self._fleet.wait_until(self._fleet.is_complete)
+        await asyncio.sleep(_QUIET_START_S)
+        self._print_addresses()
 
     def _require_what_must_load(self) -> None:
         settings, records = self._settings, self._rollout.records.values()

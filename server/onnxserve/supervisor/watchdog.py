@@ -10,6 +10,7 @@ from onnxserve.supervisor.ledger import Ledger
 # Memory can be filled at some gigabytes a second.
 _INTERVAL_S = 0.1
 _TICKS_BETWEEN_REPORTS = 20
+_IMPORT_ALLOWANCE_S = 120.0
 
 
 async def watch(
@@ -27,7 +28,7 @@ async def watch(
                         now  # It was the supervisor, or the whole container, that stood still.
                     )
                 for worker in fleet.workers:
-                    heard_at = worker.last_heard_at or now
+                    heard_at = worker.last_heard_at or worker.started_at + _IMPORT_ALLOWANCE_S
                     if private_memory_bytes(worker.pid) > max_memory_bytes:
                         worker.kill("memory limit")
                     elif now - max(heard_at, awake_since) > stuck_timeout_s:

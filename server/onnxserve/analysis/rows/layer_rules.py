@@ -117,6 +117,10 @@ def _resize(node: Node) -> list[Fact]:
         node.attribute("keep_aspect_ratio_policy", b"stretch") != b"stretch"
     ):
         raise NotKnown("may shift or rescale the batch axis")
+    is_image = len(shape) in (4, 5) and node.data().batch_axis == 0
+    if node.attribute("mode", b"nearest") != b"nearest" and not (is_image or node.data().is_shared):
+        # At other ranks it blends in the next row with weight 0, and 0 times infinity is NaN.
+        raise RowsMayMix("interpolates across the batch axis")
     axes = [axis % len(shape) for axis in node.attribute("axes", range(len(shape)))]
     result = list(shape)
     if target := node.optional(3):

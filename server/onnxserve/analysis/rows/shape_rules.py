@@ -60,12 +60,8 @@ def _reshape(node: Node) -> list[Fact]:
     shape = [size if size.is_never_negative else node.unknown(at) for at, size in enumerate(target)]
     # The runtime need not reject a wrong element count: its optimiser may turn a size into -1.
     counts = [sizes.product(each) for each in (old, shape)]
-    is_multiple = sizes.exact_quotient(*counts) or sizes.exact_quotient(*counts[::-1])
-    if (
-        Size(-1) not in node.raw(1).known_items
-        and counts[0] != counts[1]
-        and (is_multiple or counts[0].symbols == counts[1].symbols)
-    ):
+    is_decided = sizes.exact_quotient(*counts) or all(each.is_from_inputs for each in counts)
+    if is_decided and counts[0] != counts[1] and Size(-1) not in node.raw(1).known_items:
         raise NotKnown("reshapes to another number of elements")
     return [_regrouped(fact, tuple(shape))]
 

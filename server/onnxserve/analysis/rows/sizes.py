@@ -27,6 +27,11 @@ class Size(NamedTuple):
         return None if self.symbols else self.factor
 
     @property
+    def is_from_inputs(self) -> bool:
+        """Whether it is made only of the inputs' own sizes, with no unknown among them."""
+        return all(each == _ROWS or not each.startswith("#") for each in self.symbols)
+
+    @property
     def is_never_negative(self) -> bool:
         return self.factor >= 0 and not any(each.startswith(_SIGNED) for each in self.symbols)
 

@@ -26,6 +26,7 @@ from onnxserve.transports.access import Gate
 from onnxserve.transports.statuses import refusal_for
 
 _INT_MAX = 2**31 - 1
+_MAX_ARRIVING_PROBES = 16
 
 # grpcio logs a traceback when a caller leaves just as its reply is sent, which is nobody's fault.
 logging.getLogger("grpc._cython.cygrpc").addFilter(
@@ -84,7 +85,8 @@ class _MethodTable(grpc.GenericRpcHandler):  # type: ignore[misc]
         self._receive_timeout_s = settings.receive_timeout_s
         # grpcio buffers a whole message before we see any of it, so only calls can be counted.
         self._max_calls = settings.max_grpc_calls
-        self._arriving_calls = 0
+        self._arriving_calls: dict[asyncio.Timeout, None] = {}  # Oldest first.
+        self._arriving_probes: dict[asyncio.Timeout, None] = {}
         self._open_streams = 0
         self._handlers = {
             method.path: self._unary(method)
@@ -103,7 +105,7 @@ class _MethodTable(grpc.GenericRpcHandler):  # type: ignore[misc]
                 with contextlib.suppress(grpc.aio.BaseError):  # The caller has gone already.
                     await context.send_initial_metadata(_id_metadata(call, request_id))
             try:
-                self._admit(method, call, self._arriving_calls)
+                self._admit(method, call, len(self._arriving_calls))
                 payload = await self._receive(context, method.access)
                 held_bytes = self._hold(payload)
                 call.timeout_s = context.time_remaining()
@@ -122,6 +124,8 @@ class _MethodTable(grpc.GenericRpcHandler):  # type: ignore[misc]
             self._open_streams += is_counted
             try:
                 self._admit(method, call, self._open_streams - 1)
+                if method.access is Access.OPEN:  # A health watch, which has one request.
+                    payloads = _just(await self._receive(context, method.access))
                 async with contextlib.aclosing(method.handler(call, payloads)) as replies:
                     async for reply in replies:
                         await context.write(reply)
@@ -143,18 +147,24 @@ class _MethodTable(grpc.GenericRpcHandler):  # type: ignore[misc]
             raise Unavailable("the server has too many gRPC calls open (--max-grpc-calls)")
 
     async def _receive(self, context: grpc.aio.ServicerContext, access: Access) -> bytes:
-        is_counted = access is not Access.OPEN
-        self._arriving_calls += is_counted
+        arriving = self._arriving_probes if access is Access.OPEN else self._arriving_calls
+        if access is Access.OPEN and len(arriving) >= min(self._max_calls, _MAX_ARRIVING_PROBES):
+            # Probes need no key and are never refused, so the slowest one makes room.
+            slowest = next(iter(arriving))
+            del arriving[slowest]
+            if not slowest.expired():
+                slowest.reschedule(0)
+        time_limit = asyncio.timeout(self._receive_timeout_s)
         try:
-            async with asyncio.timeout(self._receive_timeout_s):
+            async with time_limit:
+                arriving[time_limit] = None
                 payload = await context.read()
         except TimeoutError:
-            limit_s = self._receive_timeout_s
             raise DeadlineExceeded(
-                f"the request did not arrive within {limit_s:g} seconds"
+                "the request was too slow to arrive (--receive-timeout)"
             ) from None
         finally:
-            self._arriving_calls -= is_counted
+            arriving.pop(time_limit, None)
         if not isinstance(payload, bytes):
             raise InvalidInput("the call ended without a request")
         return payload
@@ -165,6 +175,10 @@ class _MethodTable(grpc.GenericRpcHandler):  # type: ignore[misc]
         if not self._budget.take(len(payload)):
             raise over_budget()
         return len(payload)
+
+
+async def _just(payload: bytes) -> AsyncIterator[bytes]:
+    yield payload
 
 
 def _call_of(context: grpc.aio.ServicerContext) -> GrpcCall:

@@ -18,7 +18,7 @@ import httptools
 import orjson
 from uvicorn.server import ServerState
 
-from onnxserve.core.byte_budget import ByteBudget
+from onnxserve.core.byte_budget import FREE_BYTES, ByteBudget
 from onnxserve.core.endpoints import HttpReply, HttpRequest
 from onnxserve.core.settings import Settings
 from onnxserve.transports.http.body import IncomingBody
@@ -33,7 +33,7 @@ _JOINED_WRITE_BYTES = 64 * 1024
 # A caller that is refused early gets this long to finish sending, and so to read the refusal.
 _LINGER_S = 10.0
 _BRIEF_S = 2.0
-_LAST_CALL_S = 0.25
+_LAST_CALL_S = 0.5
 _SPARE_CONNECTIONS = 256
 _NEVER = float("inf")
 
@@ -46,6 +46,7 @@ class Listener:
     settings: Settings
     budget: ByteBudget
     keeps_alive: bool = True
+    unsent_bytes: int = 0  # Of large replies that their callers have yet to read.
 
 
 @dataclass(slots=True)
@@ -77,6 +78,7 @@ class Connection(asyncio.Protocol):
         self._unparsed_bytes = 0  # Fed since the parser last finished a head or gave some body.
         self._is_reading = True
         self._is_write_blocked = False
+        self._unsent_bytes = 0
         self._is_over_limit = False
         # Connections that were opened together should not all be reopened together.
         age_s = limits.max_connection_age_s * random.uniform(0.9, 1) or _NEVER
@@ -102,6 +104,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server_state.connections.discard(cast(Any, self))
+        self._count_unsent(0)
         while self._turns:
             self._turns.pop().body.release()
         self._arriving = None
@@ -129,6 +132,7 @@ class Connection(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._is_write_blocked = False
+        self._count_unsent(0)
         self._advance()
 
     # Called by the server.
@@ -269,7 +273,15 @@ class Connection(asyncio.Protocol):
         now = time.monotonic()
         is_last = now >= self._last_turn_after or not self._listener.keeps_alive
         keeps_alive = turn.keeps_alive and turn.body.is_complete and not is_last
+        if (
+            len(reply.body) > FREE_BYTES
+            and self._listener.unsent_bytes > self._limits.buffer_budget_bytes
+        ):
+            reply = _error_reply(503, "too many large replies are unread (--max-buffered-bytes)")
+            reply.headers.append((b"retry-after", b"1"))
         self._write(reply, keeps_alive, has_body=turn.request.method != "HEAD")
+        if self._is_write_blocked:
+            self._count_unsent(len(reply.body))
         self._close_at = now + self._limits.idle_timeout_s
         if keeps_alive:
             self._answering = None
@@ -280,11 +292,15 @@ class Connection(asyncio.Protocol):
             self._close_at = now + (_BRIEF_S if self._is_over_limit else _LINGER_S)
         self._advance()
 
+    def _count_unsent(self, size_bytes: int) -> None:
+        self._listener.unsent_bytes += size_bytes - self._unsent_bytes
+        self._unsent_bytes = size_bytes
+
     def _refuse(self, status: int, message: str) -> None:
         """For input that cannot be parsed any further."""
         is_next = not self._turns or self._turns[0].body is self._arriving
         if is_next and not self._is_lingering and not self._transport.is_closing():
-            self._write(HttpReply(orjson.dumps({"error": message}), status=status), False, True)
+            self._write(_error_reply(status, message), False, True)
         self._transport.close()
 
     def _write(self, reply: HttpReply, keeps_alive: bool, has_body: bool) -> None:
@@ -299,3 +315,7 @@ class Connection(asyncio.Protocol):
             self._transport.write(b"".join([*parts, body]))
         else:
             self._transport.writelines((b"".join(parts), body))
+
+
+def _error_reply(status: int, message: str) -> HttpReply:
+    return HttpReply(orjson.dumps({"error": message}), status=status)

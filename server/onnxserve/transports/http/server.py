@@ -36,6 +36,26 @@ class _EmbeddedServer(uvicorn.Server):
         await super().startup(sockets)
         self.accepting.set()
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """First takes the connections that the kernel has queued, which closing would reset."""
+        assert sockets is not None
+        queued = []
+        with sockets[0].dup() as listener:
+            self.servers[0].close()
+            sockets[0].close()
+            listener.setblocking(False)
+            with contextlib.suppress(OSError):
+                for _ in range(self.config.backlog):
+                    queued.append(listener.accept()[0])
+        loop, protocol = asyncio.get_running_loop(), cast(Any, self.config.http)
+        make_protocol = functools.partial(protocol, server_state=self.server_state)
+        adopting = (
+            loop.connect_accepted_socket(make_protocol, each, ssl=self.config.ssl)
+            for each in queued
+        )
+        await asyncio.gather(*adopting, return_exceptions=True)
+        await super().shutdown(sockets)
+
 
 class HttpServer:
     def __init__(self, app: HttpApp, settings: Settings, budget: ByteBudget) -> None:
