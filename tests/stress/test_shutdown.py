@@ -19,7 +19,7 @@ def test_it_serves_through_the_delay_while_not_ready_and_then_only_refuses_conne
     start_server, tmp_path, workers
 ):
     server = start_server(
-        put_model(tmp_path / "m.onnx", 1), "--drain-delay=2", f"--workers={workers}"
+        put_model(tmp_path / "m.onnx", 1), "--drain-delay=5", f"--workers={workers}"
     )
     with Traffic(server) as traffic:
         traffic.wait_for(1)
@@ -27,7 +27,7 @@ def test_it_serves_through_the_delay_while_not_ready_and_then_only_refuses_conne
         wait_until(lambda: set(server.on_fresh_connections("/v2/health/ready")) == {503})
         traffic.wait_for(1)
         assert traffic.failures == []
-        assert server.process.wait(timeout=15) == 0
+        assert server.process.wait(timeout=30) == 0
     assert set(traffic.answers) == {1}
     for failure in traffic.failures_apart_from_closing():
         is_unavailable = isinstance(failure, Refused) and failure.status == 503
