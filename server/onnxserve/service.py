@@ -17,7 +17,7 @@ from onnxserve.core.names import check_model_name, parse_version
 from onnxserve.core.scratch import scratch_folder
 from onnxserve.core.settings import Settings
 from onnxserve.core.statistics import ModelStatistics, ServerStatistics, StatisticsByVersion
-from onnxserve.core.tensors import Value, size_bytes
+from onnxserve.core.tensors import Array, Value, size_bytes
 from onnxserve.models.model import Model
 from onnxserve.models.registry import Registry
 
@@ -26,17 +26,17 @@ class Inference:
     """One request's lease on a model. Decode, run and encode inside its `with` block."""
 
     __slots__ = (
-        *("_began_ns", "_checked", "_decoded_ns", "_max_output_bytes", "_model", "_queue_ns"),
-        *("_ran_ns", "_rows", "_run_ns", "_timeout_s", "info", "output_bytes"),
+        *("_began_ns", "_decoded_ns", "_max_output_bytes", "_model", "_queue_ns", "_ran_ns"),
+        *("_rows", "_run_ns", "_timeout_s", "info", "output_bytes", "request_count"),
     )
 
     def __init__(self, model: Model, timeout_s: float, max_output_bytes: int) -> None:
         self.info = model.info
         self.output_bytes = 0
+        self.request_count = 1  # How many requests the statistics are to count this for.
         self._model = model
         self._timeout_s = timeout_s
         self._max_output_bytes = max_output_bytes
-        self._checked: Mapping[str, Value] | None = None
         self._ran_ns = 0
 
     def __enter__(self) -> Self:
@@ -46,22 +46,19 @@ class Inference:
 
     def __exit__(self, error_type: object, *_: object) -> None:
         self._model.end_lease()
+        if not (count := self.request_count):
+            return
         statistics, now_ns = self._model.scheduler.statistics, time.monotonic_ns()
         statistics.last_request_epoch_s = time.time()
         if error_type is not None or not self._ran_ns:
             statistics.failed.add(now_ns - self._began_ns)
             return
-        statistics.succeeded.add(now_ns - self._began_ns)
-        statistics.decoding.add(self._decoded_ns - self._began_ns)
-        statistics.queueing.add(self._queue_ns)
-        statistics.running.add(self._run_ns)
-        statistics.encoding.add(now_ns - self._ran_ns)
-        statistics.row_count += self._rows
-
-    def check(self, inputs: Mapping[str, Value]) -> None:
-        """`run` does this too. A dialect calls it first to add its own advice to the error."""
-        self.info.signature.check_inputs(inputs)
-        self._checked = inputs
+        statistics.succeeded.add(now_ns - self._began_ns, count)
+        statistics.decoding.add(self._decoded_ns - self._began_ns, count)
+        statistics.queueing.add(self._queue_ns, count)
+        statistics.running.add(self._run_ns, count)
+        statistics.encoding.add(now_ns - self._ran_ns, count)
+        statistics.row_count += self._rows * count
 
     async def run(
         self,
@@ -70,22 +67,39 @@ class Inference:
         timeout_s: float | None = None,
     ) -> dict[str, Value]:
         """The outputs in the order asked for; all of them where `output_names` is empty."""
-        if inputs is not self._checked:
-            self.check(inputs)
-        timeout_s = min(timeout_s or self._timeout_s, self._timeout_s)
-        self._rows = self.info.signature.row_count(inputs)
-        self._decoded_ns = time.monotonic_ns()
+        form = self.info.signature.check_inputs(inputs)
+        if not timeout_s or timeout_s > self._timeout_s:
+            timeout_s = self._timeout_s
+        self._rows, self._decoded_ns = form.rows, time.monotonic_ns()
         outputs, self._queue_ns, self._run_ns = await self._model.run(
-            inputs, output_names, timeout_s, self._rows
+            inputs, output_names, timeout_s, form
         )
         self._ran_ns = time.monotonic_ns()
+        self._check_size(outputs)
+        return outputs
+
+    def run_alike(
+        self, input_name: str, stack: Array, output_names: Sequence[str]
+    ) -> list[dict[str, Value]] | None:
+        """Runs each `stack[i]` as the only input of a request, at once. None unless brief."""
+        form = self.info.signature.check_inputs({input_name: stack[0, ...]})
+        if not self._model.runs_briefly(form, output_names):
+            return None
+        self._rows, self._decoded_ns = form.rows, time.monotonic_ns()
+        selected = self.info.signature.select_outputs(output_names)
+        outputs = self._model.scheduler.run_alike(input_name, stack, selected, form)
+        self._ran_ns = time.monotonic_ns()
+        self._queue_ns, self._run_ns = 0, self._ran_ns - self._decoded_ns
+        self._check_size(outputs[0])
+        return outputs
+
+    def _check_size(self, outputs: Mapping[str, Value]) -> None:
         self.output_bytes = sum(map(size_bytes, outputs.values()))
         if self.output_bytes > self._max_output_bytes:
             raise TooLarge(
                 f"the outputs take {self.output_bytes} bytes, over the limit of "
                 f"{self._max_output_bytes} (--max-reply-bytes)"
             )
-        return outputs
 
 
 class Service:
@@ -112,6 +126,13 @@ class Service:
         longest_s = settings.request_timeout_s
         timeout_s = longest_s if timeout_s is None else min(timeout_s, longest_s)
         return Inference(self._registry.find(name, version), timeout_s, settings.max_reply_bytes)
+
+    def runs_briefly(
+        self, name: str, version: str, inputs: Mapping[str, Value], output_names: Sequence[str]
+    ) -> bool:
+        """Whether `Inference.run_alike` would take requests like this one."""
+        model = self._registry.find(name, version)
+        return model.runs_briefly(model.info.signature.check_inputs(inputs), output_names)
 
     def model_info(self, name: str, version: str) -> ModelInfo:
         return self._registry.find(name, version).info

@@ -32,7 +32,7 @@ from onnxserve.dialects.v2.rest_routes import rest_routes, v2_fallback
 from onnxserve.models.loader import ConfigValues, Loader
 from onnxserve.models.reconciler import Reconciler
 from onnxserve.models.registry import Registry
-from onnxserve.runtime.memory import RunMemory
+from onnxserve.runtime.memory import RunMemory, keep_freed_memory
 from onnxserve.runtime.options import set_runtime_log
 from onnxserve.runtime.pool import PoolOpener
 from onnxserve.runtime.providers import installation_warning
@@ -40,7 +40,8 @@ from onnxserve.scheduling.run_threads import RunThreads
 from onnxserve.service import Service
 from onnxserve.telemetry.logs import configure_logging
 from onnxserve.transports.access import Gate
-from onnxserve.transports.grpc.grpcio_engine import GrpcioServer
+from onnxserve.transports.grpc.calls import Calls
+from onnxserve.transports.grpc.engines import grpc_server
 from onnxserve.transports.grpc.standard_services import with_standard_services
 from onnxserve.transports.http.app import HttpApp
 from onnxserve.transports.http.exchange import Exchange
@@ -51,6 +52,7 @@ log = logging.getLogger("onnxserve.worker")
 _HEARTBEAT_S = 0.25
 _HEARTBEATS_BETWEEN_MEMORY_CHECKS = 4
 _SHARED_WEIGHTS_FROM_BYTES = 2**20
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
 _PR_SET_PDEATHSIG = 1
 
 
@@ -95,7 +97,8 @@ class Worker:
             for make in (tensorproto_methods, v2_methods, management_methods)
             for each in make(service)
         ]
-        self._grpc = GrpcioServer(with_standard_services(methods, service), settings, gate, budget)
+        calls = Calls(settings, gate, budget)
+        self._grpc = grpc_server(with_standard_services(methods, service), settings, calls)
 
     async def serve(self) -> None:
         """Returns once it has drained."""
@@ -151,11 +154,17 @@ class Worker:
         self._service.begin_closing()
         try:
             async with asyncio.timeout(settings.drain_timeout_s):
-                await asyncio.gather(
-                    self._http.drain(), self._grpc.drain(settings.drain_timeout_s + 1)
-                )
+                await asyncio.gather(self._http.drain(), self._grpc.drain())
         except TimeoutError:
             log.warning("work in flight did not finish within --drain-timeout, and was cut off")
+
+
+def _tune_memory() -> None:
+    # Imported modules never become garbage; without this, each full collection walks them.
+    gc.freeze()
+    # Requests in flight alone pass the usual 700, and are freed without the collector.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    keep_freed_memory()
 
 
 async def _main(control_fd: int) -> None:
@@ -175,8 +184,7 @@ async def _main(control_fd: int) -> None:
     status = 0
     try:
         worker = Worker(channel, start)
-        # Imported modules never become garbage; without this, each full collection walks them.
-        gc.freeze()
+        _tune_memory()
         await worker.serve()
     except* StartupFailed as failures:
         channel.send(control.CannotStart(str(failures.exceptions[0])))

@@ -1,6 +1,7 @@
 """The scheduler without sockets or threads: lanes run when the test says so."""
 
 import asyncio
+import operator
 import types
 
 import numpy as np
@@ -8,8 +9,10 @@ import pytest
 
 from onnxserve.core.batch_layout import BatchLayout
 from onnxserve.core.errors import InvalidInput
+from onnxserve.core.signature import InputForm
 from onnxserve.runtime.pool import Pool
 from onnxserve.scheduling.admission import Admission
+from onnxserve.scheduling.brief_runs import BriefRuns
 from onnxserve.scheduling.grouping import BatchPlan, Cost
 from onnxserve.scheduling.merging import Merger, Padding
 from onnxserve.scheduling.scheduler import Scheduler
@@ -26,7 +29,7 @@ class Rig:
     def __init__(self, padding=None, cost=None, max_rows=64, max_bytes=2**20, max_delay_ns=0):
         self.shapes, self.lanes, self.mismatches, self.now_ns = [], [], [], 0
         self.during_run = lambda control: None
-        memory = types.SimpleNamespace(run=lambda work, *arguments: work(*arguments))
+        memory = types.SimpleNamespace(run=operator.call, run_at_once=operator.call)
         admission = Admission(100, 2**30, 1)
         self.scheduler = Scheduler(
             Pool([self], 1, {}), admission, memory, self.lanes.append, lambda: self.now_ns
@@ -51,7 +54,8 @@ class Rig:
             "attention_mask": np.array(mask or np.ones_like(x)),
             "rate": np.array(rate),
         }
-        task = asyncio.create_task(self.scheduler.run(inputs, outputs, 60, len(x)))
+        form = InputForm(len(x), sum(each.nbytes for each in inputs.values()), hash(x.shape))
+        task = asyncio.create_task(self.scheduler.run(inputs, outputs, 60, form))
         await asyncio.sleep(0)
         return task
 
@@ -169,3 +173,26 @@ async def test_with_a_delay_a_lane_waits_until_the_batch_is_full_or_the_time_is_
     rig.now_ns += 100 * 10**9
     await rig.answers(first, second, late)
     assert rig.shapes == [(2, 1), (1, 1)]
+
+
+@scenario
+async def test_shapes_that_ran_briefly_run_on_the_loop_and_others_never_do():
+    rig = Rig()
+    rig.scheduler.brief_runs = BriefRuns(1, operator.call)
+    for _ in range(100):  # A run of the rig's may be slow by chance.
+        if not (await rig.submit([[1]]), rig.lanes)[1]:
+            break
+        await rig.answers()
+        await asyncio.sleep(0)
+    await asyncio.sleep(0)
+    rig.shapes.clear()
+    tasks = await asyncio.gather(*(rig.submit([[n]]) for n in (2, 13, 3)))
+    assert not rig.lanes
+    assert await rig.answers(*tasks) == [[[-2]], InvalidInput, [[-3]]]
+    assert rig.shapes[0] == (3, 1)
+
+    rig.during_run = lambda _: sum(range(200_000))
+    for _ in range(3):
+        slow = await rig.submit([[1, 2]])
+        assert rig.lanes
+        await rig.answers(slow)

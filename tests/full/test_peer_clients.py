@@ -1,13 +1,16 @@
-"""Triton's and KServe's own clients, unmodified."""
+"""Triton's, KServe's and Node's own clients, unmodified."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
+import trustme
 
 from support import zoo
-from support.folders import WITH_ADMIN
+from support.folders import WITH_ADMIN, write
 from support.programs import program, run
+from support.server import ROOT
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
 
@@ -33,3 +36,24 @@ def test_perf_analyzer(server, protocol, options):
     )
     assert float(re.search(r"Throughput: ([\d.]+) infer/sec", report)[1]) > 0
     assert int(re.search(r"Successful request count: (\d+)", report)[1]) > 0
+
+
+@pytest.mark.parametrize("engine", ["grpcio", "h2corn"])
+def test_the_grpc_contract_from_node(start_server, tmp_path, engine):
+    shutil.copy(Path(__file__).parent / "peers/use_grpc_js.mjs", tmp_path)
+    run(program("npm"), "install", "--prefix", tmp_path, "@grpc/grpc-js@1", "@grpc/proto-loader@0")
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(
+        tmp_path / "own.pem"
+    )
+    write(tmp_path / "loop.yaml", "pool: {concurrency: 1}")
+    server = start_server(
+        *(zoo.write(tmp_path, name) for name in ("echo_float", "loop")),
+        *(f"--grpc-engine={engine}", "--api-key=k", "--max-request-bytes=1MiB"),
+        *("--tls-cert=own.pem", "--tls-key=own.pem"),
+        cwd=tmp_path,
+    )
+    arguments = (server.grpc_address, ROOT / "protos", "ca.pem", "k", server.process.pid)
+    assert run(program("node"), "use_grpc_js.mjs", *arguments, cwd=tmp_path) == "done\n"
+    assert (server.process.wait(timeout=20), server.errors()) == (0, "")

@@ -241,7 +241,10 @@ def http_connection(data):
     async def converse():
         asyncio.get_running_loop().set_exception_handler(lambda _, fault: faults.append(fault))
         state = types.SimpleNamespace(connections=set(), default_headers=[])
-        connection, transport = Connection(Listener(respond, limits, budget), state), _Transport()
+        connection, transport = (
+            Connection(Listener(respond, None, limits, budget), state),
+            _Transport(),
+        )
         connection.connection_made(transport)
         for piece in data.split(b"|"):
             if not transport.is_closed:

@@ -2,6 +2,8 @@
 
 import uuid
 
+import grpc
+import numpy as np
 import pytest
 from google.protobuf import descriptor_pool
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
@@ -10,8 +12,9 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
+from support import v2
 from support.refusals import refused
-from support.stubs import PredictionStub, pb
+from support.stubs import InferenceStub, PredictionStub, pb
 
 PREDICTION = "onnxruntime.server.PredictionService"
 
@@ -58,3 +61,27 @@ def test_request_ids_are_in_initial_metadata_on_success_and_failure(server, mode
     received = dict(call.initial_metadata())
     assert received["x-ms-client-request-id"] == "This~is~my~id"
     assert uuid.UUID(received["x-ms-request-id"]).version == 4
+
+
+@pytest.mark.parametrize("compression", [grpc.Compression.Gzip, grpc.Compression.Deflate])
+def test_compressed_requests_and_their_limit(server, compression):
+    infer, x = InferenceStub(server.channel).ModelInfer, np.zeros(50_000, np.float32)
+    reply = infer(v2.grpc_request("echo_float", {"x": x}), compression=compression)
+    assert reply.raw_output_contents == [x.tobytes()]
+    with refused(413):
+        infer(v2.grpc_request("echo_float", {"x": np.tile(x, 30)}), compression=compression)
+
+
+def test_a_message_over_the_limit(server):
+    with refused(413):
+        server.channel.unary_unary(f"/{PREDICTION}/Predict")(bytes(5 * 2**20))
+
+
+def test_an_unknown_method(server):
+    with refused(grpc.StatusCode.UNIMPLEMENTED):
+        server.channel.unary_unary(f"/{PREDICTION}/Nothing")(b"")
+
+
+def test_a_message_keeps_its_odd_characters(server):
+    with refused(404, "'100% é'"):
+        PredictionStub(server.channel).Predict(pb.PredictRequest(model_name="100% é"))

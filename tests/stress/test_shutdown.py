@@ -67,7 +67,8 @@ def test_a_second_signal_ends_it_at_once(start_server, tmp_path):
 
 
 def test_connections_are_renewed_after_their_maximum_age(start_server, tmp_path):
-    server = start_server(put_model(tmp_path / "m.onnx", 1), "--max-connection-age=0.3")
+    flags = ("--max-connection-age=0.3", "--grpc-engine=grpcio")
+    server = start_server(put_model(tmp_path / "m.onnx", 1), *flags)
     ports = [int(address.split(":")[1]) for address in (server.http_address, server.grpc_address)]
     peers = {port: set() for port in ports}
 

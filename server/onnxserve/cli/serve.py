@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from onnxserve.cli.flags import add_flags, read_flags
 from onnxserve.cli.serve_flags import FLAGS
 from onnxserve.core.errors import StartupFailed
+from onnxserve.core.extras import require_extra
 from onnxserve.core.settings import Settings
 from onnxserve.repository.cache import Cache
 from onnxserve.repository.catalog import Catalog
@@ -69,6 +70,10 @@ def _settings(arguments: argparse.Namespace) -> Settings:
         raise StartupFailed("--model-name names the model of --model-path; or use NAME=FILE")
     if settings.buffer_budget_bytes < settings.max_request_bytes:
         raise StartupFailed("--max-buffered-bytes must be at least --max-request-bytes")
+    if settings.grpc_engine == "h2corn":
+        require_extra("h2corn", "h2corn", "--grpc-engine h2corn")
+        if settings.max_connection_age_s:
+            raise StartupFailed("--max-connection-age needs --grpc-engine grpcio")
     return settings
 
 

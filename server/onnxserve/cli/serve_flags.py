@@ -47,6 +47,8 @@ FLAGS = {
              "the REST port; 0 picks a free one"),
         Flag("grpc-port", "grpc_port", values.port, "50051", "PORT",
              "the gRPC port; 0 picks a free one"),
+        Flag("grpc-engine", "grpc_engine", values.one_of("grpcio", "h2corn"), "grpcio", "NAME",
+             "grpcio, or h2corn, which is faster and needs the extra of that name"),
         Flag("workers", "workers", values.count_or_auto, "1", "COUNT",
              "server processes; auto is one for each core"),
         Flag("max-connection-age", "max_connection_age_s", values.seconds, "0", "SECONDS",

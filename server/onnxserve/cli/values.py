@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from onnxserve.core.names import parse_version
@@ -37,6 +38,15 @@ def count_or_auto(text: str) -> int | None:
         return None if text.lower() == "auto" else positive_count(text)
     except ValueError as expected:
         raise ValueError(f"auto, or {expected}") from None
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() in choices:
+            return text.lower()
+        raise ValueError(" or ".join(choices))
+
+    return parse
 
 
 def secret(text: str) -> str:

@@ -4,12 +4,15 @@ Neither side imports the other, and no handler sees a server library's objects.
 """
 
 import enum
+import itertools
 import random
+import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 JSON_TYPE = b"application/json"
+MAX_SHORTCUT_BYTES = 8192  # Of a request, and of its reply.
 
 # Writes a dialect's JSON error body from the HTTP status and the message.
 ErrorBody: TypeAlias = Callable[[int, str], bytes]
@@ -27,10 +30,10 @@ class HttpRequest:
     path: str
     query: bytes
     headers: dict[bytes, bytes]  # Names are lower case; repeated ones are joined with commas.
+    is_over_connection_limit: bool = False
     path_parameters: Mapping[str, str] = field(default_factory=dict)
     body: bytes = b""
     body_chunks: AsyncIterator[bytes] | None = None  # In place of `body`, for an upload.
-    is_over_connection_limit: bool = False
     error_body: ErrorBody | None = None  # Replaces the route's, once the dialect is known.
 
 
@@ -40,6 +43,11 @@ class HttpReply:
     content_type: bytes | None = JSON_TYPE
     status: int = 200
     headers: list[tuple[bytes, bytes]] = field(default_factory=list)
+
+
+class Shortcut(Protocol):
+    def answer(self, bodies: Sequence[bytes]) -> list[HttpReply] | None:
+        """What the route's handler would reply to each; or None, to leave them all to it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +64,7 @@ class HttpRoute:
     is_inference: bool = False  # Dispatched ahead of FastAPI.
     sends_request_id: bool = True
     compresses_reply: bool = False  # If the caller accepts it.
+    find_shortcut: Callable[[HttpRequest], Shortcut | None] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +105,10 @@ class StreamMethod:
 GrpcMethod: TypeAlias = UnaryMethod | StreamMethod
 
 
+_ID_START = str(uuid.uuid4())[:24]
+_id_ends = itertools.count(random.getrandbits(47))
+
+
 def new_request_id() -> str:
-    """A random UUID. It need not be secret, and `uuid.uuid4` costs four times as much."""
-    digits = random.randbytes(16).hex()
-    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:]}"
+    """A UUID that is random for each process, and counts up. It need not be secret."""
+    return "%s%012x" % (_ID_START, next(_id_ends))  # noqa: UP031 - Twice as fast as an f-string.

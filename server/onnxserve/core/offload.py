@@ -8,13 +8,15 @@ Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
 
 # Codecs that look at each element manage some 100 MB/s. Below this, a thread costs more.
-_INLINE_BYTES = 128 * 1024
+INLINE_BYTES = 128 * 1024
+# Raw data is only copied, which is at least this many times as fast.
+COPY_SPEEDUP = 16
 
 
 async def run_sized(
     size_bytes: int, work: Callable[[*Arguments], Result], *arguments: *Arguments
 ) -> Result:
     """Runs `work` at once if its data is small, and in a thread otherwise."""
-    if size_bytes <= _INLINE_BYTES:
+    if size_bytes <= INLINE_BYTES:
         return work(*arguments)
     return await asyncio.get_running_loop().run_in_executor(None, work, *arguments)

@@ -24,6 +24,7 @@ class Settings:
     address: str
     http_port: int
     grpc_port: int
+    grpc_engine: str
     workers: int | None  # None is one for each core.
 
     max_request_bytes: int

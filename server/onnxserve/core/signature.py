@@ -1,18 +1,37 @@
 """A model's inputs and outputs, and the check of a request against them."""
 
+import itertools
 import re
 from collections.abc import Iterable, KeysView, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnxserve.core.batch_axis import BatchAxis
 from onnxserve.core.element_types import FLOAT32, INT64, STRING
 from onnxserve.core.errors import InvalidInput, printable, quoted, quoted_list
-from onnxserve.core.tensors import Value
-from onnxserve.core.value_types import MapType, SequenceType, TensorType, ValueType, check_value
+from onnxserve.core.tensors import Value, size_bytes
+from onnxserve.core.value_types import (
+    MapType,
+    SequenceType,
+    TensorType,
+    ValueType,
+    check_value,
+    innermost_type,
+)
 
 _NOT_AN_IDENTIFIER = re.compile(r"[^\w+]")
 _MAX_MANGLED_CHARACTERS = 1024
+_MAX_REMEMBERED_FORMS = 1024
+
+
+class InputForm(NamedTuple):
+    """What follows from the names, types and shapes of a request's inputs."""
+
+    rows: int
+    size_bytes: int
+    # Requests to one model with the same serial have the same names, types and shapes. It is 0
+    # where those do not tell the size: for strings, sequences and maps.
+    serial: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,11 +80,17 @@ class Signature:
         self.inputs = {spec.name: spec for spec in inputs}
         self.outputs = {spec.name: spec for spec in outputs}
         self.required_inputs = [spec for spec in self.inputs.values() if not spec.optional]
+        self.takes_text = any(
+            getattr(innermost_type(spec.type), "element", None) is STRING
+            for spec in self.inputs.values()
+        )
         self.features = {name: spec for spec in self.inputs.values() for name in spec.features}
         batch_axis = BatchAxis(spec.type for spec in self.inputs.values())
         self.batched_inputs = _batched(self.inputs, batch_axis)
         self.batched_outputs = _batched(self.outputs, batch_axis)
         self._all_output_names = tuple(self.outputs)
+        self._forms: dict[tuple[Any, ...], InputForm] = {}
+        self._form_serials = itertools.count(1)
 
     def lines(self) -> list[str]:
         """For a person to read: one aligned line for each input and output."""
@@ -106,7 +131,23 @@ class Signature:
                 return int(shape[0])
         return 1
 
-    def check_inputs(self, inputs: Mapping[str, Value]) -> None:
+    def check_inputs(self, inputs: Mapping[str, Any]) -> InputForm:
+        """Tensors of the same types and shapes as an earlier request's need no second look."""
+        try:
+            key = tuple([(name, array.dtype, array.shape) for name, array in inputs.items()])
+        except AttributeError:
+            key = None
+        if key is not None and (form := self._forms.get(key)):
+            return form
+        self._check(inputs)
+        form = InputForm(self.row_count(inputs), sum(map(size_bytes, inputs.values())))
+        if key is not None and not any(dtype.hasobject for _, dtype, _ in key):
+            if len(self._forms) >= _MAX_REMEMBERED_FORMS:
+                self._forms.clear()
+            form = self._forms[key] = form._replace(serial=next(self._form_serials))
+        return form
+
+    def _check(self, inputs: Mapping[str, Value]) -> None:
         for name, value in inputs.items():
             spec = self.input(name)
             check_value(value, spec.type, spec.label)

@@ -10,9 +10,9 @@ class Tally:
     count: int = 0
     total_ns: int = 0
 
-    def add(self, duration_ns: int) -> None:
-        self.count += 1
-        self.total_ns += duration_ns
+    def add(self, duration_ns: int, count: int = 1) -> None:
+        self.count += count
+        self.total_ns += duration_ns * count
 
     def include(self, other: "Tally") -> None:
         self.count += other.count

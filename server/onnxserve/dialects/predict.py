@@ -2,20 +2,24 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnxserve.core.endpoints import JSON_TYPE, HttpFallback, HttpReply, HttpRequest, HttpRoute
 from onnxserve.core.errors import InvalidInput, printable, quoted
 from onnxserve.core.media_types import media_type, preferred_type
-from onnxserve.core.offload import run_sized
+from onnxserve.core.offload import INLINE_BYTES
+from onnxserve.core.signature import Signature
+from onnxserve.core.tensors import Value
 from onnxserve.dialects import openapi
-from onnxserve.dialects.plain_json import predicting as plain_json
+from onnxserve.dialects.plain_json import decoding as plain_json
+from onnxserve.dialects.shared.answering import Reading
 from onnxserve.dialects.shared.error_body import error_body
+from onnxserve.dialects.shared.handlers import RestHandler
 from onnxserve.dialects.shared.json_text import parse_json
 from onnxserve.dialects.shared.model_paths import model_of, model_paths
 from onnxserve.dialects.tensorproto import binary_format, json_reading, json_writing
-from onnxserve.dialects.tensorproto.predicting import predict
+from onnxserve.dialects.tensorproto import request as tensorproto
 from onnxserve.dialects.tensorproto.request import WireRequest
 from onnxserve.service import Service
 
@@ -32,12 +36,19 @@ _MAX_SHOWN_PATH_CHARACTERS = 200
 
 
 def predict_routes(service: Service) -> list[HttpRoute]:
-    handler = functools.partial(_predict, service)
+    read = functools.partial(_read, service)
+    predicting = RestHandler(service, read, _work_bytes, (b"content-type", b"accept"))
     verbs = (":predict", ":classify", ":regress")
     paths = [path for verb in verbs for path in model_paths("/v1", verb)]
     return [
         HttpRoute(
-            "POST", path, handler, json_writing.error_body, openapi.PREDICT, is_inference=True
+            "POST",
+            path,
+            predicting.handle,
+            json_writing.error_body,
+            openapi.PREDICT,
+            is_inference=True,
+            find_shortcut=predicting.find_shortcut,
         )
         for path in (*paths, "/score")
     ]
@@ -56,16 +67,24 @@ def unknown_route_fallback() -> HttpFallback:
     return HttpFallback("", refusal, json_writing.error_body)
 
 
-async def _predict(service: Service, request: HttpRequest) -> HttpReply:
-    header, size_bytes = request.headers.get(b"content-type", b""), len(request.body)
+def _work_bytes(request: HttpRequest) -> int:
+    if len(request.body) > INLINE_BYTES and (
+        media_type(request.headers.get(b"content-type", b"")) in _BINARY_TYPES
+    ):
+        return binary_format.work_bytes(request.body)
+    return len(request.body)
+
+
+def _read(service: Service, request: HttpRequest, work_bytes: int) -> Reading[HttpReply]:
+    header, body = request.headers.get(b"content-type", b""), request.body
     content_type, max_values = media_type(header), service.max_request_values
     if content_type in _BINARY_TYPES:
-        wire = await run_sized(size_bytes, binary_format.read_request, request.body, max_values)
-        return await _answer_tensorproto(service, request, wire, (*_BINARY_TYPES, JSON_TYPE))
+        wire = binary_format.read_request(body, max_values)
+        return _tensorproto_reading(request, wire, (*_BINARY_TYPES, JSON_TYPE), work_bytes)
     try:
-        document = await run_sized(size_bytes, parse_json, request.body, header, max_values)
+        document = parse_json(body, header, max_values)
     except InvalidInput:
-        if content_type in _JSON_TYPES or _JSON_START.match(request.body):
+        if content_type in _JSON_TYPES or _JSON_START.match(body):
             raise
         raise InvalidInput(_UNKNOWN_CONTENT_TYPE) from None
 
@@ -73,16 +92,13 @@ async def _predict(service: Service, request: HttpRequest) -> HttpReply:
         request.error_body = error_body
         if not _is_inputless_tensorproto(document, service, request):
             _reply_type(request.headers.get(b"accept", b""), (JSON_TYPE,))
-            with service.inference(*_chosen_model(request, document)) as inference:
-                plain = await plain_json.decode(inference, document, size_bytes)
-                del document  # Parsed numbers take many times the memory of their arrays.
-                return HttpReply(await plain_json.predict(inference, plain))
+            decode = functools.partial(plain_json.decode, document, len(body))
+            return Reading(*_chosen_model(request, document), decode, work_bytes, len(body))
         request.error_body = None
     if content_type not in _JSON_TYPES:
         raise InvalidInput(_UNKNOWN_CONTENT_TYPE)
-    wire = await run_sized(size_bytes, json_reading.read_request, document)
-    del document
-    return await _answer_tensorproto(service, request, wire, (JSON_TYPE, *_BINARY_TYPES))
+    wire = json_reading.read_request(document)
+    return _tensorproto_reading(request, wire, (JSON_TYPE, *_BINARY_TYPES), work_bytes)
 
 
 def _chosen_model(request: HttpRequest, document: Any) -> tuple[str, str]:
@@ -113,19 +129,24 @@ def _is_inputless_tensorproto(document: Any, service: Service, request: HttpRequ
     """protobuf leaves an empty `inputs` out, which is a whole request if the model needs none."""
     return (
         type(document) is dict
+        and len(request.body) <= INLINE_BYTES  # Or this is a thread, which may not ask the service.
         and document.keys() <= json_reading.REQUEST_KEYS.keys() - {"inputs"}
         and not service.model_info(*_chosen_model(request, document)).signature.required_inputs
     )
 
 
-async def _answer_tensorproto(
-    service: Service, request: HttpRequest, wire: WireRequest, offered: tuple[bytes, ...]
-) -> HttpReply:
+def _tensorproto_reading(
+    request: HttpRequest, wire: WireRequest, offered: tuple[bytes, ...], work_bytes: int
+) -> Reading[HttpReply]:
     reply_type = _reply_type(request.headers.get(b"accept", b""), offered)
-    write_reply = json_writing.write_reply if reply_type == JSON_TYPE else binary_format.write_reply
+    write_body = json_writing.write_reply if reply_type == JSON_TYPE else binary_format.write_reply
+
+    def write_reply(outputs: Mapping[str, Value], signature: Signature, is_raw: bool) -> HttpReply:
+        return HttpReply(write_body(outputs, signature, is_raw), reply_type)
+
     chosen = model_of(request) if request.path_parameters else (wire.model_name, wire.model_version)
-    with service.inference(*chosen) as inference:
-        return HttpReply(await predict(inference, wire, len(request.body), write_reply), reply_type)
+    decode = functools.partial(tensorproto.decode, wire, write_reply)
+    return Reading(*chosen, decode, work_bytes, len(request.body))
 
 
 @functools.lru_cache(maxsize=64)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from onnxserve.analysis.pruning import prune
 from onnxserve.analysis.rows.verdict import read_layout
 from onnxserve.analysis.signature import read_properties, read_signature
+from onnxserve.analysis.steady_cost import cost_follows_from_shapes
 from onnxserve.core.batch_layout import BatchLayout
 from onnxserve.core.control import Build
 from onnxserve.core.errors import InvalidInput, LoadFailed, ServeError
@@ -24,8 +25,10 @@ from onnxserve.models.public_signature import public_signature
 from onnxserve.runtime.failures import plain_reason
 from onnxserve.runtime.memory import RunMemory
 from onnxserve.runtime.pool import Pool, PoolOpener
+from onnxserve.runtime.providers import CPU_PROVIDER
 from onnxserve.scheduling.admission import Admission
 from onnxserve.scheduling.batcher import Batcher
+from onnxserve.scheduling.brief_runs import BriefRuns
 from onnxserve.scheduling.run_threads import RunThreads
 from onnxserve.scheduling.scheduler import Scheduler
 from onnxserve.schemas.model_file import read_outline
@@ -101,6 +104,9 @@ class Loader:
             raise LoadFailed(f"defaults: {error}") from None
         layout = BatchLayout() if config.batching.mode == "off" else read_layout(outline, graph)
         batcher = Batcher(build.name, config.batching, layout, graph, scheduler)
+        if _may_run_on_loop(config, outline, graph, layout):
+            run_here = functools.partial(self.threads.run_here, build.serial)
+            scheduler.brief_runs = BriefRuns(len(graph.outputs), run_here)
         properties = read_properties(outline)
         info = ModelInfo(
             build.name,
@@ -138,3 +144,17 @@ class Loader:
         )
         if model.example_body is None:
             model.example_body = self.values.write_example(signature, inputs, results[0].outputs)
+
+
+def _may_run_on_loop(
+    config: ModelConfig, outline: onnx_pb.ModelProto, graph: Signature, layout: BatchLayout
+) -> bool:
+    providers = [each.name for each in config.session.execution_providers]
+    return (
+        providers == [CPU_PROVIDER]
+        and not config.session.custom_op_libraries
+        and not config.batching.max_delay_ms
+        # Where rows may mix, a merged run can cost far more than its members do alone.
+        and not (config.batching.mode == "on" and layout.obstacle)
+        and cost_follows_from_shapes(outline, graph)
+    )

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Mapping, Sequence
 
 from onnxserve.core.model_info import ModelInfo
-from onnxserve.core.tensors import Value
+from onnxserve.core.signature import InputForm
+from onnxserve.core.tensors import Value, size_bytes
 from onnxserve.models.adapter import Adapter
 from onnxserve.runtime.pool import Pool
 from onnxserve.scheduling.batcher import Batcher
@@ -33,27 +34,34 @@ class Model:
         inputs: Mapping[str, Value],
         output_names: Sequence[str],
         timeout_s: float,
-        rows: int | None = None,
+        form: InputForm | None = None,
     ) -> RunResult:
-        """`inputs` must have passed the signature's check. No output names means all.
+        """`form` is what the signature's check of `inputs` gave. No output names means all.
 
-        Without `rows` it is the server's own run, which is neither merged nor counted.
+        Without `form` it is the server's own run, which is neither merged nor counted.
         """
         selected = self.info.signature.select_outputs(output_names)
         if self._adapter.changes_inputs:
             inputs = self._adapter.to_graph(inputs)
-        result = await self.scheduler.run(inputs, selected, timeout_s, rows)
-        if (
-            self.batcher.wants_samples
-            and rows is not None
-            and (samples := self.batcher.offer(inputs))
-        ):
+            form = form and form._replace(size_bytes=sum(map(size_bytes, inputs.values())))
+        result = await self.scheduler.run(inputs, selected, timeout_s, form)
+        if self.batcher.wants_samples and form and (samples := self.batcher.offer(inputs)):
             self.begin_lease()
             self._probing = asyncio.create_task(self.batcher.decide(samples))
             self._probing.add_done_callback(lambda _: self.end_lease())
         if self._adapter.changes_outputs:
             return result._replace(outputs=self._adapter.from_graph(result.outputs))
         return result
+
+    def runs_briefly(self, form: InputForm, output_names: Sequence[str]) -> bool:
+        """Whether such a request can go to the scheduler as it is, and be run at once."""
+        brief_runs = self.scheduler.brief_runs
+        return (
+            brief_runs is not None
+            and brief_runs.covers(form, self.info.signature.select_outputs(output_names))
+            and self._adapter.only_checks_shapes
+            and not self.batcher.wants_samples
+        )
 
     def begin_lease(self) -> None:
         self._lease_count += 1

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from onnxserve.core.errors import LoadFailed, StartupFailed
+from onnxserve.core.extras import require_extra
 from onnxserve.schemas.model_file import read_outline, weights_files
 
 SCHEME = "hf://"
@@ -24,10 +25,9 @@ def download(address: str) -> tuple[str, Path]:
     match = _ADDRESS.fullmatch(address)
     if not match:
         raise StartupFailed(f"{address} is not of the form {SCHEME}ORG/REPO[/PATH][@REVISION]")
-    try:
-        from huggingface_hub import errors, hf_hub_download
-    except ImportError:
-        raise StartupFailed(f'{address} needs the extra `hf`: pip install ".[hf]"') from None
+    require_extra("hf", "huggingface_hub", address)
+    from huggingface_hub import errors, hf_hub_download
+
     owner, name, file, revision = match.groups()
     file = file or _DEFAULT_PATH
 

@@ -31,6 +31,8 @@ _COOLDOWN_S = 10.0
 # Replies that are being written still hold their outputs, which lie in the arena.
 _REPLY_PAUSE_S = 0.2
 _IDLE_SLACK_BYTES = 16 * 2**20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_REUSED_BLOCK_BYTES = 16 * 2**20
 
 
 class RunMemory:
@@ -87,6 +89,11 @@ class RunMemory:
             self.give_back()
             return work(*arguments)
 
+    def run_at_once(self, work: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+        """For a brief run on the event loop, which may wait for nothing."""
+        self._started_runs += 1
+        return work(*arguments)
+
     def has_much_to_give_back(self) -> bool:
         """For one caller, about once a second. A busy worker keeps what it keeps reusing."""
         is_idle = not self._active_runs and self._started_runs == self._runs_at_last_look
@@ -126,6 +133,13 @@ class RunMemory:
             with self._lock:
                 self._is_reserved = False
                 self._changed.notify_all()
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse the memory of large bodies. Fresh pages cost more than copying into them."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _REUSED_BLOCK_BYTES)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 4 * _REUSED_BLOCK_BYTES)
 
 
 def _private_bytes() -> int:

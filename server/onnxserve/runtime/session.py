@@ -26,7 +26,7 @@ from onnxserve.runtime.partial_graphs import PartialGraphs
 
 
 class RunControl:
-    """Lets another thread stop one run, between two nodes. It cannot be used again."""
+    """Lets another thread stop one run, between two nodes. It is of no use after that."""
 
     __slots__ = ("options",)
 

@@ -37,6 +37,8 @@ def choose(
     fixed_ns, element_ns = plan.cost or (float("inf"), 0.0)
     if first.elements * element_ns > _MAX_REQUEST_TO_FIXED_COST * fixed_ns:
         return []
+    if waiting.count(first) == len(waiting) and max(sizes_bytes, default=0) <= first_bytes:
+        return list(range(min(most_alike(plan, first, first_bytes) - 1, len(waiting))))
     alike = [
         (index, each)
         for index, each in enumerate(waiting)
@@ -61,3 +63,13 @@ def choose(
             chosen.append(index)
             rows, length, unit_bytes = new_rows, new_length, new_unit_bytes
     return chosen
+
+
+def most_alike(plan: BatchPlan, ticket: Ticket, size_bytes: int) -> int:
+    """What the limits of `choose` come to, in requests, where all have the same ticket."""
+    most = min(plan.max_rows // ticket.rows, plan.max_bytes // max(size_bytes, 1))
+    if plan.cost and (own_ns := ticket.elements * plan.cost.element_ns):
+        if own_ns > _MAX_REQUEST_TO_FIXED_COST * plan.cost.fixed_ns:
+            return 1
+        most = min(most, int(_MAX_BATCH_TO_FIXED_COST * plan.cost.fixed_ns / own_ns))
+    return max(most, 1)

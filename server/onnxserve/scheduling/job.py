@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from onnxserve.core.errors import DeadlineExceeded
-from onnxserve.core.tensors import Value
+from onnxserve.core.signature import InputForm
+from onnxserve.core.tensors import Value, size_bytes
 from onnxserve.runtime.session import RunControl
 from onnxserve.scheduling.merging import Merger, Ticket
 
@@ -29,35 +30,38 @@ class Run:
 
 class Job:
     __slots__ = (
-        *("_ticket", "_ticketed_by", "input_bytes", "inputs", "is_taken", "output_names"),
-        *("queued_ns", "reply", "rows", "run"),
+        *("form", "input_bytes", "inputs", "is_taken", "output_names", "queued_ns", "reply"),
+        *("run", "ticket", "ticketed_by", "timeout_s", "timer"),
     )
 
     def __init__(
         self,
         inputs: Mapping[str, Value],
-        input_bytes: int,
+        form: InputForm | None,
         output_names: Sequence[str],
-        rows: int | None,
         reply: asyncio.Future[RunResult],
         queued_ns: int,
+        timeout_s: float,
     ) -> None:
         self.inputs = inputs
-        self.input_bytes = input_bytes
+        self.form = form  # None for the server's own runs, which are neither merged nor counted.
+        self.input_bytes = form.size_bytes if form else sum(map(size_bytes, inputs.values()))
         self.output_names = output_names
-        self.rows = rows  # None for the server's own runs, which are neither merged nor counted.
         self.reply: asyncio.Future[RunResult] | None = reply  # None once nobody waits.
         self.queued_ns = queued_ns
+        self.timeout_s = timeout_s
+        self.timer: asyncio.TimerHandle | None = None
         self.is_taken = False  # By a lane, or abandoned: either way it no longer waits.
         self.run: Run | None = None
-        self._ticketed_by: Merger | None = None
-        self._ticket: Ticket | None = None
+        self.ticket: Ticket | None = None
+        self.ticketed_by: Merger | None = None
 
-    def ticket(self, merger: Merger) -> Ticket | None:
+    def ticket_from(self, merger: Merger) -> Ticket | None:
         """Worked out only once others are waiting too, so a lone caller never pays for it."""
-        if self._ticketed_by is not merger and self.rows is not None:
-            self._ticket, self._ticketed_by = merger.ticket(self.inputs, self.output_names), merger
-        return self._ticket
+        if self.ticketed_by is not merger and self.form is not None:
+            self.ticket = merger.ticket(self.inputs, self.output_names, self.form.serial)
+            self.ticketed_by = merger
+        return self.ticket
 
     def settle(self, outcome: RunResult | Exception) -> None:
         if self.reply is None or self.reply.done():
@@ -67,5 +71,5 @@ class Job:
         else:
             self.reply.set_result(outcome)
 
-    def expire(self, timeout_s: float) -> None:
-        self.settle(DeadlineExceeded(f"no answer within {timeout_s:.3g} seconds"))
+    def expire(self) -> None:
+        self.settle(DeadlineExceeded(f"no answer within {self.timeout_s:.3g} seconds"))

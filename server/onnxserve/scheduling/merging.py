@@ -1,5 +1,6 @@
 """Which requests can run together, and putting their tensors together and apart. Pure."""
 
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, cast
 
@@ -13,6 +14,7 @@ from onnxserve.core.tensors import Array, Value
 _MAX_SHARED_BYTES = 1024
 # Up to this size, the outputs of a batch may stay alive for as long as one caller's slice does.
 _MAX_VIEWED_BYTES = 64 * 1024
+_MAX_REMEMBERED_TICKETS = 1024
 
 
 class Padding(NamedTuple):
@@ -27,10 +29,7 @@ class Ticket(NamedTuple):
     rows: int
     length: int  # Along the padded axis; 1 if the request is not padded.
     width: int  # Elements for each row and unit of length, over all inputs.
-
-    @property
-    def elements(self) -> int:
-        return self.rows * self.length * self.width
+    elements: int
 
 
 class RowCountMismatch(Exception):
@@ -42,6 +41,8 @@ class Merger:
         self.layout = layout
         self.padding = padding
         self._input_count = len(layout.row_inputs) + len(layout.shared_inputs)
+        self._goes_by_shapes = padding is None and not layout.shared_inputs
+        self._tickets: dict[Hashable, Ticket | None] = {}
         self._fills = padding.fills if padding else {}
         padded_names = {layout.row_inputs[name][0] for name in self._fills}
         self._trimmed_axes = {
@@ -49,8 +50,22 @@ class Merger:
             for name, names in layout.output_axes.items()
         }
 
-    def ticket(self, inputs: Mapping[str, Value], output_names: Sequence[str]) -> Ticket | None:
+    def ticket(
+        self, inputs: Mapping[str, Value], output_names: Sequence[str], form_serial: int = 0
+    ) -> Ticket | None:
         """None for a request that must run alone. `inputs` have passed the signature's check."""
+        if not (form_serial and self._goes_by_shapes):
+            return self._new_ticket(inputs, output_names)
+        form = (form_serial, *output_names)
+        if (ticket := self._tickets.get(form)) is None:
+            if len(self._tickets) >= _MAX_REMEMBERED_TICKETS:
+                self._tickets.clear()
+            ticket = self._tickets[form] = self._new_ticket(inputs, output_names)
+        return ticket
+
+    def _new_ticket(
+        self, inputs: Mapping[str, Value], output_names: Sequence[str]
+    ) -> Ticket | None:
         if len(inputs) != self._input_count:  # It sets something optional.
             return None
         arrays = cast(Mapping[str, Array], inputs)
@@ -76,7 +91,7 @@ class Merger:
             is_padded = length and name in self._fills
             key.append((None, *array.shape[2:]) if is_padded else array.shape[1:])
             width += array.size // rows // (length if is_padded else 1)
-        return Ticket(tuple(key), rows, length or 1, width)
+        return Ticket(tuple(key), rows, length or 1, width, rows * (length or 1) * width)
 
     def merge(
         self, requests: Sequence[Mapping[str, Value]], tickets: Sequence[Ticket]
@@ -96,23 +111,21 @@ class Merger:
         self, outputs: Mapping[str, Value], tickets: Sequence[Ticket]
     ) -> list[dict[str, Value]]:
         """Raises RowCountMismatch."""
-        total_rows, longest = (
-            sum(ticket.rows for ticket in tickets),
-            max(ticket.length for ticket in tickets),
-        )
+        bounds = [0, *itertools.accumulate([ticket.rows for ticket in tickets])]
+        slices = list(map(slice, bounds, bounds[1:]))
         results: list[dict[str, Value]] = [{} for _ in tickets]
         for name, array in outputs.items():
-            if not isinstance(array, np.ndarray) or array.shape[:1] != (total_rows,):
+            if not isinstance(array, np.ndarray) or array.shape[:1] != (bounds[-1],):
                 raise RowCountMismatch(
-                    f"output {quoted(name)} did not have {total_rows} rows for as many"
+                    f"output {quoted(name)} did not have {bounds[-1]} rows for as many"
                 )
-            start, trimmed = 0, self._trimmed_axes.get(name, ())
-            for result, ticket in zip(results, tickets, strict=True):
-                own = array[start : start + ticket.rows]
-                start += ticket.rows
-                for axis in trimmed if ticket.length < longest else ():
-                    own = own[(slice(None),) * axis + (slice(ticket.length),)]
-                result[name] = own.copy() if array.nbytes > _MAX_VIEWED_BYTES else own
+            shares = list(map(array.__getitem__, slices))
+            if trimmed := self._trimmed_axes.get(name):
+                shares = _without_padding(shares, trimmed, [ticket.length for ticket in tickets])
+            if array.nbytes > _MAX_VIEWED_BYTES:
+                shares = [own.copy() for own in shares]
+            for result, own in zip(results, shares, strict=True):
+                result[name] = own
         return results
 
     def _padded_length(self, arrays: Mapping[str, Array]) -> int:
@@ -126,6 +139,18 @@ class Merger:
             if not (is_one.any(axis=1).all() and (is_one | (arrays[self.padding.mask] == 0)).all()):
                 return 0
         return lengths.pop() if len(lengths) == 1 else 0
+
+
+def _without_padding(
+    shares: list[Array], axes: Sequence[int], lengths: Sequence[int]
+) -> list[Array]:
+    longest = max(lengths)
+    for axis in axes:
+        shares = [
+            own[(slice(None),) * axis + (slice(length),)] if length < longest else own
+            for own, length in zip(shares, lengths, strict=True)
+        ]
+    return shares
 
 
 def _padded(parts: Sequence[Array], length: int, fill: float | str) -> Array:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import NamedTuple, cast
 
@@ -75,8 +76,13 @@ async def probe(run: Runner, merger: Merger, distinct: Sequence[Request]) -> Fin
         return Finding(difference)
     tickets = [ticket for request in requests if (ticket := merger.ticket(request, ()))]
     # Whatever else the machine is doing only ever adds time, so the least is the truest.
-    for _ in range(min(_MAX_TIMINGS, _TIMING_BUDGET_NS // (merged_ns + 1))):
-        merged_ns = min(merged_ns, (await run(merger.merge(requests, tickets))).run_ns)
+    copying_ns = []
+    for timing in range(_MAX_TIMINGS):
+        started_ns, merged = time.thread_time_ns(), merger.merge(requests, tickets)
+        copying_ns.append(time.thread_time_ns() - started_ns)
+        if (timing + 1) * merged_ns <= _TIMING_BUDGET_NS:
+            merged_ns = min(merged_ns, (await run(merged)).run_ns)
+    merged_ns += min(copying_ns)  # For a light model with large inputs, it outweighs the gain.
     count, elements = len(requests), sum(ticket.elements for ticket in tickets)
     fixed_ns = min(alone_ns, (count * alone_ns - merged_ns) / (count - 1))
     return Finding(

@@ -4,8 +4,11 @@ import itertools
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from onnxserve.core.run_board import MAX_RUN_THREADS
+
+Result = TypeVar("Result")
 
 
 class RunThreads:
@@ -15,18 +18,19 @@ class RunThreads:
         self._board = board
         self._slot_numbers = itertools.count()
         self._own = threading.local()
-        self._executor = ThreadPoolExecutor(MAX_RUN_THREADS, "run", self._take_slot)
+        self._executor = ThreadPoolExecutor(MAX_RUN_THREADS - 1, "run", self._take_slot)
+        self._take_slot()  # For the event loop.
 
     def start(self, serial: int, work: Callable[[], None]) -> None:
         """While `work` runs, the board shows the build with this serial."""
-        self._executor.submit(self._run, serial, work)
+        self._executor.submit(self.run_here, serial, work)
+
+    def run_here(self, serial: int, work: Callable[..., Result], *arguments: object) -> Result:
+        self._board[self._own.slot] = serial
+        try:
+            return work(*arguments)
+        finally:
+            self._board[self._own.slot] = 0
 
     def _take_slot(self) -> None:
         self._own.slot = next(self._slot_numbers)
-
-    def _run(self, serial: int, work: Callable[[], None]) -> None:
-        self._board[self._own.slot] = serial
-        try:
-            work()
-        finally:
-            self._board[self._own.slot] = 0

@@ -7,6 +7,7 @@ from onnxserve.core.signature import InputSpec, Signature
 from onnxserve.core.tensors import MAX_RANK
 from onnxserve.core.value_types import OptionalType, TensorType, innermost_type
 from onnxserve.dialects.shared.json_text import shown
+from onnxserve.dialects.shared.number_lists import unpacked
 
 _ABSENT = object()
 
@@ -64,7 +65,7 @@ def _feature(keyed: dict[str, Any], name: str, signature: Signature, where: str)
         raise InvalidInput(
             f"feature {quoted(name)} is missing from {where}; expected {quoted_list(features)}"
         )
-    return item
+    return unpacked(item)
 
 
 def _filled(column: list[Any], spec: InputSpec, signature: Signature) -> list[Any]:
@@ -81,7 +82,7 @@ def _filled(column: list[Any], spec: InputSpec, signature: Signature) -> list[An
     if gaps and not has_default:
         raise InvalidInput(f"{spec.label} is missing from instances[{gaps[0]}]")
     if gaps:
-        example = column[min(set(range(len(column))).difference(gaps))]
+        example = unpacked(column[min(set(range(len(column))).difference(gaps))])
         default = _shaped_like(signature.defaults[spec.name], example)
         for index in gaps:
             column[index] = default

@@ -18,8 +18,14 @@ from onnxserve.core.value_types import (
 )
 from onnxserve.dialects.plain_json.keyed_rows import FeatureList, by_input, rows_to_columns
 from onnxserve.dialects.shared.json_elements import unquoted
-from onnxserve.dialects.shared.json_tensors import is_base64_object, read_leaves, read_nested
+from onnxserve.dialects.shared.json_tensors import (
+    is_base64_object,
+    read_leaves,
+    read_nested,
+    stacked,
+)
 from onnxserve.dialects.shared.json_text import shown
+from onnxserve.dialects.shared.number_lists import NumberList, unpacked
 
 USE_COLUMN_FORM = 'use the column form, {"inputs": {NAME: VALUE, ...}}'
 
@@ -44,6 +50,12 @@ def read_request(document: Any, signature: Signature) -> PlainRequest:
     if "inputs" in document:
         raise InvalidInput('the body has both "instances" and "inputs"; send one of them')
     instances = document["instances"]
+    if type(instances) is NumberList:
+        spec = _only_input(signature, "each instance")
+        if spec.name in signature.batched_inputs:
+            inputs = {spec.name: read_value(instances, spec.type, spec.label)}
+            return PlainRequest(inputs, instances.shape[0], output_filter)
+        instances = unpacked(instances)
     if type(instances) is not list or not instances:
         found = "empty" if instances == [] else shown(instances)
         raise InvalidInput(
@@ -81,6 +93,7 @@ def read_value(item: Any, declared: ValueType, label: str) -> Value:
         return _with_implied_axes(read_nested(item, declared.element, label), declared, label)
     if isinstance(declared, OptionalType):
         return None if item is None else read_value(item, declared.item, label)
+    item = unpacked(item)
     if isinstance(declared, SequenceType) and type(item) is list:
         check_sequence_length(len(item), label)
         return [_read_member(each, declared.item, f"{label}[{at}]") for at, each in enumerate(item)]
@@ -117,7 +130,10 @@ def _read_rows(instances: list[Any], signature: Signature) -> dict[str, Value]:
                 raise InvalidInput(f"{spec.label} is missing from instances[{column.index(None)}]")
             inputs[name] = None
         elif name in signature.batched_inputs:
-            inputs[name] = read_value(column, spec.type, spec.label)
+            is_tensor = isinstance(present_type(spec.type), TensorType)
+            inputs[name] = read_value(
+                stacked(column) if is_tensor else column, spec.type, spec.label
+            )
         elif isinstance(spec.type, MapType):
             if len(column) > 1:
                 raise InvalidInput(f"{spec.label} is one map, so send one instance in each request")

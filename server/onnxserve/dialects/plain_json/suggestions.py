@@ -13,6 +13,7 @@ from onnxserve.core.signature import Signature
 from onnxserve.core.tensors import Value
 from onnxserve.dialects.plain_json.reading import UnknownForm, read_request
 from onnxserve.dialects.plain_json.writing import has_a_row_each, value_json
+from onnxserve.dialects.shared.number_lists import unpacked
 
 _MAX_EXAMPLE_ELEMENTS = 100
 _MAX_SHOWN_CHARACTERS = 600
@@ -47,6 +48,8 @@ def with_suggestion(
 ) -> InvalidInput:
     """The error, with a corrected body if one small change makes the request fit the model."""
     if size_bytes <= _MAX_GUESSED_BYTES:
+        if type(document) is dict:
+            document = {key: unpacked(item) for key, item in document.items()}
         for guess in _guesses(document):
             try:
                 signature.check_inputs(read_request(guess, signature).inputs)
@@ -90,10 +93,10 @@ def _looks_like_v2(document: Any) -> bool:
 
 def _text(body: dict[str, Any]) -> str:
     try:
-        text = json.dumps(body, ensure_ascii=False)
-    except (RecursionError, TypeError):  # From a member that no reader looked at.
+        text = json.dumps(body, ensure_ascii=False, default=unpacked)
+    except (RecursionError, ValueError):  # From a member that no reader looked at.
         return "..."
-    return text if text.isprintable() else json.dumps(body)
+    return text if text.isprintable() else json.dumps(body, default=unpacked)
 
 
 def _shortened(text: str) -> str:

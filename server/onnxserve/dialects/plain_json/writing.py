@@ -1,6 +1,7 @@
 """Writes `predictions` and `outputs`."""
 
 import base64
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from onnxserve.core.signature import OutputSpec, Signature
 from onnxserve.core.tensors import Array, Value
 from onnxserve.core.value_types import describe_value
 from onnxserve.dialects.plain_json.reading import USE_COLUMN_FORM
-from onnxserve.dialects.shared.json_writing import rows_json, tensor_json
+from onnxserve.dialects.shared.json_writing import rows_text, tensor_json
 
 
 def write_reply(
@@ -38,11 +39,13 @@ def write_reply(
         only = _output_json(value, signature.outputs[name])
         return orjson.dumps({"predictions": [None] * instance_count if value is None else only})
     columns = [
-        [None] * instance_count if value is None else _output_rows(value, signature.outputs[name])
+        [b"null"] * instance_count
+        if value is None
+        else _output_rows(value, signature.outputs[name])
         for name, value in outputs.items()
     ]
-    rows = [dict(zip(outputs, row, strict=True)) for row in zip(*columns, strict=True)]
-    return orjson.dumps({"predictions": rows})
+    rows = map(_object_format(tuple(outputs)).__mod__, zip(*columns, strict=True))
+    return b'{"predictions":[%b]}' % b",".join(rows)
 
 
 def has_a_row_each(value: Value, is_batched: bool, instance_count: int) -> bool:
@@ -54,16 +57,16 @@ def has_a_row_each(value: Value, is_batched: bool, instance_count: int) -> bool:
 def _output_json(value: Value, spec: OutputSpec) -> Any:
     if isinstance(value, np.ndarray):
         if spec.from_zipmap:
-            return _score_objects(value, spec)
+            return list(map(orjson.Fragment, _score_rows(value, spec)))
         if value.dtype.hasobject and spec.name.endswith("_bytes"):
             return tensor_json(np.vectorize(_base64_object, otypes=[object])(value))
     return value_json(value)
 
 
-def _output_rows(value: Value, spec: OutputSpec) -> list[Any]:
-    if isinstance(value, np.ndarray) and not (spec.from_zipmap or value.dtype.hasobject):
-        return rows_json(value)
-    return list(_output_json(value, spec))
+def _output_rows(value: Value, spec: OutputSpec) -> list[bytes]:
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return _score_rows(value, spec) if spec.zipmap_keys else rows_text(value)
+    return list(map(orjson.dumps, _output_json(value, spec)))
 
 
 def value_json(value: Value) -> Any:
@@ -73,15 +76,22 @@ def value_json(value: Value) -> Any:
         return list(map(value_json, value))
     if isinstance(value, dict):
         # The runtime's maps hold float32, which it hands over as Python floats.
-        numbers = rows_json(np.array(list(value.values()), np.float32))
-        return dict(zip(map(str, value), numbers, strict=True))
+        numbers = rows_text(np.array(list(value.values()), np.float32))
+        return dict(zip(map(str, value), map(orjson.Fragment, numbers), strict=True))
     return None
 
 
-def _score_objects(scores: Array, spec: OutputSpec) -> list[dict[str, Any]]:
-    classes = list(map(str, spec.labels))
-    numbers = iter(rows_json(scores.ravel()))
-    return [dict(zip(classes, numbers, strict=False)) for _ in range(len(scores))]
+def _score_rows(scores: Array, spec: OutputSpec) -> list[bytes]:
+    """An object of class scores for each row."""
+    rows = zip(*[iter(rows_text(scores.ravel()))] * len(spec.labels), strict=True)
+    return list(map(_object_format(spec.labels).__mod__, rows))
+
+
+@functools.lru_cache(maxsize=256)
+def _object_format(keys: tuple[str | int, ...]) -> bytes:
+    """A JSON object with a %b for each value."""
+    members = (orjson.dumps(str(key)).replace(b"%", b"%%") + b":%b" for key in keys)
+    return b"{%b}" % b",".join(members)
 
 
 def _base64_object(text: str) -> dict[str, str]:

@@ -17,6 +17,7 @@ from onnxserve.core.errors import InvalidInput, quoted
 from onnxserve.core.tensors import MAX_RANK, Array
 from onnxserve.dialects.shared import small_floats
 from onnxserve.dialects.shared.json_text import HugeNumber, expect, shown
+from onnxserve.dialects.shared.number_lists import NumberList
 
 # Names the element at a flat index for a message, as in "input 'x' at [0][3]".
 Locate = Callable[[int], str]
@@ -24,6 +25,7 @@ Locate = Callable[[int], str]
 # The one float32 whose shortest decimal, read through float64, rounds to its neighbour.
 DOUBLE_ROUNDED_DECIMAL = 7.038531e-26
 DOUBLE_ROUNDED_FLOAT32 = 7.0385307e-26
+_MISROUNDED_FLOAT32 = np.float32(DOUBLE_ROUNDED_DECIMAL)
 
 NON_FINITE_TEXTS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 # From here on, a number written with a fraction or exponent may have been rounded when parsed.
@@ -50,24 +52,29 @@ def flatten(nested: list[Any], label: str) -> list[Any]:
 
 def read_floats(items: Sequence[Any], element: ElementType, locate: Locate) -> Array:
     """Takes numbers, null for NaN, and the quoted forms of NaN and the infinities."""
-    if not set(map(type, items)) <= _NUMBER_TYPES:
-        items = [_as_float(item, index, element, locate) for index, item in enumerate(items)]
-    if element is FLOAT32 and len(items) < _SHORT_LIST and _is_ordinary_float32(items):
-        return np.array(items, np.float32)
-    wide = np.fromiter(items, np.float64, len(items))
+    if type(items) is NumberList:
+        wide = items.flat.astype(np.float64, copy=False)
+    else:
+        if not set(map(type, items)) <= _NUMBER_TYPES:
+            items = [_as_float(item, index, element, locate) for index, item in enumerate(items)]
+        if element is FLOAT32 and len(items) < _SHORT_LIST and _is_ordinary_float32(items):
+            return np.array(items, np.float32)
+        wide = np.fromiter(items, np.float64, len(items))
     if element is FLOAT64:
         return wide
     if element.in_numpy:
         with np.errstate(over="ignore"):
             narrow = wide.astype(element.dtype)
-        unfit = np.isinf(narrow) & np.isfinite(wide)
+        unfit = np.isinf(narrow)
+        if unfit.any():
+            unfit &= np.isfinite(wide)
     else:
         narrow, unfit = small_floats.from_float64(wide, element)
     if unfit.any():
         index = int(unfit.argmax())
         problem = "too large for" if 1 < abs(wide[index]) < math.inf else "not a value of"
         raise InvalidInput(f"{locate(index)} is {shown(items[index])}, {problem} {element.name}")
-    if element is FLOAT32:
+    if element is FLOAT32 and (np.abs(narrow) == _MISROUNDED_FLOAT32).any():
         misrounded = np.abs(wide) == DOUBLE_ROUNDED_DECIMAL
         narrow[misrounded] = np.copysign(DOUBLE_ROUNDED_FLOAT32, wide[misrounded])
     return narrow
@@ -75,9 +82,16 @@ def read_floats(items: Sequence[Any], element: ElementType, locate: Locate) -> A
 
 def read_integers(items: Sequence[Any], element: ElementType, locate: Locate) -> Array:
     """Takes integers, and floats that are certainly whole, such as 3.0."""
+    lowest, highest = element.integer_range
+    if (
+        type(items) is NumberList
+        and element.in_numpy
+        and items.flat.dtype.kind == "i"
+        and lowest <= int(items.flat.min()) <= int(items.flat.max()) <= highest
+    ):
+        return items.flat.astype(element.dtype)
     if not set(map(type, items)) <= {int}:
         items = [_as_integer(item, index, element, locate) for index, item in enumerate(items)]
-    lowest, highest = element.integer_range
     if items and (min(items) < lowest or max(items) > highest):
         index = next(index for index, item in enumerate(items) if not lowest <= item <= highest)
         raise _out_of_range(items[index], index, element, locate)

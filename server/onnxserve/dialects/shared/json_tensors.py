@@ -13,6 +13,7 @@ from onnxserve.core.errors import InvalidInput
 from onnxserve.core.tensors import MAX_RANK, Array
 from onnxserve.dialects.shared.json_elements import Locate, read_base64, read_floats, read_integers
 from onnxserve.dialects.shared.json_text import shown
+from onnxserve.dialects.shared.number_lists import NumberList, unpacked
 
 
 def read_nested(nested: Any, element: ElementType, label: str) -> Array:
@@ -20,8 +21,10 @@ def read_nested(nested: Any, element: ElementType, label: str) -> Array:
     return read_leaves(leaves, element, shape, label)
 
 
-def measure(nested: Any, label: str) -> tuple[list[int], list[Any]]:
+def measure(nested: Any, label: str) -> tuple[list[int], Sequence[Any]]:
     """The shape of evenly nested lists, and their leaves in order."""
+    if type(nested) is NumberList:
+        return nested.shape, nested
     shape: list[int] = []
     level = [nested]
     while level and type(level[0]) is list:
@@ -33,6 +36,16 @@ def measure(nested: Any, label: str) -> tuple[list[int], list[Any]]:
         shape.append(size)
         level = level[0] if len(level) == 1 else list(chain.from_iterable(level))
     return shape, level
+
+
+def stacked(members: list[Any]) -> Any:
+    """Members of objects, as one more level of nesting for `measure`."""
+    if NumberList not in (types := set(map(type, members))):
+        return members
+    shapes = {tuple(each.shape) for each in members} if len(types) == 1 else ()
+    if len(shapes) == 1 and len(members[0].shape) < MAX_RANK:
+        return NumberList.stacked(members)
+    return list(map(unpacked, members))
 
 
 def read_leaves(
@@ -75,7 +88,7 @@ def _read_bools(items: Sequence[Any], locate: Locate) -> Array:
         for index, item in enumerate(items):
             if item not in (0, 1):
                 raise InvalidInput(f"{locate(index)} is {shown(item)}; expected true or false")
-    return np.array(items, np.bool_)
+    return np.fromiter(items, np.bool_, len(items))
 
 
 def _read_strings(items: Sequence[Any], locate: Locate) -> Array:

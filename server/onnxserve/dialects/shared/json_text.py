@@ -10,9 +10,14 @@ import orjson
 
 from onnxserve.core.errors import InvalidInput, quoted, too_many_values
 from onnxserve.core.tensors import MAX_RANK
+from onnxserve.dialects.shared.number_lists import (
+    MIN_LIST_BYTES,
+    NEGATIVE_ZERO,
+    NumberList,
+    count_byte,
+    split_off_lists,
+)
 
-# orjson reads `-0` as the integer 0, but C++ and Go write negative zero that way.
-_NEGATIVE_ZERO = re.compile(rb"-0[\s,\]}]")
 # orjson refuses half of a surrogate pair, and the standard library lets it through.
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
 _CHARSET = re.compile(rb'charset="?((?:iso-?8859-|latin-?|windows-125|cp125)[0-9]{1,2})', re.I)
@@ -34,11 +39,17 @@ class HugeNumber:
 
 
 def parse_json(body: bytes, content_type: bytes, max_values: int) -> Any:
-    """Also takes the bare tokens NaN and Infinity. No other number becomes infinite."""
+    """Also takes the bare tokens NaN and Infinity. No other number becomes infinite.
+
+    A member of an object that is a long list of numbers may come as a NumberList.
+    """
     if not body.startswith(b'{"') or b";" in content_type:
         body = _as_utf8(body, content_type)
-    if len(body) * _CONTAINER_COST > max_values and _count_values(body) > max_values:
+    # Brackets come in pairs, so no body that parses has more values for its length than this.
+    if len(body) * _CONTAINER_COST / 2 > max_values and _count_values(body) > max_values:
         raise too_many_values(max_values)
+    if len(body) > MIN_LIST_BYTES and (document := _parse_around_lists(body)) is not None:
+        return document
     try:
         document = orjson.loads(body)
     except orjson.JSONDecodeError as error:
@@ -46,7 +57,7 @@ def parse_json(body: bytes, content_type: bytes, max_values: int) -> Any:
         if not is_bare_token and "infinity" not in error.msg:
             raise _malformed(error) from None
     else:
-        if not _NEGATIVE_ZERO.search(body):
+        if not NEGATIVE_ZERO.search(body):
             return document
     try:
         document = json.loads(body, parse_int=_exact_integer, parse_float=_finite_float)
@@ -67,6 +78,8 @@ def shown(item: object) -> str:
         return f"the text {quoted(item)}"
     if isinstance(item, HugeNumber):
         return item.text[:_MAX_SHOWN_DIGITS]
+    if isinstance(item, NumberList):
+        return "a long list of numbers"
     if isinstance(item, list):
         return "a list"
     if isinstance(item, dict):
@@ -83,11 +96,25 @@ def expect(item: Any, kind: type[Member], label: str) -> Member:
 
 def _count_values(body: bytes) -> int:
     """At least as many as parsing would make: punctuation inside strings counts too."""
-    return (
-        body.count(b",")
-        + _CONTAINER_COST * (body.count(b"[") + body.count(b"{"))
-        + body.count(b":")
-    )
+    containers = count_byte(body, b"[") + count_byte(body, b"{")
+    return count_byte(body, b",") + count_byte(body, b":") + _CONTAINER_COST * containers
+
+
+def _parse_around_lists(body: bytes) -> Any:
+    """None where only an ordinary parse will do, as for every body that is malformed."""
+    if not (split := split_off_lists(body)) or _SURROGATE_ESCAPE.search(split[0]):
+        return None
+    rest, unplaced = split[0], split[1][::-1]
+    try:
+        document = json.loads(
+            rest.decode(),
+            parse_int=_exact_integer,
+            parse_float=_finite_float,
+            parse_constant=lambda _: unplaced.pop(),
+        )
+    except (ValueError, RecursionError):
+        return None
+    return None if unplaced else document
 
 
 def _as_utf8(body: bytes, content_type: bytes) -> bytes:

@@ -23,6 +23,8 @@ _SAFER_DIGITS = {
     )
 }
 _MAX_EMPTY_LISTS = 1_000_000
+# Looking for a number in bytes costs a tenth of looking for a one-byte string.
+_LETTER_E, _LETTER_N = b"en"
 
 
 def numbers_text(array: Array) -> bytes:
@@ -30,10 +32,10 @@ def numbers_text(array: Array) -> bytes:
     text = orjson.dumps(np.ascontiguousarray(array), option=orjson.OPT_SERIALIZE_NUMPY)
     if array.dtype.kind != "f":
         return text
-    if array.itemsize == 4 and b"e" in text:
+    if array.itemsize == 4 and _LETTER_E in text:
         for shortest, safe in _SAFER_DIGITS.items():
             text = text.replace(shortest, safe)
-    if b"n" in text:
+    if _LETTER_N in text:
         # orjson has written each NaN and infinity as null.
         names = [_non_finite_name(number) for number in array[~np.isfinite(array)].tolist()]
         text = b"".join(chain.from_iterable(zip(text.split(b"null"), [*names, b""], strict=True)))
@@ -59,14 +61,15 @@ def tensor_json(array: Array) -> Any:
     return orjson.Fragment(text if array.ndim else text[1:-1])
 
 
-def rows_json(array: Array) -> list[Any]:
-    """`tensor_json` for each row. The numbers are written in one go, and then cut apart."""
+def rows_text(array: Array) -> list[bytes]:
+    """The JSON of each row. The numbers are written in one go, and then cut apart."""
     if not array.size or array.dtype.hasobject:
-        return list(tensor_json(array))
-    closing, opening = b"]" * (array.ndim - 1), b"[" * (array.ndim - 1)
+        return list(map(orjson.dumps, tensor_json(array)))
     text = numbers_text(as_ordinary_numbers(array))[1:-1]
-    lines = text.replace(closing + b"," + opening, closing + b"\n" + opening)
-    return list(map(orjson.Fragment, lines.split(b"\n")))
+    if array.ndim == 1:
+        return text.split(b",")
+    closing, opening = b"]" * (array.ndim - 1), b"[" * (array.ndim - 1)
+    return text.replace(closing + b"," + opening, closing + b"\n" + opening).split(b"\n")
 
 
 def as_ordinary_numbers(array: Array) -> Array:

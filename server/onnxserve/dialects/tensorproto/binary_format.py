@@ -14,20 +14,25 @@ from onnxserve.dialects.shared.typed_fields import field_to_array
 from onnxserve.dialects.tensorproto.reply import map_tensors
 from onnxserve.dialects.tensorproto.request import WireMap, WireRequest, WireValue, check_depth
 from onnxserve.dialects.tensorproto.tensor import FIELD_ELEMENTS, WireTensor, typed_entries
+from onnxserve.schemas import raw_fields
 from onnxserve.schemas.generated import prediction_service_pb2 as pb
-from onnxserve.schemas.parsing import parse_message
+from onnxserve.schemas.raw_fields import Resolve
 from onnxserve.schemas.wire import field_header
 
 _FIELD_NUMBERS = {field.name: field.number for field in pb.TensorProto.DESCRIPTOR.fields}
 
 
+def work_bytes(payload: bytes) -> int:
+    return raw_fields.work_bytes(pb.PredictRequest, payload)
+
+
 def read_request(payload: bytes, max_values: int) -> WireRequest:
-    message = parse_message(pb.PredictRequest, payload, max_values)
+    message, resolve = raw_fields.parse_around_raw(pb.PredictRequest, payload, max_values)
     inputs: list[tuple[str, WireValue]] = [
-        (name, _read_tensor(tensor)) for name, tensor in message.inputs.items()
+        (name, _read_tensor(tensor, resolve)) for name, tensor in message.inputs.items()
     ]
     if message.values:
-        inputs += [(name, _read_value(value, 1)) for name, value in message.values.items()]
+        inputs += [(name, _read_value(value, resolve, 1)) for name, value in message.values.items()]
     return WireRequest(
         inputs, list(message.output_filter), message.model_name, message.model_version
     )
@@ -44,13 +49,13 @@ def write_reply(outputs: Mapping[str, Value], signature: Signature, is_raw: bool
     return reply.SerializeToString()
 
 
-def _read_tensor(tensor: pb.TensorProto) -> WireTensor:
+def _read_tensor(tensor: pb.TensorProto, resolve: Resolve) -> WireTensor:
     # Each read of raw_data copies it, so all fields are read once, together.
     fields = {field.name: value for field, value in tensor.ListFields()}
     return WireTensor(
         list(fields.get("dims", ())),
         fields.get("data_type", 0),
-        fields.get("raw_data"),
+        resolve(fields["raw_data"]) if "raw_data" in fields else None,
         {name: value for name, value in fields.items() if name in FIELD_ELEMENTS},
         bool(fields.get("data_location")) or "external_data" in fields,
         "segment" in fields,
@@ -64,16 +69,18 @@ def _read_entries(entries: Sequence[Any], element: ElementType, label: str) -> A
     return field_to_array(entries, element.dtype)
 
 
-def _read_value(value: pb.Value, depth: int) -> WireValue:
+def _read_value(value: pb.Value, resolve: Resolve, depth: int) -> WireValue:
     check_depth(depth)
     match value.WhichOneof("kind"):
         case "tensor":
-            return _read_tensor(value.tensor)
+            return _read_tensor(value.tensor, resolve)
         case "sequence":
             tensors.check_sequence_length(len(value.sequence.values), "a sequence")
-            return [_read_value(item, depth + 1) for item in value.sequence.values]
+            return [_read_value(item, resolve, depth + 1) for item in value.sequence.values]
         case "map":
-            return WireMap(_read_tensor(value.map.keys), _read_tensor(value.map.values))
+            return WireMap(
+                _read_tensor(value.map.keys, resolve), _read_tensor(value.map.values, resolve)
+            )
     return None
 
 

@@ -1,28 +1,31 @@
 """The gRPC service `onnxruntime.server.PredictionService`."""
 
+import functools
 from typing import Any
 
 from onnxserve.core.endpoints import GrpcCall, GrpcMethod, UnaryMethod
-from onnxserve.core.offload import run_sized
 from onnxserve.core.signature import InputSpec, OutputSpec
+from onnxserve.dialects.shared.answering import Reading
+from onnxserve.dialects.shared.handlers import GrpcHandler
 from onnxserve.dialects.shared.value_info import value_info
 from onnxserve.dialects.tensorproto import binary_format
-from onnxserve.dialects.tensorproto.predicting import predict
+from onnxserve.dialects.tensorproto.request import decode
 from onnxserve.schemas.generated import prediction_service_pb2 as pb
 from onnxserve.schemas.parsing import parse_message
 from onnxserve.service import Service
 
 _SERVICE = "/onnxruntime.server.PredictionService"
+_MODEL_METADATA = ("x-model-name", "x-model-version")
 
 
 def grpc_methods(service: Service) -> list[GrpcMethod]:
-    async def predict_method(call: GrpcCall, payload: bytes) -> bytes:
-        request = await run_sized(
-            len(payload), binary_format.read_request, payload, service.max_request_values
-        )
-        model = _chosen_model(call, request.model_name, request.model_version)
-        with service.inference(*model, call.timeout_s) as inference:
-            return await predict(inference, request, len(payload), binary_format.write_reply)
+    def read(call: GrpcCall, payload: bytes, work_bytes: int) -> Reading[bytes]:
+        wire = binary_format.read_request(payload, service.max_request_values)
+        model = _chosen_model(call, wire.model_name, wire.model_version)
+        decode_wire = functools.partial(decode, wire, binary_format.write_reply)
+        return Reading(*model, decode_wire, work_bytes, len(payload))
+
+    predicting = GrpcHandler(service, read, binary_format.work_bytes, _MODEL_METADATA)
 
     async def metadata_method(call: GrpcCall, payload: bytes) -> bytes:
         request = parse_message(pb.GetModelMetadataRequest, payload)
@@ -36,16 +39,14 @@ def grpc_methods(service: Service) -> list[GrpcMethod]:
         ).SerializeToString()
 
     return [
-        UnaryMethod(f"{_SERVICE}/Predict", predict_method, sends_request_id=True),
+        UnaryMethod(f"{_SERVICE}/Predict", predicting.handle, sends_request_id=True),
         UnaryMethod(f"{_SERVICE}/GetModelMetadata", metadata_method, sends_request_id=True),
     ]
 
 
 def _chosen_model(call: GrpcCall, name: str, version: str) -> tuple[str, str]:
-    return (
-        name or str(call.metadata.get("x-model-name", "")),
-        version or str(call.metadata.get("x-model-version", "")),
-    )
+    sent_name, sent_version = (str(call.metadata.get(key, "")) for key in _MODEL_METADATA)
+    return name or sent_name, version or sent_version
 
 
 def _value_info(spec: InputSpec | OutputSpec) -> dict[str, Any]:

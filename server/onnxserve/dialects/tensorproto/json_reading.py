@@ -18,6 +18,7 @@ from onnxserve.dialects.shared.json_elements import (
 )
 from onnxserve.dialects.shared.json_tensors import measure
 from onnxserve.dialects.shared.json_text import expect, shown
+from onnxserve.dialects.shared.number_lists import NumberList, unpacked
 from onnxserve.dialects.tensorproto.request import WireMap, WireRequest, WireValue, check_depth
 from onnxserve.dialects.tensorproto.tensor import FIELD_ELEMENTS, WireTensor
 
@@ -75,6 +76,7 @@ def _known_fields(item: Any, keys: dict[str, str], label: str) -> dict[str, Any]
 
 
 def _as_list(item: Any) -> list[Any]:
+    item = unpacked(item)
     return item if type(item) is list else [item]
 
 
@@ -116,7 +118,10 @@ def _read_tensor(item: Any, label: str) -> WireTensor:
     dims = read_shape(_as_list(fields.get("dims", [])), "dims", label)
     nesting: list[int] = []
     for field, value in fields.items():
-        if field in FIELD_ELEMENTS and (entries := flatten(_as_list(value), label)):
+        if field in FIELD_ELEMENTS and type(value) is NumberList:
+            typed[field] = value
+            nesting = value.shape if not dims and len(value.shape) > 1 else nesting
+        elif field in FIELD_ELEMENTS and (entries := flatten(_as_list(value), label)):
             typed[field] = entries
             if not dims and entries is not value:
                 nesting = measure(value, label)[0]
@@ -149,7 +154,7 @@ def _read_entries(entries: Sequence[Any], element: ElementType, label: str) -> A
     if element is STRING:
         texts = (read_base64(entry, locate(index)) for index, entry in enumerate(entries))
         return tensors.from_utf8(texts, label)
-    types = set(map(type, entries))
+    types = () if type(entries) is NumberList else set(map(type, entries))
     if type(None) in types:
         raise InvalidInput(f"{locate(entries.index(None))} is null; expected a number")
     if str in types:

@@ -1,10 +1,11 @@
 """A PredictRequest, whichever format it came in, and its decoding against a signature."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from onnxserve.core.errors import InvalidInput
+from onnxserve.core.model_info import ModelInfo
 from onnxserve.core.signature import Signature
 from onnxserve.core.tensors import Value
 from onnxserve.core.value_types import (
@@ -14,6 +15,7 @@ from onnxserve.core.value_types import (
     ValueType,
     present_type,
 )
+from onnxserve.dialects.shared.answering import Decoded, Reply
 from onnxserve.dialects.tensorproto.tensor import WireTensor, decode_tensor
 
 # Models nest values two or three deep; the limit bounds recursion on a caller's message.
@@ -39,6 +41,16 @@ class WireRequest:
     def is_raw(self) -> bool:
         """Outputs are raw when every input tensor was, even an empty one, or there was none."""
         return all(_is_raw(value) for _, value in self.inputs)
+
+
+def decode(
+    request: WireRequest,
+    write_reply: Callable[[Mapping[str, Value], Signature, bool], Reply],
+    info: ModelInfo,
+) -> Decoded[Reply]:
+    signature, is_raw = info.signature, request.is_raw
+    inputs = decode_inputs(request, signature)
+    return Decoded(inputs, request.output_filter, lambda out: write_reply(out, signature, is_raw))
 
 
 def decode_inputs(request: WireRequest, signature: Signature) -> dict[str, Value]:

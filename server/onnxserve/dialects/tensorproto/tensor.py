@@ -39,7 +39,7 @@ class WireTensor:
 
     dims: Sequence[int]
     data_type: int  # 0 where it was left out.
-    raw: bytes | None
+    raw: bytes | memoryview | None
     typed: dict[str, Sequence[Any]]  # The typed fields that have entries.
     is_external: bool
     has_segment: bool

@@ -14,6 +14,7 @@ from onnxserve.dialects.v2.datatypes import DATATYPES
 from onnxserve.dialects.v2.reply import reply_tensors, to_raw
 from onnxserve.dialects.v2.request import InferRequest, WantedOutput, WireInput
 from onnxserve.schemas.generated import open_inference_pb2 as pb
+from onnxserve.schemas.raw_fields import Resolve
 
 # For each element type, its field of InferTensorContents and the type of that field's entries.
 _CONTENTS = {
@@ -33,7 +34,7 @@ _CONTENTS = {
 _RAW_OUTPUT = WantedOutput(is_binary=True)
 
 
-def read_request(message: pb.ModelInferRequest) -> InferRequest:
+def read_request(message: pb.ModelInferRequest, resolve: Resolve = bytes) -> InferRequest:
     tensors.check_sequence_length(len(message.inputs), "inputs")
     blobs = message.raw_input_contents
     for tensor in message.inputs:
@@ -52,7 +53,7 @@ def read_request(message: pb.ModelInferRequest) -> InferRequest:
                 f"input {quoted(wire.name)} has both contents and raw_input_contents"
             )
         else:
-            wire.data = blobs[index]
+            wire.data = resolve(blobs[index])
         inputs.append(wire)
     names = [output.name for output in message.outputs]
     outputs = {
@@ -63,7 +64,7 @@ def read_request(message: pb.ModelInferRequest) -> InferRequest:
     return InferRequest(message.id, inputs, names, outputs, _RAW_OUTPUT, timeout_s)
 
 
-def write_reply(outputs: Mapping[str, Value], request: InferRequest, info: ModelInfo) -> bytes:
+def write_reply(request: InferRequest, info: ModelInfo, outputs: Mapping[str, Value]) -> bytes:
     """Always raw: tritonclient reads nothing else."""
     reply = pb.ModelInferResponse(
         model_name=info.name, model_version=str(info.version), id=request.id

@@ -1,12 +1,18 @@
 """The gRPC service `inference.GRPCInferenceService`."""
 
+import functools
+from collections.abc import Awaitable
+
 from onnxserve.core.endpoints import Access, GrpcCall, GrpcMethod, StreamMethod, UnaryMethod
 from onnxserve.core.errors import InvalidInput, ServeError
+from onnxserve.core.model_info import ModelInfo
 from onnxserve.core.offload import run_sized
+from onnxserve.dialects.shared.answering import Decoded, Reading
+from onnxserve.dialects.shared.handlers import GrpcHandler
 from onnxserve.dialects.v2 import descriptions, grpc_format
-from onnxserve.dialects.v2.inferring import infer
-from onnxserve.dialects.v2.request import NO_SHARED_MEMORY
+from onnxserve.dialects.v2.request import NO_SHARED_MEMORY, decode
 from onnxserve.dialects.v2.streaming import InferStreams
+from onnxserve.schemas import raw_fields
 from onnxserve.schemas.generated import open_inference_pb2 as pb
 from onnxserve.schemas.parsing import parse_message
 from onnxserve.service import Service
@@ -15,19 +21,23 @@ SERVICE = "/inference.GRPCInferenceService"
 
 
 def grpc_methods(service: Service) -> list[GrpcMethod]:
-    async def answer(
-        message: pb.ModelInferRequest, size_bytes: int, timeout_s: float | None = None
-    ) -> bytes:
-        request = await run_sized(size_bytes, grpc_format.read_request, message)
-        with service.inference(message.model_name, message.model_version, timeout_s) as inference:
-            return await infer(inference, request, size_bytes, grpc_format.write_reply)
+    def read(payload: bytes, work_bytes: int) -> tuple[str, Reading[bytes]]:
+        message, resolve = raw_fields.parse_around_raw(
+            pb.ModelInferRequest, payload, service.max_request_values
+        )
 
-    async def parse(payload: bytes) -> pb.ModelInferRequest:
-        limit = service.max_request_values
-        return await run_sized(len(payload), parse_message, pb.ModelInferRequest, payload, limit)
+        def decode_message(info: ModelInfo) -> Decoded[bytes]:
+            return decode(grpc_format.read_request(message, resolve), grpc_format.write_reply, info)
 
-    async def model_infer(call: GrpcCall, payload: bytes) -> bytes:
-        return await answer(await parse(payload), len(payload), call.timeout_s)
+        model = message.model_name, message.model_version
+        return message.id, Reading(*model, decode_message, work_bytes, len(payload))
+
+    measure = functools.partial(raw_fields.work_bytes, pb.ModelInferRequest)
+    inferring = GrpcHandler(service, lambda _, payload, work: read(payload, work)[1], measure)
+
+    def parse(payload: bytes) -> Awaitable[tuple[str, Reading[bytes]]]:
+        work_bytes = measure(payload)
+        return run_sized(work_bytes, read, payload, work_bytes)
 
     async def server_live(_: GrpcCall, _payload: bytes) -> bytes:
         return pb.ServerLiveResponse(live=True).SerializeToString()
@@ -70,7 +80,7 @@ def grpc_methods(service: Service) -> list[GrpcMethod]:
         "ModelMetadata": model_metadata,
         "ModelConfig": model_config,
         "ModelStatistics": model_statistics,
-        "ModelInfer": model_infer,
+        "ModelInfer": inferring.handle,
     } | {
         f"{kind}SharedMemory{action}": shared_memory
         for kind in ("System", "Cuda")
@@ -80,7 +90,5 @@ def grpc_methods(service: Service) -> list[GrpcMethod]:
         *(UnaryMethod(f"{SERVICE}/{name}", handler) for name, handler in unary.items()),
         UnaryMethod(f"{SERVICE}/ServerLive", server_live, Access.OPEN),
         UnaryMethod(f"{SERVICE}/ServerReady", server_ready, Access.OPEN),
-        StreamMethod(
-            f"{SERVICE}/ModelStreamInfer", InferStreams(parse, answer, service.closing).serve
-        ),
+        StreamMethod(f"{SERVICE}/ModelStreamInfer", InferStreams(parse, service).serve),
     ]

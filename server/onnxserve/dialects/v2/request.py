@@ -1,5 +1,6 @@
 """An inference request, whichever transport brought it, and its decoding against a model."""
 
+import functools
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from onnxserve.core.element_types import STRING, ElementType
 from onnxserve.core.errors import InvalidInput, quoted
 from onnxserve.core.model_info import ModelInfo
 from onnxserve.core.tensors import Array, Value
+from onnxserve.dialects.shared.answering import Decoded, Reply
 from onnxserve.dialects.shared.json_text import shown
 from onnxserve.dialects.v2.datatypes import DATATYPES, cannot_carry, carried_type
 
@@ -82,6 +84,17 @@ def read_switch(parameters: Mapping[str, Any], key: str, default: bool) -> bool:
     if type(switch) is not bool:
         raise InvalidInput(f"the parameter '{key}' is {shown(switch)}; expected true or false")
     return switch
+
+
+def decode(
+    request: InferRequest,
+    write_reply: Callable[[InferRequest, ModelInfo, Mapping[str, Value]], Reply],
+    info: ModelInfo,
+) -> Decoded[Reply]:
+    inputs = decode_inputs(request, info)
+    request.inputs.clear()  # Parsed numbers take many times the memory of their arrays.
+    writer = functools.partial(write_reply, request, info)
+    return Decoded(inputs, request.output_names, writer, request.timeout_s)
 
 
 def decode_inputs(request: InferRequest, info: ModelInfo) -> dict[str, Value]:

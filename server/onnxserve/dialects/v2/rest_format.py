@@ -93,7 +93,7 @@ def read_raw_request(body: bytes, info: ModelInfo) -> InferRequest:
     return InferRequest("", [wire], [], {}, WantedOutput(is_binary=True), None)
 
 
-def write_reply(outputs: Mapping[str, Value], request: InferRequest, info: ModelInfo) -> HttpReply:
+def write_reply(request: InferRequest, info: ModelInfo, outputs: Mapping[str, Value]) -> HttpReply:
     described, blobs = [], []
     for name, datatype, array, is_binary in reply_tensors(outputs, request, info):
         entry: dict[str, Any] = {"name": name, "datatype": datatype, "shape": array.shape}

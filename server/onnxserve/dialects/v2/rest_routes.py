@@ -6,35 +6,40 @@ import orjson
 
 from onnxserve.core.endpoints import HttpFallback, HttpReply, HttpRequest, HttpRoute
 from onnxserve.core.errors import InvalidInput, Unavailable, quoted
-from onnxserve.core.offload import run_sized
+from onnxserve.core.model_info import ModelInfo
+from onnxserve.core.offload import COPY_SPEEDUP
+from onnxserve.dialects.shared.answering import Decoded, Reading
 from onnxserve.dialects.shared.error_body import error_body
+from onnxserve.dialects.shared.handlers import RestHandler
 from onnxserve.dialects.shared.model_paths import model_of, model_paths
 from onnxserve.dialects.v2 import descriptions, openapi, rest_format
-from onnxserve.dialects.v2.inferring import infer
-from onnxserve.dialects.v2.request import NO_SHARED_MEMORY
+from onnxserve.dialects.v2.request import NO_SHARED_MEMORY, decode
 from onnxserve.service import Service
 
 _SHARED_MEMORY_PREFIXES = ("/v2/systemsharedmemory", "/v2/cudasharedmemory")
 
 
 def rest_routes(service: Service) -> list[HttpRoute]:
-    async def infer_route(request: HttpRequest) -> HttpReply:
+    def read(request: HttpRequest, _work_bytes: int) -> Reading[HttpReply]:
         body, length_header = request.body, request.headers.get(rest_format.JSON_LENGTH_HEADER)
-        with service.inference(*model_of(request)) as inference:
-            json_bytes = rest_format.json_length(length_header, body)
+        json_bytes = rest_format.json_length(length_header, body)
+
+        def decode_body(info: ModelInfo) -> Decoded[HttpReply]:
             if length_header is not None and not json_bytes:
-                wire = rest_format.read_raw_request(body, inference.info)
+                wire = rest_format.read_raw_request(body, info)
             else:
                 content_type = request.headers.get(b"content-type", b"")
-                wire = await run_sized(
-                    json_bytes,
-                    rest_format.read_request,
-                    body,
-                    json_bytes,
-                    content_type,
-                    service.max_request_values,
-                )
-            return await infer(inference, wire, len(body), rest_format.write_reply)
+                max_values = service.max_request_values
+                wire = rest_format.read_request(body, json_bytes, content_type, max_values)
+            return decode(wire, rest_format.write_reply, info)
+
+        work_bytes = json_bytes + (len(body) - json_bytes) // COPY_SPEEDUP
+        return Reading(*model_of(request), decode_body, work_bytes, len(body))
+
+    # All of its work waits for the model.
+    inferring = RestHandler(
+        service, read, lambda _: 0, (b"content-type", rest_format.JSON_LENGTH_HEADER)
+    )
 
     async def server_metadata(_: HttpRequest) -> HttpReply:
         return HttpReply(orjson.dumps(descriptions.server_metadata()))
@@ -67,11 +72,12 @@ def rest_routes(service: Service) -> list[HttpRoute]:
         HttpRoute(
             "POST",
             path,
-            infer_route,
+            inferring.handle,
             error_body,
             openapi.INFER,
             is_inference=True,
             compresses_reply=True,
+            find_shortcut=inferring.find_shortcut,
         )
         for path in model_paths("/v2", "/infer")
     ] + [

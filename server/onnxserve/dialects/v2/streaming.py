@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from onnxserve.core.endpoints import GrpcCall
 from onnxserve.core.errors import Unavailable, quoted
+from onnxserve.dialects.shared.answering import Reading, answer
 from onnxserve.schemas.generated import open_inference_pb2 as pb
 from onnxserve.schemas.wire import field_header
+from onnxserve.service import Service
 
 # Past these, counting unanswered requests, the stream is not read, which holds the sender back.
 _MAX_IN_FLIGHT = 128
@@ -21,10 +23,8 @@ _FINAL_MARK = pb.ModelInferResponse(
 
 @dataclass(frozen=True, slots=True)
 class InferStreams:
-    parse: Callable[[bytes], Awaitable[pb.ModelInferRequest]]
-    # Gives the serialised ModelInferResponse for a request and its size in bytes.
-    answer: Callable[[pb.ModelInferRequest, int], Awaitable[bytes]]
-    closing: asyncio.Event
+    parse: Callable[[bytes], Awaitable[tuple[str, Reading[bytes]]]]  # Gives the request's id too.
+    service: Service
 
     async def serve(
         self, call: GrpcCall, payloads: AsyncIterator[bytes]
@@ -49,7 +49,7 @@ class InferStreams:
 
         reader = asyncio.ensure_future(read_requests())
         reader.add_done_callback(finished.put_nowait)
-        closer = asyncio.ensure_future(self.closing.wait())
+        closer = asyncio.ensure_future(self.service.closing.wait())
         closer.add_done_callback(lambda _: reader.cancel())
         try:
             while sizes_bytes or not reader.done():
@@ -69,9 +69,8 @@ class InferStreams:
     async def _reply_to(self, payload: bytes, call: GrpcCall) -> bytes:
         request_id, failure = "", b""
         try:
-            message = await self.parse(payload)
-            request_id = message.id
-            response = await self.answer(message, len(payload))
+            request_id, reading = await self.parse(payload)
+            response = await answer(self.service, reading)
         except Exception as error:
             if str(call.metadata.get("triton_grpc_error", "")).lower() == "true":
                 raise

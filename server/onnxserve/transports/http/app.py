@@ -5,8 +5,9 @@ Either way a route runs through the same `Exchange`.
 """
 
 import asyncio
+import functools
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 import orjson
@@ -19,6 +20,7 @@ from onnxserve.core.endpoints import HttpFallback, HttpReply, HttpRequest, HttpR
 from onnxserve.transports.http.asgi import OWN_REQUEST, call_asgi
 from onnxserve.transports.http.body import IncomingBody
 from onnxserve.transports.http.exchange import Exchange
+from onnxserve.transports.http.shortcut_queue import ShortcutQueue
 
 
 class _ModelName(StringConvertor):
@@ -34,6 +36,7 @@ register_url_convertor("digits", _Digits())
 
 
 _PATH_PARAMETERS = {"name": (_ModelName.regex, "iris"), "version": (_Digits.regex, "1")}
+_MAX_REMEMBERED_PATH_CHARACTERS = 512
 _OWN_OPERATION = {
     "summary": "This document",
     "responses": {
@@ -56,6 +59,8 @@ class HttpApp:
         routes = [*routes, document]
         self._patterns = [(_pattern(route), route) for route in routes]
         self._inference = [entry for entry in self._patterns if entry[1].is_inference]
+        self._remembered_find = functools.lru_cache(maxsize=1024)(self._find)
+        self.shortcuts = ShortcutQueue(self._inference_route, exchange)
         self.fastapi = FastAPI(
             title="onnxserve",
             version=__version__,
@@ -75,20 +80,27 @@ class HttpApp:
             )
 
     def respond(self, request: HttpRequest, body: IncomingBody) -> Awaitable[HttpReply]:
-        if route := self._inference_route(request, request.path):
+        """Works without a current task."""
+        if route := self._inference_route(request):
             return self._exchange.run(route, request, body)
-        return call_asgi(self.fastapi, request, body)
+        return asyncio.ensure_future(call_asgi(self.fastapi, request, body))
 
     async def _document(self, _: HttpRequest) -> HttpReply:
         return HttpReply(orjson.dumps(await asyncio.to_thread(self.fastapi.openapi)))
 
-    def _inference_route(self, request: HttpRequest, path: str) -> HttpRoute | None:
-        if request.method == "POST":
-            for pattern, route in self._inference:
-                if match := pattern.fullmatch(path):
-                    request.path_parameters = match.groupdict()
-                    return route
-        return None
+    def _inference_route(self, request: HttpRequest, path: str = "") -> HttpRoute | None:
+        if request.method != "POST":
+            return None
+        path = path or request.path
+        find = self._remembered_find if len(path) <= _MAX_REMEMBERED_PATH_CHARACTERS else self._find
+        route, request.path_parameters = find(path)
+        return route
+
+    def _find(self, path: str) -> tuple[HttpRoute | None, Mapping[str, str]]:
+        for pattern, route in self._inference:
+            if match := pattern.fullmatch(path):
+                return route, match.groupdict()
+        return None, {}
 
     def _endpoint(self, route: HttpRoute) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(routed: Request) -> Response:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 
 from onnxserve.core.byte_budget import FREE_BYTES, ByteBudget, over_budget
+from onnxserve.core.endpoints import MAX_SHORTCUT_BYTES
 from onnxserve.core.errors import TooLarge
 
 # What may pile up before the connection stops reading.
@@ -53,6 +54,8 @@ class IncomingBody:
             self._chunks[-1] += chunk
         else:
             self._chunks.append(chunk)
+        if self._buffered_bytes <= FREE_BYTES:
+            return
         # Only bytes that have come count: a sender cannot hold the budget by declaring a length.
         if not self.is_streamed and not self.hold(self._buffered_bytes):
             self._is_over_budget, self._allowance_bytes = True, 0
@@ -68,15 +71,24 @@ class IncomingBody:
         return True
 
     def release(self) -> None:
-        self._budget.give_back(self._held_bytes)
+        if self._held_bytes:
+            self._budget.give_back(self._held_bytes)
         self._held_bytes, self._chunks = 0, []
 
     def finish(self) -> None:
         self.is_complete = True
-        self._wake()
+        if self._arrival is not None:
+            self._wake()
+
+    def whole_if_small(self) -> bytes:
+        """Empty unless it is all there, and small enough for a shortcut. It can still be read."""
+        is_small = self.is_complete and self._buffered_bytes <= MAX_SHORTCUT_BYTES
+        return b"".join(self._chunks) if is_small else b""
 
     async def read(self, max_bytes: int, flag: str) -> bytes:
         """The whole body. `flag` is the setting that a refusal names."""
+        if self.is_complete and self._buffered_bytes <= max_bytes and not self._is_over_budget:
+            return self._take()
         self._allowance_bytes = max_bytes
         while self._declared_bytes <= max_bytes >= self._buffered_bytes:
             still_needed = self._declared_bytes - max(FREE_BYTES, self._held_bytes)

@@ -1,11 +1,14 @@
 """Content-Encoding, in both directions."""
 
+import functools
 import zlib
 
 from onnxserve.core.errors import InvalidInput, quoted
 from onnxserve.core.media_types import parse_qualities
 from onnxserve.transports.http.body import too_large
 
+# Data that deflate shrinks more than this is so regular that it also inflates much faster.
+TYPICAL_BEST_RATIO = 100
 _WINDOW_BITS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
 # Small enough that a bomb is noticed early, and that many short gzip members cost linear time.
 _INPUT_STEP_BYTES = 4096
@@ -44,6 +47,7 @@ def decompress(body: bytes, encoding: bytes, max_bytes: int) -> bytes:
     return b"".join(pieces)
 
 
+@functools.lru_cache(maxsize=64)
 def reply_encoding(accept_encoding: bytes) -> bytes | None:
     """The one ranked highest; among equals, the first listed."""
     qualities = {

@@ -5,6 +5,7 @@ cheaply tell that a caller has gone, and loses the body of a request that offers
 """
 
 import asyncio
+import functools
 import random
 import time
 from collections import deque
@@ -22,12 +23,12 @@ from onnxserve.core.byte_budget import FREE_BYTES, ByteBudget
 from onnxserve.core.endpoints import HttpReply, HttpRequest
 from onnxserve.core.settings import Settings
 from onnxserve.transports.http.body import IncomingBody
+from onnxserve.transports.http.eager import EagerRun
+from onnxserve.transports.http.shortcut_queue import ShortcutQueue
 
 Responder = Callable[[HttpRequest, IncomingBody], Awaitable[HttpReply]]
 
-_STATUS_LINES = {
-    status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus
-}
+_MAX_REMEMBERED_TARGET_BYTES = 512
 # Below this, copying the body behind the head is cheaper than a second buffer.
 _JOINED_WRITE_BYTES = 64 * 1024
 # A caller that is refused early gets this long to finish sending, and so to read the refusal.
@@ -43,6 +44,7 @@ class Listener:
     """What the connections of one server share."""
 
     respond: Responder
+    shortcuts: ShortcutQueue | None
     settings: Settings
     budget: ByteBudget
     keeps_alive: bool = True
@@ -70,7 +72,8 @@ class Connection(asyncio.Protocol):
         self._server_state = server_state
         self._loop = asyncio.get_running_loop()
         self._turns: deque[_Turn] = deque()  # The first is being answered; others are pipelined.
-        self._answering: asyncio.Task[None] | None = None
+        self._is_answering = False
+        self._handling: EagerRun | None = None
         self._arriving: IncomingBody | None = None
         self._target = b""
         self._headers: dict[bytes, bytes] = {}
@@ -109,8 +112,9 @@ class Connection(asyncio.Protocol):
             self._turns.pop().body.release()
         self._arriving = None
         del self._parser  # It refers back to this object.
-        if self._answering is not None:
-            self._answering.cancel()
+        if self._handling is not None:
+            self._handling.cancel()
+            self._handling = None
 
     def data_received(self, data: bytes) -> None:
         self._unparsed_bytes += len(data)
@@ -164,29 +168,32 @@ class Connection(asyncio.Protocol):
 
     def on_url(self, piece: bytes) -> None:
         self._target += piece
-        self._count_head_bytes(len(piece))
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._count_head_bytes(len(name) + len(value) + 4)
+        self._head_bytes += len(name) + len(value) + 4
+        if self._head_bytes > self._limits.max_header_bytes:
+            raise _HeadTooLarge
         if self._arriving is None:  # Otherwise it is a trailer.
-            name, value = name.lower(), value.rstrip()
-            earlier = self._headers.get(name)
-            self._headers[name] = value if earlier is None else b"%b, %b" % (earlier, value)
+            name, headers = name.lower(), self._headers
+            if name in headers:
+                value = b"%b, %b" % (headers[name], value)
+            headers[name] = value.rstrip()
 
     def on_headers_complete(self) -> None:
-        parser, headers = self._parser, self._headers
+        parser, headers, target = self._parser, self._headers, self._target
+        if self._head_bytes + len(target) > self._limits.max_header_bytes:
+            raise _HeadTooLarge
         if parser.should_upgrade():
             return
-        url = httptools.parse_url(self._target)
-        path = (url.path or b"/").decode(errors="replace")
+        split = _remembered_split if len(target) <= _MAX_REMEMBERED_TARGET_BYTES else _split
+        path, query = split(target)
         request = HttpRequest(
-            parser.get_method().decode(), unquote(path), url.query or b"", headers
+            parser.get_method().decode(), path, query, headers, self._is_over_limit
         )
-        request.is_over_connection_limit = self._is_over_limit
         declared_bytes = int(headers.get(b"content-length", 0))
         self._arriving = IncomingBody(declared_bytes, self._listener.budget, self._ask_for_body)
         keeps_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1"
-        awaits_continue = headers.get(b"expect", b"").lower() == b"100-continue"
+        awaits_continue = b"expect" in headers and headers[b"expect"].lower() == b"100-continue"
         self._turns.append(_Turn(request, self._arriving, keeps_alive, awaits_continue))
         self._forget_head()
 
@@ -209,11 +216,6 @@ class Connection(asyncio.Protocol):
         # Bytes after a request that says `close` are ignored, and do not cost it its reply.
         parser.set_dangerous_leniencies(lenient_data_after_close=True)
         return parser
-
-    def _count_head_bytes(self, count: int) -> None:
-        self._head_bytes += count
-        if self._head_bytes > self._limits.max_header_bytes:
-            raise _HeadTooLarge
 
     def _forget_head(self) -> None:
         self._target, self._headers = b"", {}
@@ -250,9 +252,14 @@ class Connection(asyncio.Protocol):
         """Starts the next answer if it can, and reads only what there is room for."""
         if self._transport.is_closing():
             return
-        if self._turns and self._answering is None and not self._is_write_blocked:
-            self._close_at = _NEVER
-            self._answering = self._loop.create_task(self._answer(self._turns[0]))
+        if self._turns and not self._is_answering and not self._is_write_blocked:
+            self._close_at, self._is_answering = _NEVER, True
+            turn, shortcuts = self._turns[0], self._listener.shortcuts
+            turn.request.body = turn.body.whole_if_small()
+            if not (shortcuts and turn.request.body and shortcuts.offer(turn.request, self._reply)):
+                self._reply(None)
+                if self._transport.is_closing():
+                    return
         should_read = self._is_lingering or not (
             len(self._turns) > 1 or (self._arriving is not None and self._arriving.is_full)
         )
@@ -260,15 +267,24 @@ class Connection(asyncio.Protocol):
             self._is_reading = should_read
             (self._transport.resume_reading if should_read else self._transport.pause_reading)()
 
-    async def _answer(self, turn: _Turn) -> None:
+    async def _handle(self, turn: _Turn) -> None:
         try:
             reply = await self._listener.respond(turn.request, turn.body)
         except Exception:
             self._transport.abort()
             raise
+        self._handling = None
+        self._reply(reply)
+
+    def _reply(self, reply: HttpReply | None) -> None:
+        """To the first turn. Without a reply, it sets the route's handler to work on one."""
         if self._transport.is_closing():
             return
-        self._turns.popleft()
+        if reply is None:
+            self._handling = EagerRun(self._handle(self._turns[0]))
+            self._handling.step()
+            return
+        turn = self._turns.popleft()
         turn.body.release()
         now = time.monotonic()
         is_last = now >= self._last_turn_after or not self._listener.keeps_alive
@@ -284,13 +300,15 @@ class Connection(asyncio.Protocol):
             self._count_unsent(len(reply.body))
         self._close_at = now + self._limits.idle_timeout_s
         if keeps_alive:
-            self._answering = None
+            self._is_answering = False
         elif turn.body.is_complete or turn.awaits_continue:
             self._transport.close()
         else:
             self._is_lingering = True
             self._close_at = now + (_BRIEF_S if self._is_over_limit else _LINGER_S)
-        self._advance()
+        if self._turns or not self._is_reading:
+            # Not at once, so that a long pipeline neither deepens the stack nor holds the loop.
+            self._loop.call_soon(self._advance)
 
     def _count_unsent(self, size_bytes: int) -> None:
         self._listener.unsent_bytes += size_bytes - self._unsent_bytes
@@ -304,17 +322,35 @@ class Connection(asyncio.Protocol):
         self._transport.close()
 
     def _write(self, reply: HttpReply, keeps_alive: bool, has_body: bool) -> None:
-        parts = [_STATUS_LINES[reply.status], b"content-length: %d\r\n" % len(reply.body)]
-        if reply.content_type:
-            parts.append(b"content-type: %b\r\n" % reply.content_type)
-        for header in (*self._server_state.default_headers, *reply.headers):
-            parts.append(b"%b: %b\r\n" % header)
-        parts.append(b"\r\n" if keeps_alive else b"connection: close\r\n\r\n")
-        body = reply.body if has_body else b""
-        if len(body) < _JOINED_WRITE_BYTES:
-            self._transport.write(b"".join([*parts, body]))
+        body = reply.body
+        parts = [_head_start(reply.status, reply.content_type), b"%d" % len(body)]
+        for name, value in self._server_state.default_headers + reply.headers:
+            parts += (b"\r\n", name, b": ", value)
+        parts.append(b"\r\n\r\n" if keeps_alive else b"\r\nconnection: close\r\n\r\n")
+        if not has_body:
+            self._transport.write(b"".join(parts))
+        elif len(body) < _JOINED_WRITE_BYTES:
+            parts.append(body)
+            self._transport.write(b"".join(parts))
         else:
             self._transport.writelines((b"".join(parts), body))
+
+
+def _split(target: bytes) -> tuple[str, bytes]:
+    """Its path and its query."""
+    url = httptools.parse_url(target)
+    return unquote((url.path or b"/").decode(errors="replace")), url.query or b""
+
+
+_remembered_split = functools.lru_cache(maxsize=1024)(_split)
+
+
+@functools.lru_cache(maxsize=256)
+def _head_start(status: int, content_type: bytes | None) -> bytes:
+    """Up to the value of Content-Length."""
+    typed = b"content-type: %b\r\n" % content_type if content_type else b""
+    phrase = HTTPStatus(status).phrase.encode()
+    return b"HTTP/1.1 %d %b\r\n%bcontent-length: " % (status, phrase, typed)
 
 
 def _error_reply(status: int, message: str) -> HttpReply:

@@ -2,16 +2,18 @@
 
 from onnxserve.core.byte_budget import over_budget
 from onnxserve.core.endpoints import Access, HttpReply, HttpRequest, HttpRoute, new_request_id
-from onnxserve.core.errors import InvalidInput, Unavailable
+from onnxserve.core.errors import InvalidInput, ServeError, Unavailable
 from onnxserve.core.offload import run_sized
 from onnxserve.core.settings import Settings
 from onnxserve.transports.access import Gate
 from onnxserve.transports.http.body import IncomingBody
-from onnxserve.transports.http.compression import compress, decompress, reply_encoding
+from onnxserve.transports.http.compression import (
+    TYPICAL_BEST_RATIO,
+    compress,
+    decompress,
+    reply_encoding,
+)
 from onnxserve.transports.statuses import refusal_for
-
-# Data that deflate shrinks more than this is so regular that it also inflates much faster.
-_TYPICAL_BEST_RATIO = 100
 
 
 class Exchange:
@@ -37,7 +39,7 @@ class Exchange:
                     request.body = await self._decompressed(request.body, encoding, body)
             reply = await route.handler(request)
             if route.compresses_reply and (accepted := request.headers.get(b"accept-encoding")):
-                await _compress(reply, accepted)
+                await run_sized(len(reply.body), _compress, reply, accepted)
         except Exception as error:
             status, _, message = refusal_for(error, request_id)
             error_body = request.error_body or route.error_body
@@ -47,21 +49,43 @@ class Exchange:
         elif reply.status == 401:
             reply.headers.append((b"www-authenticate", b"Bearer"))
         if route.sends_request_id:
-            reply.headers.append((b"x-ms-request-id", request_id.encode()))
-            # The parser lets no line break or other control character into a header's value.
-            if client_request_id := request.headers.get(b"x-ms-client-request-id"):
-                reply.headers.append((b"x-ms-client-request-id", client_request_id))
+            _add_ids(request, reply, request_id)
         return reply
 
+    def lets_through(self, route: HttpRoute, request: HttpRequest) -> bool:
+        """Whether `run` would hand the request, whose body is there, to its handler as it is."""
+        try:
+            self._gate.check(route.access, request.headers.get(b"authorization"))
+        except ServeError:
+            return False
+        return not (
+            request.is_over_connection_limit
+            or len(request.body) > self._max_request_bytes
+            or b"content-encoding" in request.headers
+        )
+
+    def finish_small(self, route: HttpRoute, request: HttpRequest, reply: HttpReply) -> None:
+        """What `run` does with a handler's reply, for one that needs no thread."""
+        if route.compresses_reply and (accepted := request.headers.get(b"accept-encoding")):
+            _compress(reply, accepted)
+        _add_ids(request, reply, new_request_id())
+
     async def _decompressed(self, data: bytes, encoding: bytes, body: IncomingBody) -> bytes:
-        most_bytes = len(data) * _TYPICAL_BEST_RATIO
+        most_bytes = len(data) * TYPICAL_BEST_RATIO
         data = await run_sized(most_bytes, decompress, data, encoding, self._max_request_bytes)
         if not body.hold(len(data)):
             raise over_budget()
         return data
 
 
-async def _compress(reply: HttpReply, accept_encoding: bytes) -> None:
+def _compress(reply: HttpReply, accept_encoding: bytes) -> None:
     if encoding := reply_encoding(accept_encoding):
-        reply.body = await run_sized(len(reply.body), compress, reply.body, encoding)
+        reply.body = compress(reply.body, encoding)
         reply.headers.append((b"content-encoding", encoding))
+
+
+def _add_ids(request: HttpRequest, reply: HttpReply, request_id: str) -> None:
+    reply.headers.append((b"x-ms-request-id", request_id.encode()))
+    # The parser lets no line break or other control character into a header's value.
+    if client_request_id := request.headers.get(b"x-ms-client-request-id"):
+        reply.headers.append((b"x-ms-client-request-id", client_request_id))

@@ -59,7 +59,9 @@ class _EmbeddedServer(uvicorn.Server):
 
 class HttpServer:
     def __init__(self, app: HttpApp, settings: Settings, budget: ByteBudget) -> None:
-        self._listener = Listener(with_cors(app.respond, settings.cors_origins), settings, budget)
+        respond = with_cors(app.respond, settings.cors_origins)
+        shortcuts = None if settings.cors_origins else app.shortcuts
+        self._listener = Listener(respond, shortcuts, settings, budget)
         self._server = _EmbeddedServer(
             uvicorn.Config(
                 app.fastapi,

@@ -1,0 +1,26 @@
+"""A plain JSON request against its model, with advice where it does not fit."""
+
+from typing import Any
+
+from onnxserve.core.endpoints import HttpReply
+from onnxserve.core.errors import InvalidInput
+from onnxserve.core.model_info import ModelInfo
+from onnxserve.dialects.plain_json.reading import read_request
+from onnxserve.dialects.plain_json.suggestions import with_suggestion
+from onnxserve.dialects.plain_json.writing import write_reply
+from onnxserve.dialects.shared.answering import Decoded
+
+
+def decode(document: Any, size_bytes: int, info: ModelInfo) -> Decoded[HttpReply]:
+    signature = info.signature
+    try:
+        request = read_request(document, signature)
+        signature.check_inputs(request.inputs)
+    except InvalidInput as error:
+        raise with_suggestion(error, document, size_bytes, signature) from None
+    instance_count = request.instance_count
+    return Decoded(
+        request.inputs,
+        request.output_filter,
+        lambda outputs: HttpReply(write_reply(outputs, signature, instance_count)),
+    )

@@ -1,0 +1,80 @@
+"""Parses a message around its large raw tensors, which protobuf would copy twice."""
+
+import io
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from google.protobuf.message import DecodeError, Message
+
+from onnxserve.core.offload import COPY_SPEEDUP, INLINE_BYTES
+from onnxserve.schemas.parsing import AnyMessage, parse_message
+from onnxserve.schemas.wire import field_header, scan_fields
+
+# Takes the value of a raw field of the parsed message, and gives its true content.
+Resolve = Callable[[bytes], bytes | memoryview]
+
+_RAW_FIELD_NAMES = ("raw_data", "raw_input_contents")
+_MIN_LIFTED_BYTES = 4096
+_MAX_SCANNED_FIELDS = 64
+_TOKEN_BYTES = 16
+
+
+class _TooManyFields(Exception):
+    pass
+
+
+def parse_around_raw(
+    message_class: type[AnyMessage], payload: bytes, max_values: int
+) -> tuple[AnyMessage, Resolve]:
+    rest, views = _lift(message_class, payload)
+
+    def resolve(raw: bytes) -> bytes | memoryview:
+        return views.get(raw, raw) if len(raw) == _TOKEN_BYTES else raw
+
+    return parse_message(message_class, rest, max_values), resolve
+
+
+def work_bytes(message_class: type[Message], payload: bytes) -> int:
+    """The cost of parsing and decoding it, as `run_sized` counts."""
+    if not INLINE_BYTES < len(payload) <= INLINE_BYTES * COPY_SPEEDUP:
+        return len(payload)
+    rest_bytes = len(_lift(message_class, payload)[0])
+    return rest_bytes + (len(payload) - rest_bytes) // COPY_SPEEDUP
+
+
+def _lift(message_class: type[Message], payload: bytes) -> tuple[bytes, dict[bytes, memoryview]]:
+    """The payload with a token in the place of each large raw field, and their contents."""
+    if len(payload) <= INLINE_BYTES:
+        return payload, {}
+    lifter = _Lifter(payload)
+    try:
+        return lifter.rewritten(message_class.DESCRIPTOR, 0, len(payload)), lifter.views
+    except (DecodeError, _TooManyFields):
+        return payload, {}
+
+
+class _Lifter:
+    def __init__(self, payload: bytes) -> None:
+        self.views: dict[bytes, memoryview] = {}
+        self._file, self._whole = io.BytesIO(payload), memoryview(payload)
+        self._field_count = 0
+
+    def rewritten(self, descriptor: Any, start: int, end: int) -> bytes:
+        pieces: list[bytes | memoryview] = []
+        for found in scan_fields(self._file, start, end):
+            self._field_count += 1
+            if self._field_count > _MAX_SCANNED_FIELDS:
+                raise _TooManyFields
+            is_large = found.end - found.body >= _MIN_LIFTED_BYTES
+            field = descriptor.fields_by_number.get(found.number) if is_large else None
+            if field is not None and field.name in _RAW_FIELD_NAMES:
+                content = secrets.token_bytes(_TOKEN_BYTES)
+                self.views[content] = self._whole[found.body : found.end]
+            elif field is not None and field.message_type is not None:
+                content = self.rewritten(field.message_type, found.body, found.end)
+            else:
+                pieces.append(self._whole[found.start : found.end])
+                continue
+            pieces += field_header(found.number, len(content)), content
+        return b"".join(pieces)

@@ -1,0 +1,125 @@
+"""Requests that repeat take a shortcut, which no caller can tell from the ordinary way."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from support import zoo
+from support.clients import CLIENTS
+from support.reference import assert_same, open_session, run_directly
+from support.server import Server, wait_until
+
+MODEL = zoo.matmul(4)
+ROW = "[1.5, 2, 3e-1, -4]"
+ENVELOPES = {
+    "v2": (
+        "/v2/models/m/infer",
+        '{"inputs":[{"name":"x","shape":[1,4],"datatype":"FP32","data":%s}]}',
+    ),
+    "tensorproto": ("/v1/models/m:predict", '{"inputs":{"x":{"dims":[1,4],"floatData":%s}}}'),
+    "plain": ("/v1/models/m:predict", '{"instances":[%s]}'),
+}
+
+
+def shortcut_count(server):
+    return server.errors().count("has a shortcut")
+
+
+def teach(server, send):
+    """Sends until the server has learned one more shortcut."""
+    before = shortcut_count(server)
+    wait_until(lambda: (send(), shortcut_count(server) > before)[1], pause_s=0)
+
+
+@pytest.fixture(scope="module")
+def model_file(tmp_path_factory):
+    return zoo.save(MODEL, tmp_path_factory.mktemp("shortcuts") / "m.onnx")
+
+
+@pytest.fixture(scope="module")
+def learning(model_file):
+    with Server(model_file, f"other={model_file}", "--log-level=verbose") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def ordinary(model_file):
+    with Server(model_file, "--cors-origin=https://example.com") as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("v2-rest-json", "v2-rest-binary", "v2-grpc-raw", "plain-json"),
+        *("tensorproto-json-typed", "tensorproto-binary-raw", "tensorproto-grpc-raw"),
+    ],
+)
+def test_each_caller_gets_its_own_answer_and_is_counted(learning, name):
+    client, session = CLIENTS[name](learning), open_session(MODEL)
+    rows = np.random.default_rng(0).standard_normal((200, 2, 4), np.float32)
+    teach(learning, lambda: client.infer("other", {"x": rows[0]}))
+
+    def count():
+        (found,) = learning.http.get("/v2/models/other/stats").json()["model_stats"]
+        return np.array([found["inference_stats"]["success"]["count"], found["inference_count"]])
+
+    before = count()
+    assert_same(client.infer("other", {"x": rows[1]}), run_directly(session, {"x": rows[1]}))
+    with ThreadPoolExecutor(8) as callers:
+        answers = list(callers.map(lambda x: client.infer("other", {"x": x})["y"], rows))
+    expected = [run_directly(session, {"x": x})["y"] for x in rows]
+    np.testing.assert_allclose(answers, expected, rtol=1e-4, atol=1e-5)
+    assert (count() - before).tolist() == [201, 402]
+
+
+@pytest.mark.parametrize("dialect", ENVELOPES)
+def test_odd_numbers_get_what_the_ordinary_way_gives(learning, ordinary, dialect):
+    path, envelope = ENVELOPES[dialect]
+    headers = {"content-type": "application/json", "x-ms-client-request-id": "mine"}
+    teach(learning, lambda: learning.http.post(path, content=envelope % ROW, headers=headers))
+    for numbers in (
+        *("[-0, -0, -0, -0]", "[1, 2, 3]", "[1, 2, 3, 4, 5]", "[[1, 2], [3, 4]]", "[1, 2, 3, [4]]"),
+        *(
+            "[1, 2, 3, null]",
+            '[1, 2, 3, "4"]',
+            "[1, 2, 3, true]",
+            "[1, 2, 3, NaN]",
+            "[1, 2, 3, 04]",
+        ),
+        *("[1, 2, 3, 1e39]", "[1, 2, 3, 1e999]", f"[1, 2, 3, {10**30}]", "[7.038531e-26, 0, 0, 0]"),
+        *("[3e38, 3e38, 3e38, 3e38]", "", "1", "[]", f"{ROW}, {ROW}", f"{ROW}], [{ROW}", ROW),
+    ):
+        actual, expected = (
+            each.http.post(path, content=envelope % numbers, headers=headers)
+            for each in (learning, ordinary)
+        )
+        assert (actual.status_code, actual.text) == (expected.status_code, expected.text), numbers
+        assert set(actual.headers) | {"vary"} == set(expected.headers)
+
+
+def test_a_list_that_the_dialect_ignores_is_not_taken_for_the_input(learning):
+    def send(ignored):
+        body = {"note": ignored, "instances": [[1, 2, 3, 4]], "decoy": True}
+        return learning.http.post("/v1/models/m/versions/1:predict", json=body).json()
+
+    teach(learning, lambda: send([[1, 2, 3, 4]]))
+    assert send([[9, 9, 9, 9]]) == send([[1, 2, 3, 4]])
+
+
+def test_keys_limits_and_reloads_hold_on_a_shortcut(start_server, tmp_path):
+    flags = ("--api-key=k", "--max-request-bytes=500", "--poll-interval=0.1", "--log-level=verbose")
+    server = start_server(zoo.save(zoo.matmul(4, fill=1), tmp_path / "m.onnx"), *flags)
+
+    def send(key="k", spaces=0):
+        body = f'{{"instances":[{" " * spaces}[1, 0, 0, 0]]}}'
+        headers = {"authorization": f"Bearer {key}"}
+        return server.http.post("/v1/models/m:predict", content=body, headers=headers)
+
+    teach(server, send)
+    assert [send(key="wrong").status_code, send(spaces=500).status_code] == [401, 413]
+    assert send().json()["predictions"][0][0] == 1
+    zoo.save(zoo.matmul(4, fill=2), tmp_path / "m.onnx")
+    wait_until(lambda: send().json()["predictions"][0][0] == 2)
+    assert {send().json()["predictions"][0][0] for _ in range(20)} == {2}
