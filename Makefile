@@ -7,13 +7,18 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-full lint generate bench soak fuzz
+.PHONY: run test test-h2corn test-full lint generate bench soak fuzz
 
 run: .venv/base.stamp
 	@exec $(BIN)/onnxserve serve $(ARGS)
 
 test: .venv/dev.stamp
 	$(BIN)/pytest -q -m "not full" -n 3 --dist loadfile
+
+# Whatever reaches the gRPC port, once more on the other engine.
+test-h2corn: .venv/dev.stamp
+	ONNXSERVE_GRPC_ENGINE=h2corn $(BIN)/pytest -q -m "not full" -n 3 --dist loadfile \
+		-k "grpc or stream or stress or test_serving"
 
 # The backend cases, fresh installs, outside clients and a downloaded model.
 test-full: .venv/dev.stamp
@@ -29,9 +34,11 @@ lint: .venv/dev.stamp
 generate: .venv/dev.stamp
 	$(BIN)/python scripts/generate_schemas.py
 
-# These need two idle cores and h2load.
+# These need two idle cores and h2load. The first run installs the peers into build/peers.
 bench: .venv/dev.stamp
-	$(BIN)/python benchmarks/request_path.py
+	$(INSTALL) matplotlib
+	$(BIN)/python benchmarks/compare.py $(BENCH_ARGS)
+	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/batching.py
 	$(BIN)/python benchmarks/lifecycle.py
 	$(BIN)/python benchmarks/overload.py

@@ -1,4 +1,4 @@
-"""Runs a server on one core and h2load on another, and counts only good replies."""
+"""Starts servers on one core, keeps the load on another, and reads what their processes use."""
 
 import contextlib
 import os
@@ -12,27 +12,37 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import httpx
 import psutil
 
-_CORES = sorted(os.sched_getaffinity(0))
-SERVER_CORE, LOAD_CORE = _CORES[0], _CORES[-1]
+CORES = sorted(os.sched_getaffinity(0))
+SERVER_CORE, LOAD_CORE = CORES[0], CORES[-1]
 _START_LIMIT_S = 120
 
 
 @dataclass(frozen=True)
 class Running:
     url: str
-    process: psutil.Process
-    ready_s: float
+    grpc_address: str
+    process: psutil.Process | None = None  # None for a server that somebody else started.
+    ready_s: float = float("nan")
 
     def processes(self) -> list[psutil.Process]:
-        return [self.process, *self.process.children(recursive=True)]
+        return [self.process, *self.process.children(recursive=True)] if self.process else []
 
     def resident_mb(self) -> float:
         """Summed over its processes, so pages that they share count twice."""
         return sum(each.memory_info().rss for each in self.processes()) / 1e6
+
+    def peak_resident_mb(self) -> float:
+        statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in self.processes())
+        return sum(int(re.search(r"VmHWM:\s+(\d+)", each)[1]) for each in statuses) * 1024 / 1e6
+
+    def proportional_mb(self) -> float:
+        """Pages that its processes share count once."""
+        return sum(each.memory_full_info().pss for each in self.processes()) / 1e6
 
     def private_mb(self) -> list[float]:
         """For each worker, the memory that is its alone."""
@@ -45,85 +55,67 @@ class Running:
         return sum(sum(each.cpu_times()[:2]) for each in self.processes())
 
 
-@dataclass(frozen=True)
-class Call:
-    path: str
-    body: bytes
-    content_type: str = "application/json"
-
-    def send(self, server: Running) -> bytes:
-        headers = {"content-type": self.content_type}
-        reply = httpx.post(server.url + self.path, content=self.body, headers=headers, timeout=60)
-        return reply.raise_for_status().content
-
-
 def require_machine() -> None:
     if SERVER_CORE == LOAD_CORE or not shutil.which("h2load"):
         sys.exit("the benchmarks need two cores and h2load (Debian: nghttp2-client)")
     os.sched_setaffinity(0, {LOAD_CORE})
 
 
-def on_server_core(*command: object) -> list[str]:
-    return ["taskset", "--cpu-list", str(SERVER_CORE), *map(str, command)]
-
-
 @contextlib.contextmanager
-def serving(*command: object, env: dict[str, str] | None = None) -> Iterator[Running]:
-    """Starts a command that takes --http-port, and waits until it reports itself ready."""
-    port = free_port()
-    url = f"http://127.0.0.1:{port}"
-    with httpx.Client(timeout=_START_LIMIT_S) as client, tempfile.TemporaryDirectory() as cache:
+def serving(
+    *command: object,
+    env: dict[str, str] | None = None,
+    cores: Sequence[int] = (SERVER_CORE,),
+    ready_path: str = "/v2/health/ready",
+) -> Iterator[Running]:
+    """Starts a server and waits until it is ready. `{http}` and `{grpc}` become its ports."""
+    http_port, grpc_port = _free_ports()
+
+    def with_ports(word: object) -> str:
+        return str(word).replace("{http}", str(http_port)).replace("{grpc}", str(grpc_port))
+
+    url = f"http://127.0.0.1:{http_port}"
+    with (
+        httpx.Client(timeout=_START_LIMIT_S) as client,
+        tempfile.TemporaryDirectory() as scratch,
+        Path(scratch, "log").open("w+") as log,
+    ):
+        own = {"ORT_DISABLE_TELEMETRY": "1", "ONNXSERVE_CACHE_DIR": f"{scratch}/cache"} | (
+            env or {}
+        )
         started = time.monotonic()
         process = subprocess.Popen(
-            on_server_core(*command, f"--http-port={port}"),
-            stdout=subprocess.DEVNULL,
-            env=os.environ
-            | {"ORT_DISABLE_TELEMETRY": "1", "ONNXSERVE_CACHE_DIR": cache}
-            | (env or {}),
+            ["taskset", "--cpu-list", ",".join(map(str, cores)), *map(with_ports, command)],
+            stdout=log,
+            stderr=log,
+            cwd=scratch,
+            env=os.environ | {name: with_ports(value) for name, value in own.items()},
         )
         try:
-            while not _is_ready(client, url):
+            while not _is_ready(client, url + ready_path):
                 if process.poll() is not None or time.monotonic() > started + _START_LIMIT_S:
-                    raise RuntimeError(f"{command} did not become ready")
+                    log.seek(0)
+                    raise RuntimeError(f"{command} did not become ready:\n{log.read()[-3000:]}")
                 time.sleep(0.01)
-            yield Running(url, psutil.Process(process.pid), time.monotonic() - started)
+            ready_s = time.monotonic() - started
+            yield Running(url, f"127.0.0.1:{grpc_port}", psutil.Process(process.pid), ready_s)
         finally:
             process.terminate()
             process.wait()
 
 
-def onnxserve(
-    *arguments: object, env: dict[str, str] | None = None
-) -> contextlib.AbstractContextManager[Running]:
-    return serving(sys.executable, "-m", "onnxserve", "--grpc-port=0", *arguments, env=env)
+def onnxserve(*arguments: object, **options) -> contextlib.AbstractContextManager[Running]:
+    ports = ("--http-port={http}", "--grpc-port={grpc}")
+    return serving(sys.executable, "-m", "onnxserve", *ports, *arguments, **options)
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def requests_per_second(server: Running, call: Call, callers: int, seconds: int) -> float:
-    with tempfile.NamedTemporaryFile() as body:
-        body.write(call.body)
-        body.flush()
-        report = subprocess.run(
-            [
-                *("h2load", "--h1", f"--clients={callers}", f"--duration={seconds}"),
-                *("--warm-up-time=1", f"--data={body.name}"),
-                *(f"--header=content-type: {call.content_type}", server.url + call.path),
-            ],
-            capture_output=True,
-            text=True,
-            check=True,
-            timeout=seconds + 60,
-        ).stdout
-    good, *bad = map(int, re.search(r"(\d+) 2xx, (\d+) 3xx, (\d+) 4xx, (\d+) 5xx", report).groups())
-    if any(bad) or not good:
-        raise RuntimeError(f"the server refused requests:\n{report}")
-    # Requests that the generator left behind must not slow whatever is timed next.
-    call.send(server)
-    return good / seconds
+@contextlib.contextmanager
+def on_server_core() -> Iterator[None]:
+    os.sched_setaffinity(0, {SERVER_CORE})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, {LOAD_CORE})
 
 
 def spread(values: Sequence[float], digits: int = 0) -> str:
@@ -132,8 +124,16 @@ def spread(values: Sequence[float], digits: int = 0) -> str:
     return f"{middle:,.{digits}f} ({low:,.{digits}f} to {high:,.{digits}f})"
 
 
+def _free_ports() -> tuple[int, int]:
+    with (
+        socket.create_server(("127.0.0.1", 0)) as one,
+        socket.create_server(("127.0.0.1", 0)) as two,
+    ):
+        return one.getsockname()[1], two.getsockname()[1]
+
+
 def _is_ready(client: httpx.Client, url: str) -> bool:
     try:
-        return client.get(f"{url}/v2/health/ready").is_success
+        return client.get(url).is_success
     except httpx.TransportError:
         return False

@@ -41,11 +41,11 @@ BAD_BODIES = [
 
 
 class Callers:
-    def __init__(self, server: harness.Running, grpc_port: int, models: list[Path]) -> None:
+    def __init__(self, server: harness.Running, models: list[Path]) -> None:
         self.counts: collections.Counter[str] = collections.Counter()
         self._url = server.url
         self._http = httpx.Client(base_url=server.url, timeout=30)
-        channel = grpc.insecure_channel(f"127.0.0.1:{grpc_port}")
+        channel = grpc.insecure_channel(server.grpc_address)
         self._infer = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
         self._sessions = [workloads.one_thread_session(path) for path in models]
 
@@ -104,14 +104,9 @@ class Callers:
 def soak(folder: Path, env: dict[str, str]) -> tuple[bool, bool]:
     """Whether every answer was right, and whether memory stayed level. Stops once it has not."""
     versions = [workloads.write_tiny(folder / f".v{seed}.onnx", seed) for seed in (1, 2)]
-    live, port, stop = (
-        workloads.write_tiny(folder / "tiny.onnx", 1),
-        harness.free_port(),
-        threading.Event(),
-    )
-    flags = (f"--grpc-port={port}", "--poll-interval=0.5", "--log-level=warning")
-    with harness.onnxserve(folder, *flags, env=env) as server:
-        callers = Callers(server, port, versions)
+    live, stop = workloads.write_tiny(folder / "tiny.onnx", 1), threading.Event()
+    with harness.onnxserve(folder, "--poll-interval=0.5", "--log-level=warning", env=env) as server:
+        callers = Callers(server, versions)
         threads = [threading.Thread(target=callers.run, args=(seed, stop)) for seed in range(4)]
         for thread in threads:
             thread.start()

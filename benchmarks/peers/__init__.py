@@ -1,0 +1,124 @@
+"""Installs and starts the servers that onnxserve is compared with, each at its best settings."""
+
+import contextlib
+import json
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx
+import onnxruntime
+
+from harness import Running, serving
+
+Models = Mapping[str, Path]
+Started = contextlib.AbstractContextManager[Running]
+
+# Each peer that can merge requests also serves every model unmerged, under its name plus this.
+UNMERGED = "-unmerged"
+
+_HERE = Path(__file__).resolve().parent
+_ENVIRONMENTS = _HERE.parents[1] / "build" / "peers"
+_PYTHON = "{}.{}".format(*sys.version_info)
+_TRITON_TYPES = {onnx.TensorProto.FLOAT: "TYPE_FP32", onnx.TensorProto.INT64: "TYPE_INT64"}
+_MAX_MESSAGE_BYTES = 2**27
+
+
+def pip_triton(models: Models, scratch: Path) -> Started:
+    packages = (
+        _environment("triton", "nvidia-pytriton==0.7.0") / f"lib/python{_PYTHON}/site-packages"
+    )
+    home, backend = packages / "pytriton/tritonserver", scratch / "triton/backends/python"
+    shutil.copytree(home / "backends/python", backend)
+    shutil.copy(home / f"python_backend_stubs/{_PYTHON}/triton_python_backend_stub", backend)
+    repository = scratch / "triton/models"
+    for name, path in models.items():
+        for served, scheduling in ((name, "dynamic_batching {}"), (name + UNMERGED, "")):
+            (repository / served / "1").mkdir(parents=True)
+            shutil.copy(_HERE / "triton_model.py", repository / served / "1/model.py")
+            (repository / served / "config.pbtxt").write_text(_triton_config(path) + scheduling)
+    libraries = [sysconfig.get_config_var("LIBDIR"), packages / "nvidia_pytriton.libs"]
+    return serving(
+        *(home / "bin/tritonserver", f"--model-repository={repository}"),
+        *(
+            f"--backend-directory={backend.parent}",
+            "--allow-metrics=false",
+            "--exit-timeout-secs=1",
+        ),
+        *("--http-address=127.0.0.1", "--http-port={http}"),
+        *("--grpc-address=127.0.0.1", "--grpc-port={grpc}"),
+        env={"LD_LIBRARY_PATH": ":".join(map(str, libraries)), "PEER_PACKAGES": str(packages)},
+    )
+
+
+def mlserver(models: Models, scratch: Path) -> Started:
+    # It crashes on newer uvloop.
+    environment = _environment("mlserver", "mlserver==1.7.1", "uvloop==0.21.0", "httptools")
+    repository = scratch / "mlserver"
+    for name, path in models.items():
+        merging = {"max_batch_size": 32, "max_batch_time": 0.002}
+        for served, scheduling in ((name, merging), (name + UNMERGED, {})):
+            (repository / served).mkdir(parents=True)
+            shutil.copy(_HERE / "mlserver_runtime.py", repository / served)
+            settings = {
+                "name": served,
+                "implementation": "mlserver_runtime.OnnxModel",
+                "parameters": {"uri": str(path)},
+            }
+            (repository / served / "model-settings.json").write_text(
+                json.dumps(settings | scheduling)
+            )
+    settings = {
+        "debug": False,
+        "parallel_workers": 0,
+        "host": "127.0.0.1",
+        "metrics_endpoint": None,
+        "gzip_enabled": False,
+        "grpc_max_message_length": _MAX_MESSAGE_BYTES,
+    }
+    (repository / "settings.json").write_text(json.dumps(settings))
+    return serving(
+        *(environment / "bin/mlserver", "start", repository),
+        env={"MLSERVER_HTTP_PORT": "{http}", "MLSERVER_GRPC_PORT": "{grpc}"},
+        ready_path=f"/v2/models/{max(models)}{UNMERGED}/ready",
+    )
+
+
+def fastapi_route(models: Models, _scratch: Path) -> Started:
+    named = (f"{name}={path}" for name, path in models.items())
+    return serving(sys.executable, _HERE / "fastapi_route.py", "{http}", *named)
+
+
+def empty_grpcio(_models: Models, _scratch: Path) -> Started:
+    return serving(sys.executable, _HERE / "empty_grpcio.py", "{http}", "{grpc}")
+
+
+def _environment(name: str, *requirements: str) -> Path:
+    """A virtual environment with the same onnxruntime as ours. It is kept for later runs."""
+    folder, wanted = (
+        _ENVIRONMENTS / name,
+        [*requirements, f"onnxruntime=={onnxruntime.__version__}"],
+    )
+    stamp = folder / "installed.json"
+    if not stamp.exists() or json.loads(stamp.read_text()) != wanted:
+        print(f"installing {name} into {folder}", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin/pip", "install", "--quiet", *wanted], check=True)
+        stamp.write_text(json.dumps(wanted))
+    return folder
+
+
+def _triton_config(path: Path) -> str:
+    graph = onnx.load(path).graph
+    lines = ['backend: "python"', "max_batch_size: 64", "instance_group [{kind: KIND_CPU}]"]
+    lines.append(f'parameters {{key: "path" value: {{string_value: "{path}"}}}}')
+    for role, values in (("input", graph.input), ("output", graph.output)):
+        for value in values:
+            tensor = value.type.tensor_type
+            dims = [each.dim_value or -1 for each in tensor.shape.dim[1:]]
+            data_type = _TRITON_TYPES[tensor.elem_type]
+            lines.append(f'{role} {{name: "{value.name}" data_type: {data_type} dims: {dims}}}')
+    return "\n".join([*lines, ""])
