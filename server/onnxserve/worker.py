@@ -12,6 +12,8 @@ import os
 import signal
 import socket
 import sys
+import time
+from typing import TYPE_CHECKING
 
 import uvloop
 
@@ -20,6 +22,9 @@ from onnxserve.core.byte_budget import ByteBudget
 from onnxserve.core.channel import Channel
 from onnxserve.core.errors import StartupFailed
 from onnxserve.core.run_board import map_board
+from onnxserve.core.settings import Settings
+from onnxserve.core.statistics import WorkerStatistics
+from onnxserve.dialects.hosting import hosting_routes
 from onnxserve.dialects.management import management_methods, management_routes
 from onnxserve.dialects.model_status import model_status_routes
 from onnxserve.dialects.plain_json.config_values import read_defaults, read_sample
@@ -39,6 +44,7 @@ from onnxserve.runtime.providers import installation_warning
 from onnxserve.scheduling.run_threads import RunThreads
 from onnxserve.service import Service
 from onnxserve.telemetry.logs import configure_logging
+from onnxserve.telemetry.observer import Observer
 from onnxserve.transports.access import Gate
 from onnxserve.transports.grpc.calls import Calls
 from onnxserve.transports.grpc.engines import grpc_server
@@ -46,6 +52,9 @@ from onnxserve.transports.grpc.standard_services import with_standard_services
 from onnxserve.transports.http.app import HttpApp
 from onnxserve.transports.http.exchange import Exchange
 from onnxserve.transports.http.server import HttpServer
+
+if TYPE_CHECKING:
+    from onnxserve.telemetry.traces import Tracer
 
 log = logging.getLogger("onnxserve.worker")
 
@@ -63,7 +72,7 @@ class Worker:
         self._start = start
         self._drain: asyncio.Future[control.Drain] = asyncio.get_running_loop().create_future()
         self._memory = RunMemory(start.run_memory_bytes)
-        self._registry = Registry(settings.any_name_matches)
+        self._registry = Registry(settings.any_name_matches, settings.default_model)
         # Weights that the runtime packs while loading count against the cap; mapped ones do not.
         prepack_from_bytes = (
             _SHARED_WEIGHTS_FROM_BYTES if start.shares_weights else start.run_memory_bytes // 4
@@ -82,22 +91,21 @@ class Worker:
 
         gate = Gate(settings.api_keys, settings.admin_tokens)
         budget = ByteBudget(settings.buffer_budget_bytes)
-        route_makers = (
-            rest_routes,
-            predict_routes,
-            model_status_routes,
-            management_routes,
-            probe_routes,
-        )
+        self.observer = observer = Observer(settings.has_access_log, _tracer(settings))
+        route_makers = (rest_routes, predict_routes, model_status_routes, management_routes)
         routes = [route for make in route_makers for route in make(service)]
-        app = HttpApp(routes, [v2_fallback(), unknown_route_fallback()], Exchange(settings, gate))
+        routes += probe_routes(service, settings.has_triton_metrics)
+        # First, since a service's own path may look like one that names a model.
+        routes[:0] = hosting_routes(service, settings, routes)
+        fallbacks = [v2_fallback(), unknown_route_fallback()]
+        app = HttpApp(routes, fallbacks, Exchange(settings, gate, observer))
         self._http = HttpServer(app, settings, budget)
         methods = [
             each
             for make in (tensorproto_methods, v2_methods, management_methods)
             for each in make(service)
         ]
-        calls = Calls(settings, gate, budget)
+        calls = Calls(settings, gate, budget, observer)
         self._grpc = grpc_server(with_standard_services(methods, service), settings, calls)
 
     async def serve(self) -> None:
@@ -130,7 +138,12 @@ class Worker:
             self._reconciler.want(question)
             self._service.set_ready(question.is_ready)
             return None
-        return self._registry.take_changed_statistics()
+        return WorkerStatistics(
+            self._registry.take_changed_statistics(),
+            self.observer.refused,
+            self._registry.queue_depths(),
+            time.process_time(),
+        )
 
     def _on_sigterm(self) -> None:
         """systemd signals every process at once; the supervisor's Drain then follows by itself."""
@@ -159,6 +172,14 @@ class Worker:
             log.warning("work in flight did not finish within --drain-timeout, and was cut off")
 
 
+def _tracer(settings: Settings) -> "Tracer | None":
+    if not settings.has_tracing:
+        return None
+    from onnxserve.telemetry.traces import Tracer
+
+    return Tracer()
+
+
 def _tune_memory() -> None:
     # Imported modules never become garbage; without this, each full collection walks them.
     gc.freeze()
@@ -177,7 +198,7 @@ async def _main(control_fd: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != start.supervisor_pid:
         return
-    configure_logging(start.settings.log_level)
+    configure_logging(start.settings.log_level, start.settings.log_format)
     set_runtime_log(is_verbose=start.settings.log_level == "verbose")
     if warning := installation_warning():
         log.warning(warning)
@@ -186,6 +207,7 @@ async def _main(control_fd: int) -> None:
         worker = Worker(channel, start)
         _tune_memory()
         await worker.serve()
+        worker.observer.close()
     except* StartupFailed as failures:
         channel.send(control.CannotStart(str(failures.exceptions[0])))
         status = 1

@@ -44,7 +44,7 @@ def test_workers_share_the_cpu_budget_and_their_statistics_add_up(start_server, 
     assert found["inference_count"] == served
     server.replace_worker()
     assert (
-        f'onnxserve_requests_total{{model="m",version="1",outcome="success"}} {served}'
+        f'onnxserve_requests_total{{model="m",version="1",dialect="plain_json",outcome="success"}} {served}'
         in metric_lines(server)
     )
 

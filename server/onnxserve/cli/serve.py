@@ -9,6 +9,7 @@ import ssl
 import sys
 from typing import Any, NoReturn
 
+from onnxserve.cli import container
 from onnxserve.cli.flags import add_flags, read_flags
 from onnxserve.cli.serve_flags import FLAGS
 from onnxserve.core.errors import StartupFailed
@@ -17,7 +18,7 @@ from onnxserve.core.settings import Settings
 from onnxserve.repository.cache import Cache
 from onnxserve.repository.catalog import Catalog
 from onnxserve.repository.sources import resolve_sources
-from onnxserve.supervisor.ports import claim_ports
+from onnxserve.supervisor.ports import claim_ports, host_and_port
 from onnxserve.supervisor.supervisor import Supervisor
 from onnxserve.telemetry.logs import configure_logging
 
@@ -45,11 +46,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> NoReturn:
     settings = _settings(arguments)
-    configure_logging(settings.log_level)
+    configure_logging(settings.log_level, settings.log_format)
     _check_tls(settings)
     _raise_open_file_limit()
     catalog = Catalog(resolve_sources(settings), settings)
     ports = claim_ports(settings)
+    if settings.is_container:
+        scheme = "tcp" if settings.tls_client_ca else "https" if settings.tls_cert else "http"
+        container.publish_url(f"{scheme}://{host_and_port(ports.http, to_connect=True)}")
     cache = Cache(settings.cache_dir, settings.max_cache_bytes)
     status = asyncio.run(Supervisor(settings, ports, catalog, cache).run())
     # A normal exit would wait for a large copy, or for a network mount that hangs.
@@ -58,18 +62,26 @@ def run(arguments: argparse.Namespace) -> NoReturn:
 
 
 def _settings(arguments: argparse.Namespace) -> Settings:
-    given = read_flags([flag for group in FLAGS.values() for flag in group], arguments, os.environ)
+    flags, sources = [flag for group in FLAGS.values() for flag in group], arguments.sources
+    given = read_flags(flags, arguments, os.environ)
+    if given["is_container"]:
+        own = {name: value for name, value in os.environ.items() if value.strip()}
+        given = read_flags(flags, arguments, container.default_variables(own) | own)
+        if not (sources or given["repositories"] or given["model_path"] or given["demo"]):
+            sources = [container.default_source(own)]
     model_defaults: dict[str, dict[str, Any]] = {}
     for setting in [each for each in given if "." in each]:
         section, key = setting.split(".")
         model_defaults.setdefault(section, {})[key] = given.pop(setting)
     for secret in ("api_key", "admin_token"):
         given[f"{secret}s"] += given.pop(f"{secret}_files") or ()
-    settings = Settings(tuple(arguments.sources), model_defaults=model_defaults, **given)
+    settings = Settings(tuple(sources), model_defaults=model_defaults, **given)
     if settings.model_name and not settings.model_path:
         raise StartupFailed("--model-name names the model of --model-path; or use NAME=FILE")
     if settings.buffer_budget_bytes < settings.max_request_bytes:
         raise StartupFailed("--max-buffered-bytes must be at least --max-request-bytes")
+    if settings.has_tracing:
+        require_extra("tracing", "opentelemetry.exporter.otlp.proto.http", "--tracing")
     if settings.grpc_engine == "h2corn":
         require_extra("h2corn", "h2corn", "--grpc-engine h2corn")
         if settings.max_connection_age_s:

@@ -108,9 +108,27 @@ FLAGS = {
         Flag("drain-timeout", "drain_timeout_s", values.seconds, "30", "SECONDS",
              "for work in flight to finish after that"),
     ],
-    "logging": [
+    "logs, metrics and traces": [
         Flag("log-level", "log_level", values.log_level, "info", "LEVEL",
              "verbose, info, warning, error or fatal"),
+        Flag("log-format", "log_format", values.one_of("auto", "text", "json"), "auto", "FORMAT",
+             "text or json; auto is text on a terminal"),
+        Flag("access-log", "has_access_log", values.switch, "false", None,
+             "log a line for each request"),
+        Flag("triton-metrics", "has_triton_metrics", values.switch, "false", None,
+             "add Triton's nv_inference_* names to /metrics"),
+        Flag("tracing", "has_tracing", values.switch, "false", None,
+             "send OpenTelemetry spans to OTEL_EXPORTER_OTLP_ENDPOINT; needs the extra `tracing`"),
+    ],
+    "containers and hosting services": [
+        Flag("container", "is_container", values.switch, "false", None,
+             "follow the conventions of the image, SageMaker, Vertex AI and Azure ML"),
+        Flag("default-model", "default_model", str, None, "NAME",
+             "the model for requests that name none"),
+        Flag("health-route", "health_route", values.route, None, "PATH",
+             "one more path that answers as /ping does"),
+        Flag("predict-route", "predict_route", values.route, None, "PATH",
+             "one more path that answers as /invocations does"),
     ],
     "as in ONNX Runtime Server": [
         Flag("model-path", "model_path", Path, None, "FILE",

@@ -49,6 +49,12 @@ def one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
+def route(text: str) -> str:
+    if re.fullmatch(r"/[\w./:@~-]*", text):
+        return text
+    raise ValueError("a path that starts with /, of letters, digits and ._/:@~-")
+
+
 def secret(text: str) -> str:
     if re.fullmatch(r"[!-~]+", text):
         return text

@@ -72,7 +72,7 @@ class Drain:
 
 @dataclass(frozen=True, slots=True)
 class ChangedStatistics:
-    """Answered with the statistics that have changed since the worker was last asked."""
+    """Answered with WorkerStatistics, less the models that have not changed since the last time."""
 
 
 # From a worker.
@@ -95,6 +95,7 @@ class Loaded:
     serial: int
     signature_lines: tuple[str, ...]
     example_body: str | None  # A request that was seen to work, if a short one was found.
+    load_s: float
 
 
 @dataclass(frozen=True, slots=True)

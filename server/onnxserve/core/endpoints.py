@@ -31,6 +31,7 @@ class HttpRequest:
     query: bytes
     headers: dict[bytes, bytes]  # Names are lower case; repeated ones are joined with commas.
     is_over_connection_limit: bool = False
+    peer: str = ""
     path_parameters: Mapping[str, str] = field(default_factory=dict)
     body: bytes = b""
     body_chunks: AsyncIterator[bytes] | None = None  # In place of `body`, for an upload.
@@ -80,7 +81,9 @@ class HttpFallback:
 class GrpcCall:
     metadata: Mapping[str, str | bytes]
     explain: Callable[[Exception], str]  # The message for an error, for sending it in a stream.
-    timeout_s: float | None = None  # What the caller's deadline leaves.
+    timeout_s: float | None  # What the caller's deadline leaves.
+    request_id: str
+    peer: Callable[[], str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +94,7 @@ class UnaryMethod:
     handler: Callable[[GrpcCall, bytes], Awaitable[bytes]]
     access: Access = Access.KEY
     sends_request_id: bool = False  # In initial metadata, which costs a round through grpcio.
+    is_inference: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +104,7 @@ class StreamMethod:
     path: str
     handler: Callable[[GrpcCall, AsyncIterator[bytes]], AsyncGenerator[bytes, None]]
     access: Access = Access.KEY
+    is_inference: bool = False
 
 
 GrpcMethod: TypeAlias = UnaryMethod | StreamMethod

@@ -57,6 +57,24 @@ class StartupFailed(Exception):
     """The server cannot start. The message is one line, for the operator."""
 
 
+_OUTCOMES: dict[type, str] = {
+    InvalidInput: "invalid",
+    Unauthenticated: "unauthenticated",
+    Forbidden: "unauthenticated",
+    NotFound: "not_found",
+    TooLarge: "too_large",
+    Unavailable: "overloaded",
+    DeadlineExceeded: "deadline",
+    Exception: "error",
+    BaseException: "cancelled",
+}
+
+
+def outcome_of(error: BaseException) -> str:
+    """The word for it in metrics, logs and traces."""
+    return next(_OUTCOMES[kind] for kind in type(error).__mro__ if kind in _OUTCOMES)
+
+
 def too_many_values(limit: int) -> TooLarge:
     return TooLarge(
         f"the request has more than {limit} values (--max-request-values); "

@@ -53,6 +53,15 @@ class Settings:
     cors_origins: tuple[str, ...]
 
     log_level: str
+    log_format: str
+    has_access_log: bool
+    has_triton_metrics: bool
+    has_tracing: bool
+
+    is_container: bool
+    default_model: str | None
+    health_route: str | None
+    predict_route: str | None
 
     @property
     def any_name_matches(self) -> bool:

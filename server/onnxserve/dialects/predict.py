@@ -93,7 +93,9 @@ def _read(service: Service, request: HttpRequest, work_bytes: int) -> Reading[Ht
         if not _is_inputless_tensorproto(document, service, request):
             _reply_type(request.headers.get(b"accept", b""), (JSON_TYPE,))
             decode = functools.partial(plain_json.decode, document, len(body))
-            return Reading(*_chosen_model(request, document), decode, work_bytes, len(body))
+            return Reading(
+                *_chosen_model(request, document), "plain_json", decode, work_bytes, len(body)
+            )
         request.error_body = None
     if content_type not in _JSON_TYPES:
         raise InvalidInput(_UNKNOWN_CONTENT_TYPE)
@@ -146,7 +148,7 @@ def _tensorproto_reading(
 
     chosen = model_of(request) if request.path_parameters else (wire.model_name, wire.model_version)
     decode = functools.partial(tensorproto.decode, wire, write_reply)
-    return Reading(*chosen, decode, work_bytes, len(request.body))
+    return Reading(*chosen, "tensorproto", decode, work_bytes, len(request.body))
 
 
 @functools.lru_cache(maxsize=64)

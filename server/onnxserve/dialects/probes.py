@@ -1,5 +1,7 @@
 """Health probes and metrics over HTTP."""
 
+import asyncio
+
 from onnxserve.core.endpoints import Access, HttpReply, HttpRequest, HttpRoute
 from onnxserve.core.errors import Unavailable
 from onnxserve.dialects import openapi
@@ -9,7 +11,7 @@ from onnxserve.service import Service
 from onnxserve.telemetry import metrics
 
 
-def probe_routes(service: Service) -> list[HttpRoute]:
+def probe_routes(service: Service, with_triton_names: bool) -> list[HttpRoute]:
     async def healthy(_: HttpRequest) -> HttpReply:
         # On ONNX Runtime Server, an answer here meant that the model had loaded.
         if not service.is_ready:
@@ -25,9 +27,10 @@ def probe_routes(service: Service) -> list[HttpRoute]:
         return HttpReply(b'{"ready":false,"error":"the server is not ready"}', status=503)
 
     async def metrics_route(_: HttpRequest) -> HttpReply:
-        return HttpReply(
-            metrics.metrics_text(await service.server_statistics()), metrics.CONTENT_TYPE
-        )
+        statistics = await service.server_statistics()
+        # With hundreds of models, writing it takes a tenth of a second.
+        text = await asyncio.to_thread(metrics.metrics_text, statistics, with_triton_names)
+        return HttpReply(text, metrics.CONTENT_TYPE)
 
     return [
         HttpRoute("GET", "/metrics", metrics_route, error_body, openapi.METRICS),

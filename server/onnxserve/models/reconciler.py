@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import time
 from collections.abc import Callable
 
 from onnxserve.core import control
@@ -59,6 +60,7 @@ class Reconciler:
 
     async def _load(self, build: control.Build) -> None:
         self._report(control.Loading(build.serial))
+        began = time.monotonic()
         try:
             model = await self._loader.load(build)
         except LoadFailed as error:
@@ -69,7 +71,9 @@ class Reconciler:
         model.scheduler.stuck_watch = StuckWatch(self._stuck_timeout_s, report_stuck)
         self._loaded[build.serial] = model
         lines = (*model.info.signature.lines(), f"batching {printable(str(model.info.batching))}")
-        self._report(control.Loaded(build.serial, lines, model.example_body))
+        self._report(
+            control.Loaded(build.serial, lines, model.example_body, time.monotonic() - began)
+        )
         if self.has_caught_up.is_set() and all(
             each.serial != build.serial for each in self._wanted.staged
         ):

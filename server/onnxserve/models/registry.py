@@ -1,5 +1,6 @@
 """The versions that this worker serves, and which one a request means."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from onnxserve.core.control import State, VersionStatus
@@ -12,7 +13,8 @@ from onnxserve.models.model import Model
 class Registry:
     """For the event loop only."""
 
-    def __init__(self, any_name_matches: bool) -> None:
+    def __init__(self, any_name_matches: bool, default_name: str | None) -> None:
+        self._default_name = default_name
         self._any_name_matches = any_name_matches
         self._has_snapshot = False
         self._ready: dict[str, dict[int, Model]] = {}
@@ -52,6 +54,11 @@ class Registry:
                 self._reported_counts[version], changed[version] = count, statistics
         return changed
 
+    def queue_depths(self) -> Counter[tuple[str, int]]:
+        models = (model for versions in self._ready.values() for model in versions.values())
+        depths = {(each.info.name, each.info.version): each.scheduler.depth() for each in models}
+        return +Counter(depths)
+
     def find(self, name: str, version: str) -> Model:
         """Empty text leaves the choice to the server. Raises ModelNotFound or Unavailable."""
         if not version and (ready := self._ready.get(name)):
@@ -90,6 +97,8 @@ class Registry:
         return [versions[number]]
 
     def _unnamed_model(self) -> str:
+        if self._default_name:
+            return self._default_name
         if DEFAULT_MODEL in self._statuses:
             return DEFAULT_MODEL
         # A model that failed still counts: its callers must not be given the other one's answers.

@@ -150,6 +150,10 @@ class Scheduler:
             self.statistics.add_run(rows, run_ns)
         return results
 
+    def depth(self) -> int:
+        with self._lock:
+            return sum(not job.is_taken for job in self._waiting)
+
     async def wait_until_idle(self) -> None:
         """Returns once no thread uses the pool. No request may be added afterwards."""
         self._is_closing = True

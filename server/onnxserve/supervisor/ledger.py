@@ -2,12 +2,16 @@
 
 import asyncio
 import contextlib
+import os
+import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from onnxserve.core import control
 from onnxserve.core.errors import Unavailable
-from onnxserve.core.statistics import ServerStatistics, StatisticsByVersion, add_statistics
+from onnxserve.core.process_memory import resident_memory_bytes
+from onnxserve.core.statistics import ServerStatistics, WorkerStatistics
+from onnxserve.supervisor.model_record import ModelRecord
 from onnxserve.supervisor.worker_process import WorkerProcess
 
 # A worker that is this slow to report is counted by its previous report.
@@ -18,8 +22,8 @@ class Ledger:
     """Every figure is served from here, so none goes backwards when a worker dies."""
 
     def __init__(self) -> None:
-        self._reports: dict[WorkerProcess, StatisticsByVersion] = {}
-        self._departed: StatisticsByVersion = {}
+        self._reports: dict[WorkerProcess, WorkerStatistics] = {}
+        self._departed = WorkerStatistics()
         self._restarts: Counter[str] = Counter()
         self._interrupted: Counter[tuple[str, str]] = Counter()
 
@@ -30,14 +34,29 @@ class Ledger:
         ]:
             await asyncio.wait(asking, timeout=_REPORT_TIMEOUT_S)
 
-    def totals(self) -> ServerStatistics:
-        models: StatisticsByVersion = {}
+    def totals(
+        self, workers: Sequence[WorkerProcess], records: Collection[ModelRecord]
+    ) -> ServerStatistics:
+        totals = WorkerStatistics(cpu_s=time.process_time())
         for report in (self._departed, *self._reports.values()):
-            add_statistics(models, report)
-        return ServerStatistics(models, dict(self._restarts), dict(self._interrupted))
+            totals.include(report)
+        return ServerStatistics(
+            totals,
+            dict(self._restarts),
+            dict(self._interrupted),
+            [status for record in records for status in record.statuses()],
+            {
+                (record.name, version): served.announcement.load_s
+                for record in records
+                for version, served in record.serving.items()
+            },
+            sum(each.is_accepting and not each.is_leaving for each in workers),
+            sum(map(resident_memory_bytes, [os.getpid(), *(each.pid for each in workers)])),
+        )
 
     def close_account(self, worker: WorkerProcess) -> None:
-        add_statistics(self._departed, self._reports.pop(worker, {}))
+        self._departed.include(self._reports.pop(worker, WorkerStatistics()))
+        self._departed.queue_depths.clear()
 
     def count_restart(self, cause: str, running_models: Iterable[str]) -> None:
         self._restarts[cause] += 1
@@ -45,5 +64,7 @@ class Ledger:
 
     async def _ask(self, worker: WorkerProcess) -> None:
         with contextlib.suppress(Unavailable):
-            changed = await worker.channel.ask(control.ChangedStatistics())
-            self._reports.setdefault(worker, {}).update(changed)
+            report: WorkerStatistics = await worker.channel.ask(control.ChangedStatistics())
+            if earlier := self._reports.get(worker):
+                report.models = earlier.models | report.models
+            self._reports[worker] = report

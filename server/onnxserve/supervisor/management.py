@@ -35,7 +35,7 @@ class Management:
                 return await self._listing
             case control.WholeStatistics():
                 await self._ledger.refresh(self._fleet.workers)
-                return self._ledger.totals()
+                return self._ledger.totals(self._fleet.workers, self._rollout.records.values())
         return None
 
     async def _load(self, name: str) -> None:

@@ -1,43 +1,184 @@
 """The server's statistics in Prometheus's text format."""
 
-from collections.abc import Iterable, Iterator
+import itertools
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from onnxserve.core.statistics import ServerStatistics
+from onnxserve.core.control import State
+from onnxserve.core.statistics import (
+    BUCKET_BOUNDS_NS,
+    Histogram,
+    ModelStatistics,
+    ServerStatistics,
+    Version,
+)
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
+Labels = Mapping[str, str]
+Samples = Iterable[tuple[Labels, float]]
 
-def metrics_text(statistics: ServerStatistics) -> bytes:
-    requests = (
-        ({"model": name, "version": str(version), "outcome": outcome}, tally.count)
-        for (name, version), each in sorted(statistics.models.items())
-        for outcome, tally in (("success", each.succeeded), ("failure", each.failed))
-    )
-    restarts = (({"cause": cause}, count) for cause, count in statistics.restarts.items())
-    interrupted = (
-        ({"cause": cause, "model": name}, count)
-        for (cause, name), count in statistics.interrupted.items()
-    )
-    lines = [
-        *_counter("requests", "Inference requests that reached a model.", requests),
-        *_counter(
-            "worker_restarts", "Workers that were replaced, by signal or other cause.", restarts
+_BOUNDS_S = [f"{bound / 1e9:g}" for bound in BUCKET_BOUNDS_NS]
+_ROW_BOUNDS = [2**power for power in range(11)]
+_DURATIONS = {
+    "request": ("succeeded", "From finding the model to the encoded reply, of good requests."),
+    "queue": ("queueing", "What good requests waited for their run."),
+    "run": ("running", "What the runs of good requests took."),
+}
+_TRITON_DURATIONS = {
+    "request": "succeeded",
+    "queue": "queueing",
+    "compute_input": "decoding",
+    "compute_infer": "running",
+    "compute_output": "encoding",
+}
+_TRITON_REASONS = {"overloaded": "REJECTED", "deadline": "REJECTED", "cancelled": "CANCELED"}
+
+
+def metrics_text(statistics: ServerStatistics, with_triton_names: bool) -> bytes:
+    """Every label is a name that the server has on disk, or a word of its own."""
+    ready = [(each.name, each.version) for each in statistics.statuses if each.state is State.READY]
+    models = dict.fromkeys(ready, ModelStatistics()) | statistics.totals.models
+    depths = [(_labels(each), statistics.totals.queue_depths[each]) for each in ready]
+    families = [*_request_families(statistics, models), *_state_families(statistics, depths)]
+    if with_triton_names:
+        families += _triton_families(models, depths)
+    return "".join(itertools.chain.from_iterable(families)).encode(errors="backslashreplace")
+
+
+def _request_families(
+    statistics: ServerStatistics, models: Mapping[Version, ModelStatistics]
+) -> Iterator[Iterable[str]]:
+    yield _counter(
+        "onnxserve_requests_total",
+        "Inference requests that reached a model.",
+        (
+            (_labels(version) | {"dialect": dialect, "outcome": outcome}, count)
+            for version, each in models.items()
+            for (dialect, outcome), count in each.requests.items()
         ),
-        *_counter(
-            "interrupted_models", "Models that were running when a worker was lost.", interrupted
+    )
+    yield _counter(
+        "onnxserve_refused_requests_total",
+        "Inference requests that reached no model.",
+        (({"outcome": outcome}, count) for outcome, count in statistics.totals.refused.items()),
+    )
+    for word, (stage, meaning) in _DURATIONS.items():
+        name = f"onnxserve_{word}_duration_seconds"
+        yield _header(name, "histogram", meaning)
+        for version, each in models.items():
+            times: Histogram = getattr(each, stage)
+            yield _histogram(name, _labels(version), _BOUNDS_S, times.buckets, times.total_ns / 1e9)
+    yield _header("onnxserve_batch_rows", "histogram", "Rows in each run, merged or not.")
+    for version, each in models.items():
+        buckets = [0] * (len(_ROW_BOUNDS) + 1)
+        for rows, runs in each.runs_by_rows.items():
+            buckets[bisect_left(_ROW_BOUNDS, rows)] += runs.count
+        total = sum(rows * runs.count for rows, runs in each.runs_by_rows.items())
+        yield _histogram("onnxserve_batch_rows", _labels(version), _ROW_BOUNDS, buckets, total)
+
+
+def _state_families(statistics: ServerStatistics, depths: Samples) -> Iterator[Iterable[str]]:
+    yield _gauge("onnxserve_queue_depth", "Requests that wait for a run.", depths)
+    yield _gauge(
+        "onnxserve_model_state",
+        "1 for the state that a version is in.",
+        (
+            (_labels((each.name, each.version)) | {"state": state.value}, int(each.state is state))
+            for each in statistics.statuses
+            for state in State
         ),
-    ]
-    return "".join(f"{line}\n" for line in lines).encode()
+    )
+    yield _gauge(
+        "onnxserve_model_load_seconds",
+        "What loading and warming up a ready version took.",
+        ((_labels(version), load_s) for version, load_s in statistics.load_times_s.items()),
+    )
+    yield _gauge("onnxserve_workers", "Workers that take traffic.", [({}, statistics.worker_count)])
+    yield _counter(
+        "onnxserve_worker_restarts_total",
+        "Workers that were replaced, by signal or other cause.",
+        (({"cause": cause}, count) for cause, count in statistics.restarts.items()),
+    )
+    yield _counter(
+        "onnxserve_interrupted_models_total",
+        "Models that were running when a worker was lost.",
+        (
+            ({"cause": cause, "model": name}, count)
+            for (cause, name), count in statistics.interrupted.items()
+        ),
+    )
+    cpu_s, resident_bytes = statistics.totals.cpu_s, statistics.resident_bytes
+    yield _counter("process_cpu_seconds_total", "Of all the server's processes.", [({}, cpu_s)])
+    yield _gauge("process_resident_memory_bytes", "Of them too.", [({}, resident_bytes)])
 
 
-def _counter(
-    name: str, meaning: str, samples: Iterable[tuple[dict[str, str], int]]
+def _triton_families(
+    models: Mapping[Version, ModelStatistics], depths: Samples
+) -> Iterator[Iterable[str]]:
+    meaning = "As in Triton."
+    labelled = [(_labels(version), each) for version, each in models.items()]
+    counts: dict[str, Samples] = {
+        "request_success": [(own, each.succeeded.count) for own, each in labelled],
+        "request_failure": [
+            (own | {"reason": reason}, _triton_failures(each, reason))
+            for own, each in labelled
+            for reason in ("REJECTED", "CANCELED", "BACKEND", "OTHER")
+        ],
+        "count": [(own, each.row_count) for own, each in labelled],
+        "exec_count": [
+            (own, sum(runs.count for runs in each.runs_by_rows.values())) for own, each in labelled
+        ],
+    }
+    for word, stage in _TRITON_DURATIONS.items():
+        counts[f"{word}_duration_us"] = [
+            (own, getattr(each, stage).total_ns // 1000) for own, each in labelled
+        ]
+    for word, samples in counts.items():
+        yield _counter(f"nv_inference_{word}", meaning, samples)
+    yield _gauge("nv_inference_pending_request_count", meaning, depths)
+
+
+def _triton_failures(statistics: ModelStatistics, reason: str) -> int:
+    return sum(
+        count
+        for (_, outcome), count in statistics.requests.items()
+        if outcome != "success" and _TRITON_REASONS.get(outcome, "OTHER") == reason
+    )
+
+
+def _labels(version: Version) -> dict[str, str]:
+    return {"model": version[0], "version": str(version[1])}
+
+
+def _counter(name: str, meaning: str, samples: Samples) -> Iterable[str]:
+    return [*_header(name, "counter", meaning), *(_line(name, *each) for each in samples)]
+
+
+def _gauge(name: str, meaning: str, samples: Samples) -> Iterable[str]:
+    return [*_header(name, "gauge", meaning), *(_line(name, *each) for each in samples)]
+
+
+def _histogram(
+    name: str, labels: dict[str, str], bounds: Sequence[object], buckets: list[int], total: float
 ) -> Iterator[str]:
-    name = f"onnxserve_{name}_total"
-    yield from (f"# HELP {name} {meaning}", f"# TYPE {name} counter")
-    for labels, count in samples:
-        pairs = ",".join(f'{key}="{_escaped(value)}"' for key, value in labels.items())
-        yield f"{name}{{{pairs}}} {count}"
+    start = f"{name}_bucket{{{_pairs(labels)},le="
+    for bound, count in zip([*bounds, "+Inf"], itertools.accumulate(buckets), strict=True):
+        yield f'{start}"{bound}"}} {count}\n'
+    yield _line(f"{name}_sum", labels, total)
+    yield _line(f"{name}_count", labels, sum(buckets))
+
+
+def _header(name: str, kind: str, meaning: str) -> list[str]:
+    return [f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n"]
+
+
+def _line(name: str, labels: Labels, value: float) -> str:
+    return f"{name}{{{_pairs(labels)}}} {value}\n" if labels else f"{name} {value}\n"
+
+
+def _pairs(labels: Labels) -> str:
+    return ",".join(f'{key}="{_escaped(value)}"' for key, value in labels.items())
 
 
 def _escaped(value: str) -> str:

@@ -33,5 +33,5 @@ def refusal_for(error: Exception, request_id: str) -> Refusal:
         if kind in _STATUSES:
             message = str(error).encode(errors="backslashreplace")[:_MAX_MESSAGE_BYTES]
             return Refusal(*_STATUSES[kind], message.decode(errors="ignore"))
-    log.error("request %s failed", request_id, exc_info=error)
+    log.error("a request failed", exc_info=error, extra={"fields": {"request_id": request_id}})
     return Refusal(500, "INTERNAL", f"internal error; the log has it under request {request_id}")

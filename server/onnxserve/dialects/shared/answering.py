@@ -26,6 +26,7 @@ class Reading(Generic[Reply]):
 
     model_name: str
     model_version: str
+    dialect: str
     decode: Callable[[ModelInfo], Decoded[Reply]]  # It can be called once.
     work_bytes: int  # The size of a body that takes as long to decode, if no input is text.
     size_bytes: int
@@ -35,7 +36,8 @@ async def answer(
     service: Service, reading: Reading[Reply], timeout_s: float | None = None
 ) -> Reply:
     """`timeout_s` is what the transport's own deadline leaves, if it has one."""
-    with service.inference(reading.model_name, reading.model_version, timeout_s) as inference:
+    model = reading.model_name, reading.model_version
+    with service.inference(*model, reading.dialect, timeout_s) as inference:
         info = inference.info
         work_bytes = reading.size_bytes if info.signature.takes_text else reading.work_bytes
         decoded = await run_sized(work_bytes, reading.decode, info)

@@ -38,6 +38,7 @@ _MISSES_BETWEEN_TRIES = 256
 class Shortcut(Generic[Reply]):
     service: Service
     model: tuple[str, str]
+    dialect: str
     info: ModelInfo
     template: Template
     input_name: str
@@ -47,7 +48,7 @@ class Shortcut(Generic[Reply]):
 
     def answer(self, bodies: Sequence[bytes]) -> list[Reply] | None:
         try:
-            with self.service.inference(*self.model) as inference:
+            with self.service.inference(*self.model, self.dialect) as inference:
                 inference.request_count = 0
                 if inference.info is not self.info:
                     self.forget()
@@ -136,5 +137,12 @@ class Shortcuts(Generic[Reply]):
         if template is None:
             return None
         return Shortcut(
-            self._service, model, info, template, name, decoded, lambda: self._known.pop(key, None)
+            self._service,
+            model,
+            reading.dialect,
+            info,
+            template,
+            name,
+            decoded,
+            lambda: self._known.pop(key, None),
         )

@@ -23,7 +23,7 @@ def grpc_methods(service: Service) -> list[GrpcMethod]:
         wire = binary_format.read_request(payload, service.max_request_values)
         model = _chosen_model(call, wire.model_name, wire.model_version)
         decode_wire = functools.partial(decode, wire, binary_format.write_reply)
-        return Reading(*model, decode_wire, work_bytes, len(payload))
+        return Reading(*model, "tensorproto", decode_wire, work_bytes, len(payload))
 
     predicting = GrpcHandler(service, read, binary_format.work_bytes, _MODEL_METADATA)
 
@@ -39,7 +39,9 @@ def grpc_methods(service: Service) -> list[GrpcMethod]:
         ).SerializeToString()
 
     return [
-        UnaryMethod(f"{_SERVICE}/Predict", predicting.handle, sends_request_id=True),
+        UnaryMethod(
+            f"{_SERVICE}/Predict", predicting.handle, sends_request_id=True, is_inference=True
+        ),
         UnaryMethod(f"{_SERVICE}/GetModelMetadata", metadata_method, sends_request_id=True),
     ]
 

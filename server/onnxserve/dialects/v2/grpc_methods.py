@@ -30,7 +30,7 @@ def grpc_methods(service: Service) -> list[GrpcMethod]:
             return decode(grpc_format.read_request(message, resolve), grpc_format.write_reply, info)
 
         model = message.model_name, message.model_version
-        return message.id, Reading(*model, decode_message, work_bytes, len(payload))
+        return message.id, Reading(*model, "v2", decode_message, work_bytes, len(payload))
 
     measure = functools.partial(raw_fields.work_bytes, pb.ModelInferRequest)
     inferring = GrpcHandler(service, lambda _, payload, work: read(payload, work)[1], measure)
@@ -80,7 +80,6 @@ def grpc_methods(service: Service) -> list[GrpcMethod]:
         "ModelMetadata": model_metadata,
         "ModelConfig": model_config,
         "ModelStatistics": model_statistics,
-        "ModelInfer": inferring.handle,
     } | {
         f"{kind}SharedMemory{action}": shared_memory
         for kind in ("System", "Cuda")
@@ -88,7 +87,10 @@ def grpc_methods(service: Service) -> list[GrpcMethod]:
     }
     return [
         *(UnaryMethod(f"{SERVICE}/{name}", handler) for name, handler in unary.items()),
+        UnaryMethod(f"{SERVICE}/ModelInfer", inferring.handle, is_inference=True),
         UnaryMethod(f"{SERVICE}/ServerLive", server_live, Access.OPEN),
         UnaryMethod(f"{SERVICE}/ServerReady", server_ready, Access.OPEN),
-        StreamMethod(f"{SERVICE}/ModelStreamInfer", InferStreams(parse, service).serve),
+        StreamMethod(
+            f"{SERVICE}/ModelStreamInfer", InferStreams(parse, service).serve, is_inference=True
+        ),
     ]

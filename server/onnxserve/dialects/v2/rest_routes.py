@@ -34,7 +34,7 @@ def rest_routes(service: Service) -> list[HttpRoute]:
             return decode(wire, rest_format.write_reply, info)
 
         work_bytes = json_bytes + (len(body) - json_bytes) // COPY_SPEEDUP
-        return Reading(*model_of(request), decode_body, work_bytes, len(body))
+        return Reading(*model_of(request), "v2", decode_body, work_bytes, len(body))
 
     # All of its work waits for the model.
     inferring = RestHandler(

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import TypeVar
 
 from onnxserve.core.byte_budget import FREE_BYTES, ByteBudget, over_budget
 from onnxserve.core.endpoints import (
@@ -16,11 +17,14 @@ from onnxserve.core.endpoints import (
 )
 from onnxserve.core.errors import DeadlineExceeded, InvalidInput, Unavailable
 from onnxserve.core.settings import Settings
+from onnxserve.telemetry.observer import CALLER_HEADERS, Caller, Observer
 from onnxserve.transports.access import Gate
 from onnxserve.transports.statuses import refusal_for
 
 # Gives the call's next message, or something that is not bytes when it has no more.
 Read = Callable[[], Awaitable[object]]
+Write = Callable[[bytes], Awaitable[None]]
+Result = TypeVar("Result")
 
 _MAX_ARRIVING_PROBES = 16
 _LONGEST_SWEEP_INTERVAL_S = 1.0
@@ -29,7 +33,10 @@ _LONGEST_SWEEP_INTERVAL_S = 1.0
 class Calls:
     """Each call must have a task of its own."""
 
-    def __init__(self, settings: Settings, gate: Gate, budget: ByteBudget) -> None:
+    def __init__(
+        self, settings: Settings, gate: Gate, budget: ByteBudget, observer: Observer
+    ) -> None:
+        self._observer = observer
         self._gate = gate
         self._budget = budget
         self._receive_timeout_s = settings.receive_timeout_s
@@ -41,8 +48,44 @@ class Calls:
         self._is_sweep_due = False
         self._open_streams = 0
 
-    async def unary(self, method: UnaryMethod, call: GrpcCall, read: Read) -> bytes:
-        """`call.timeout_s` counts from now."""
+    def new_call(
+        self, metadata: Mapping[str, str | bytes], timeout_s: float | None, peer: Callable[[], str]
+    ) -> GrpcCall:
+        """`timeout_s` counts from now."""
+        return GrpcCall(metadata, self._explain, timeout_s, new_request_id(), peer)
+
+    def unary(self, method: UnaryMethod, call: GrpcCall, read: Read) -> Awaitable[bytes]:
+        return self._observed(method, call, self._unary(method, call, read))
+
+    def stream(
+        self, method: StreamMethod, call: GrpcCall, read: Read, write: Write
+    ) -> Awaitable[None]:
+        return self._observed(method, call, self._stream(method, call, read, write))
+
+    async def _observed(
+        self, method: GrpcMethod, call: GrpcCall, work: Awaitable[Result]
+    ) -> Result:
+        outcome, watch = "success", None
+        if self._observer.is_watching:
+            headers = (str(call.metadata.get(name, "")) for name in CALLER_HEADERS)
+            caller = Caller(call.request_id, method.path[1:], method.path, call.peer(), *headers)
+            watch = self._observer.watch(caller, method.is_inference)
+        try:
+            return await work
+        except BaseException as error:
+            # A stream's requests are counted one by one, whatever ends the stream.
+            is_request = isinstance(method, UnaryMethod) and isinstance(error, Exception)
+            outcome = self._observer.note_failure(error, method.is_inference and is_request)
+            raise
+        finally:
+            if watch:
+                watch.end(outcome)
+
+    def _explain(self, error: Exception) -> str:
+        self._observer.note_failure(error, is_inference=True)
+        return refusal_for(error, new_request_id()).message
+
+    async def _unary(self, method: UnaryMethod, call: GrpcCall, read: Read) -> bytes:
         self._admit(method, call, len(self._arriving_calls))
         began = time.monotonic()
         payload = await self._receive(read, method.access, began)
@@ -57,13 +100,7 @@ class Calls:
         finally:
             self._budget.give_back(len(payload))
 
-    async def stream(
-        self,
-        method: StreamMethod,
-        call: GrpcCall,
-        read: Read,
-        write: Callable[[bytes], Awaitable[None]],
-    ) -> None:
+    async def _stream(self, method: StreamMethod, call: GrpcCall, read: Read, write: Write) -> None:
         async def payloads() -> AsyncIterator[bytes]:
             if method.access is Access.OPEN:  # A health watch, which has one request.
                 yield await self._receive(read, method.access, time.monotonic())
@@ -126,21 +163,13 @@ class Calls:
             asyncio.get_running_loop().call_later(interval_s, self._sweep)
 
 
-def new_call(metadata: Mapping[str, str | bytes], timeout_s: float | None) -> GrpcCall:
-    return GrpcCall(metadata, _explain, timeout_s)
-
-
-def id_metadata(call: GrpcCall, request_id: str) -> list[tuple[str, str]]:
-    metadata = [("x-ms-request-id", request_id)]
+def id_metadata(call: GrpcCall) -> list[tuple[str, str]]:
+    metadata = [("x-ms-request-id", call.request_id)]
     client_id = call.metadata.get("x-ms-client-request-id")
     # gRPC allows nothing but printable ASCII there.
     if isinstance(client_id, str) and client_id.isascii() and client_id.isprintable():
         metadata.append(("x-ms-client-request-id", client_id))
     return metadata
-
-
-def _explain(error: Exception) -> str:
-    return refusal_for(error, new_request_id()).message
 
 
 def _drop_oldest(arriving: dict[asyncio.Task[object], float]) -> None:

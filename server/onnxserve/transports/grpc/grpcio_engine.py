@@ -12,10 +12,10 @@ from collections.abc import Sequence
 import grpc
 
 from onnxserve.core.byte_budget import FREE_BYTES
-from onnxserve.core.endpoints import GrpcCall, GrpcMethod, StreamMethod, UnaryMethod, new_request_id
+from onnxserve.core.endpoints import GrpcCall, GrpcMethod, StreamMethod, UnaryMethod
 from onnxserve.core.errors import StartupFailed
 from onnxserve.core.settings import Settings
-from onnxserve.transports.grpc.calls import Calls, id_metadata, new_call
+from onnxserve.transports.grpc.calls import Calls, id_metadata
 from onnxserve.transports.grpc.gathering import Gathering
 from onnxserve.transports.statuses import refusal_for
 
@@ -90,16 +90,16 @@ class _MethodTable(grpc.GenericRpcHandler):  # type: ignore[misc]
         gathered = dataclasses.replace(method, handler=handle_in_company)
 
         async def handle(_: object, context: grpc.aio.ServicerContext) -> bytes:
-            call, request_id = _call_of(context), new_request_id()
+            call = self._call_of(context)
             self._unary_calls += 1
             self._gathering.note_activity()
             try:
                 if method.sends_request_id:
                     with contextlib.suppress(grpc.aio.BaseError):  # The caller has gone already.
-                        await context.send_initial_metadata(id_metadata(call, request_id))
+                        await context.send_initial_metadata(id_metadata(call))
                 return await self._calls.unary(gathered, call, context.read)
             except Exception as error:
-                _fail(context, error, request_id)
+                _fail(context, error, call.request_id)
                 return b""
             finally:
                 self._unary_calls -= 1
@@ -108,18 +108,19 @@ class _MethodTable(grpc.GenericRpcHandler):  # type: ignore[misc]
 
     def _stream(self, method: StreamMethod) -> grpc.RpcMethodHandler:
         async def handle(_: object, context: grpc.aio.ServicerContext) -> None:
+            call = self._call_of(context)
             try:
-                await self._calls.stream(method, _call_of(context), context.read, context.write)
+                await self._calls.stream(method, call, context.read, context.write)
             except grpc.aio.BaseError:
                 pass  # A write fails when the caller has gone.
             except Exception as error:
-                _fail(context, error, new_request_id())
+                _fail(context, error, call.request_id)
 
         return grpc.stream_stream_rpc_method_handler(handle)
 
-
-def _call_of(context: grpc.aio.ServicerContext) -> GrpcCall:
-    return new_call(dict(context.invocation_metadata()), context.time_remaining())
+    def _call_of(self, context: grpc.aio.ServicerContext) -> GrpcCall:
+        metadata = dict(context.invocation_metadata())
+        return self._calls.new_call(metadata, context.time_remaining(), context.peer)
 
 
 def _fail(context: grpc.aio.ServicerContext, error: Exception, request_id: str) -> None:

@@ -9,11 +9,11 @@ from typing import Any, cast
 
 import h2corn
 
-from onnxserve.core.endpoints import GrpcMethod, UnaryMethod, new_request_id
+from onnxserve.core.endpoints import GrpcMethod, UnaryMethod
 from onnxserve.core.errors import DeadlineExceeded, StartupFailed, TooLarge, quoted
 from onnxserve.core.settings import Settings
 from onnxserve.transports.grpc import framing
-from onnxserve.transports.grpc.calls import Calls, id_metadata, new_call
+from onnxserve.transports.grpc.calls import Calls, id_metadata
 from onnxserve.transports.statuses import refusal_for
 
 _HEADERS = [
@@ -50,8 +50,8 @@ class H2cornServer:
     async def _serve_call(self, scope: Any, receive: Any, send: Any) -> None:
         """An ASGI application. h2corn cancels it when its caller leaves."""
         metadata = {name.decode(): value.decode("latin-1") for name, value in scope["headers"]}
-        method, call = self._methods.get(scope["path"]), new_call(metadata, None)
-        request_id, headers, has_started = new_request_id(), _HEADERS, False
+        call = self._calls.new_call(metadata, None, lambda: str(scope["client"][0]))
+        method, headers, has_started = self._methods.get(scope["path"]), _HEADERS, False
 
         async def next_piece() -> tuple[bytes, bool]:
             event = await receive()
@@ -79,7 +79,7 @@ class H2cornServer:
                 call.timeout_s = framing.timeout_s(metadata["grpc-timeout"])
             if isinstance(method, UnaryMethod):
                 if method.sends_request_id:
-                    ids = id_metadata(call, request_id)
+                    ids = id_metadata(call)
                     headers = headers + [(name.encode(), value.encode()) for name, value in ids]
                 reply = await self._calls.unary(method, call, read)
             elif method is not None:
@@ -94,7 +94,7 @@ class H2cornServer:
                 unknown = f"no method is {quoted(scope['path'])}"
                 trailers = framing.status_trailers("UNIMPLEMENTED", unknown)
         except Exception as error:
-            refusal = refusal_for(error, request_id)
+            refusal = refusal_for(error, call.request_id)
             trailers = framing.status_trailers(refusal.grpc_code, refusal.message)
         with contextlib.suppress(OSError):
             await write(reply, is_last=True)

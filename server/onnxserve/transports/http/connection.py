@@ -94,6 +94,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._peer = str((transport.get_extra_info("peername") or [""])[0])
         self._parser = self._new_parser()
         connections = self._server_state.connections
         connections.add(cast(Any, self))
@@ -188,7 +189,7 @@ class Connection(asyncio.Protocol):
         split = _remembered_split if len(target) <= _MAX_REMEMBERED_TARGET_BYTES else _split
         path, query = split(target)
         request = HttpRequest(
-            parser.get_method().decode(), path, query, headers, self._is_over_limit
+            parser.get_method().decode(), path, query, headers, self._is_over_limit, self._peer
         )
         declared_bytes = int(headers.get(b"content-length", 0))
         self._arriving = IncomingBody(declared_bytes, self._listener.budget, self._ask_for_body)

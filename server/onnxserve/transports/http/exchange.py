@@ -1,10 +1,13 @@
 """Takes one request through a route: body, handler, error mapping, reply headers."""
 
+import asyncio
+
 from onnxserve.core.byte_budget import over_budget
 from onnxserve.core.endpoints import Access, HttpReply, HttpRequest, HttpRoute, new_request_id
 from onnxserve.core.errors import InvalidInput, ServeError, Unavailable
 from onnxserve.core.offload import run_sized
 from onnxserve.core.settings import Settings
+from onnxserve.telemetry.observer import CALLER_HEADERS, Caller, Observer
 from onnxserve.transports.access import Gate
 from onnxserve.transports.http.body import IncomingBody
 from onnxserve.transports.http.compression import (
@@ -17,13 +20,16 @@ from onnxserve.transports.statuses import refusal_for
 
 
 class Exchange:
-    def __init__(self, settings: Settings, gate: Gate) -> None:
+    def __init__(self, settings: Settings, gate: Gate, observer: Observer) -> None:
+        self._observer = observer
         self._max_request_bytes = settings.max_request_bytes
         self._max_upload_bytes = settings.max_upload_bytes
         self._gate = gate
 
     async def run(self, route: HttpRoute, request: HttpRequest, body: IncomingBody) -> HttpReply:
-        request_id = new_request_id()
+        request_id, outcome, watch = new_request_id(), "success", None
+        if self._observer.is_watching:
+            watch = self._observer.watch(_caller(route, request, request_id), route.is_inference)
         try:
             if request.is_over_connection_limit and route.access is not Access.OPEN:
                 raise Unavailable("the server has too many connections (--max-connections)")
@@ -40,10 +46,18 @@ class Exchange:
             reply = await route.handler(request)
             if route.compresses_reply and (accepted := request.headers.get(b"accept-encoding")):
                 await run_sized(len(reply.body), _compress, reply, accepted)
+        except asyncio.CancelledError:
+            if watch:
+                watch.end("cancelled")
+            raise
         except Exception as error:
+            outcome = self._observer.note_failure(error, route.is_inference)
             status, _, message = refusal_for(error, request_id)
             error_body = request.error_body or route.error_body
             reply = HttpReply(error_body(status, message), status=status)
+        if watch:
+            is_refusal = outcome == "success" and reply.status >= 400  # One that a route wrote.
+            watch.end("refused" if is_refusal else outcome, reply.status)
         if reply.status == 503:
             reply.headers.append((b"retry-after", b"1"))
         elif reply.status == 401:
@@ -76,6 +90,12 @@ class Exchange:
         if not body.hold(len(data)):
             raise over_budget()
         return data
+
+
+def _caller(route: HttpRoute, request: HttpRequest, request_id: str) -> Caller:
+    headers = (request.headers.get(name.encode(), b"").decode("latin-1") for name in CALLER_HEADERS)
+    target = f"{request.method} {request.path}"  # Without the query, where people put secrets.
+    return Caller(request_id, f"{route.method} {route.path}", target, request.peer, *headers)
 
 
 def _compress(reply: HttpReply, accept_encoding: bytes) -> None:
