@@ -7,22 +7,28 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-h2corn test-full lint generate bench soak fuzz
+.PHONY: run test test-h2corn test-full image test-image lint generate bench soak fuzz
 
 run: .venv/base.stamp
 	@exec $(BIN)/onnxserve serve $(ARGS)
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -q -m "not full" -n 3 --dist loadfile
+	$(BIN)/pytest -q -m "not full and not image" -n 3 --dist loadfile
 
 # Whatever reaches the gRPC port, once more on the other engine.
 test-h2corn: .venv/dev.stamp
-	ONNXSERVE_GRPC_ENGINE=h2corn $(BIN)/pytest -q -m "not full" -n 3 --dist loadfile \
+	ONNXSERVE_GRPC_ENGINE=h2corn $(BIN)/pytest -q -m "not full and not image" -n 3 --dist loadfile \
 		-k "grpc or stream or stress or test_serving"
 
 # The backend cases, fresh installs, outside clients and a downloaded model.
 test-full: .venv/dev.stamp
 	PATH="$(CURDIR)/build/tools/bin:$$PATH" $(BIN)/pytest -q -m full
+
+image:
+	scripts/build_image $(IMAGE_ARGS)
+
+test-image: image .venv/dev.stamp
+	$(BIN)/pytest -q -m image
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

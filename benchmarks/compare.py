@@ -80,11 +80,24 @@ def directly(session, work: Work) -> Round:
 
 
 def checked_measure(server: Running, work: Work, sent: list[calls.Call], expected: list) -> Measure:
-    for call, output in zip(sent, expected, strict=False):
-        call.check(server, output)
-    if len(sent) > 1:
-        return functools.partial(load.varied, server, sent, work.callers, work.seconds)
-    return functools.partial(load.h2load, server, sent[0], work.callers, work.seconds)
+    """Checks every answer first, and one after each round: a server may change its ways."""
+    checks = [
+        functools.partial(each.check, server, own)
+        for each, own in zip(sent, expected, strict=False)
+    ]
+    for check in checks:
+        check()
+
+    def measure() -> Round:
+        if len(sent) > 1:
+            result = load.varied(server, sent, work.callers, work.seconds)
+        else:
+            result = load.h2load(server, sent[0], work.callers, work.seconds)
+        for check in checks[:1]:
+            check()
+        return result
+
+    return measure
 
 
 def run_work(work: Work, path: Path, outside: Mapping[str, Running], rounds: int) -> Results:
@@ -101,10 +114,11 @@ def run_work(work: Work, path: Path, outside: Mapping[str, Running], rounds: int
             if name == works.DIRECT:
                 measures[name] = functools.partial(directly, session, work)
                 continue
-            server = outside.get(name) or running.enter_context(started(name, {work.model: path}))
+            names = [work.model, *[work.model + peers.UNMERGED] * (name in _MERGING_PEERS)]
+            models = dict.fromkeys(names, path)
+            server = outside.get(name) or running.enter_context(started(name, models))
             if work.make_call is calls.v2_grpc and not server.grpc_address:
                 continue
-            models = [work.model, *[work.model + peers.UNMERGED] * (name in _MERGING_PEERS)]
             settings = [measure_of(name, server, work.make_call, model) for model in models]
             # This also warms each one up.
             trials = [[each().rate for each in settings] for _ in range(3)]

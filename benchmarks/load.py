@@ -41,6 +41,7 @@ def h2load(server: Running, call: Call, callers: int, seconds: float) -> Round:
     if call.is_grpc:
         connections = min(callers, _MAX_GRPC_CONNECTIONS)
         options = [f"--clients={connections}", f"--max-concurrent-streams={callers // connections}"]
+        warm_up_s = 0.0  # Its bytes would count below, and so hide failed calls.
         headers = {"content-type": "application/grpc", "te": "trailers"}
         body, url = (
             struct.pack(">BI", 0, len(call.body)) + call.body,
@@ -48,13 +49,13 @@ def h2load(server: Running, call: Call, callers: int, seconds: float) -> Round:
         )
     else:
         options, headers = ["--h1", f"--clients={callers}"], call.headers
-        body, url = call.body, server.url
+        body, url, warm_up_s = call.body, server.url, _WARM_UP_S
     with tempfile.TemporaryDirectory() as scratch:
         body_path, log_path = Path(scratch, "body"), Path(scratch, "log")
         body_path.write_bytes(body)
         command = [
             *("h2load", *options, f"--data={body_path}", f"--log-file={log_path}"),
-            *(f"--duration={seconds * 1000:.0f}ms", f"--warm-up-time={_WARM_UP_S * 1000:.0f}ms"),
+            *(f"--duration={seconds * 1000:.0f}ms", f"--warm-up-time={warm_up_s * 1000:.0f}ms"),
             *(f"--header={name}: {value}" for name, value in headers.items()),
             url + call.path,
         ]

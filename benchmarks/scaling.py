@@ -1,9 +1,13 @@
-"""What a very large tensor costs, and what a second worker adds."""
+"""What a very large tensor costs, what a second worker adds, and what metrics take."""
 
 import functools
 import tempfile
+import threading
 import time
 from pathlib import Path
+from urllib.request import urlopen
+
+import httpx
 
 import calls
 import harness
@@ -72,8 +76,25 @@ def second_worker(folder: Path) -> None:
         print(f"{title}, two cores against one: one worker {one}, two workers {two}", flush=True)
 
 
+def metrics(folder: Path) -> None:
+    """Against a server that records nothing. The other is also scraped in each round."""
+    tiny = workloads.write_tiny(folder / "tiny.onnx")
+    call = calls.v2_json("tiny", workloads.tiny_inputs())
+    without = {"PYTHONPATH": str(Path(__file__).resolve().parent / "no_metrics")}
+    with harness.onnxserve(tiny) as usual, harness.onnxserve(tiny, env=without) as bare:
+        ratios = []
+        for _ in range(5 * ROUNDS):
+            threading.Timer(0.3, lambda: urlopen(f"{usual.url}/metrics").close()).start()
+            rates = [load.h2load(each, call, 32, 0.3).rate for each in (usual, bare)]
+            ratios.append(rates[0] / rates[1])
+        counted = ['outcome="success"' in httpx.get(f"{s.url}/metrics").text for s in (usual, bare)]
+    assert counted == [True, False]
+    print(f"tiny, with metrics against without: {spread(ratios, 2)}")
+
+
 if __name__ == "__main__":
     harness.require_machine()
     with tempfile.TemporaryDirectory() as scratch:
         large_tensors(Path(scratch))
         second_worker(Path(scratch))
+        metrics(Path(scratch))

@@ -55,7 +55,7 @@ WORKS = {
         [Target(OURS, 2.2, TRITON), *_NEAR_V2], _JSON_DIALECTS),
     "tiny-alone": Work(
         "Tiny, JSON, one caller", "tiny", _TINY, calls.v2_json, 1, 0.4,
-        [OURS, TRITON, MLSERVER, FASTAPI],
+        [OURS, TRITON, NO_SHORTCUT, MLSERVER, FASTAPI],
         [Target(OURS, 2, TRITON)]),
     "image": Work(
         "Image, binary REST, 8 callers", "image", _IMAGE, calls.v2_binary, 8, 0.5,

@@ -17,7 +17,7 @@ from harness import Running, serving
 Models = Mapping[str, Path]
 Started = contextlib.AbstractContextManager[Running]
 
-# Each peer that can merge requests also serves every model unmerged, under its name plus this.
+# A peer that can merge requests does so, unless the model's name ends in this.
 UNMERGED = "-unmerged"
 
 _HERE = Path(__file__).resolve().parent
@@ -36,10 +36,10 @@ def pip_triton(models: Models, scratch: Path) -> Started:
     shutil.copy(home / f"python_backend_stubs/{_PYTHON}/triton_python_backend_stub", backend)
     repository = scratch / "triton/models"
     for name, path in models.items():
-        for served, scheduling in ((name, "dynamic_batching {}"), (name + UNMERGED, "")):
-            (repository / served / "1").mkdir(parents=True)
-            shutil.copy(_HERE / "triton_model.py", repository / served / "1/model.py")
-            (repository / served / "config.pbtxt").write_text(_triton_config(path) + scheduling)
+        (repository / name / "1").mkdir(parents=True)
+        shutil.copy(_HERE / "triton_model.py", repository / name / "1/model.py")
+        merging = "" if name.endswith(UNMERGED) else "dynamic_batching {}"
+        (repository / name / "config.pbtxt").write_text(_triton_config(path) + merging)
     libraries = [sysconfig.get_config_var("LIBDIR"), packages / "nvidia_pytriton.libs"]
     return serving(
         *(home / "bin/tritonserver", f"--model-repository={repository}"),
@@ -59,18 +59,16 @@ def mlserver(models: Models, scratch: Path) -> Started:
     environment = _environment("mlserver", "mlserver==1.7.1", "uvloop==0.21.0", "httptools")
     repository = scratch / "mlserver"
     for name, path in models.items():
-        merging = {"max_batch_size": 32, "max_batch_time": 0.002}
-        for served, scheduling in ((name, merging), (name + UNMERGED, {})):
-            (repository / served).mkdir(parents=True)
-            shutil.copy(_HERE / "mlserver_runtime.py", repository / served)
-            settings = {
-                "name": served,
-                "implementation": "mlserver_runtime.OnnxModel",
-                "parameters": {"uri": str(path)},
-            }
-            (repository / served / "model-settings.json").write_text(
-                json.dumps(settings | scheduling)
-            )
+        (repository / name).mkdir(parents=True)
+        shutil.copy(_HERE / "mlserver_runtime.py", repository / name)
+        own = {
+            "name": name,
+            "implementation": "mlserver_runtime.OnnxModel",
+            "parameters": {"uri": str(path)},
+        }
+        if not name.endswith(UNMERGED):
+            own |= {"max_batch_size": 32, "max_batch_time": 0.002}
+        (repository / name / "model-settings.json").write_text(json.dumps(own))
     settings = {
         "debug": False,
         "parallel_workers": 0,
@@ -83,7 +81,7 @@ def mlserver(models: Models, scratch: Path) -> Started:
     return serving(
         *(environment / "bin/mlserver", "start", repository),
         env={"MLSERVER_HTTP_PORT": "{http}", "MLSERVER_GRPC_PORT": "{grpc}"},
-        ready_path=f"/v2/models/{max(models)}{UNMERGED}/ready",
+        ready_path=f"/v2/models/{max(models)}/ready",
     )
 
 

@@ -213,7 +213,7 @@ class _Transport(asyncio.Transport):
         return self.is_closed
 
     abort = close
-    write = pause_reading = resume_reading = lambda *_: None
+    write = pause_reading = resume_reading = get_extra_info = lambda *_: None
 
 
 @target(

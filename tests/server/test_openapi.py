@@ -19,8 +19,11 @@ def test_every_route_is_described_and_its_examples_work(server):
         assert operation["summary"].lower() != method, path
         reply = operation["responses"]["200"].get("content", {}).get("application/json")
         assert reply is None or reply.get("examples") or reply.get("example"), path
-        if path == "/score" or operation.get("tags") == ["Management"]:
-            continue  # One needs a default model, and the others an admin token.
+        if path in ("/score", "/invocations") or operation.get("tags") in (
+            ["Management"],
+            ["Text"],
+        ):
+            continue  # They need a default model, an admin token or a text model.
         content = operation.get("requestBody", {}).get("content", {}).get("application/json", {})
         for name, example in content.get("examples", {None: {"value": None}}).items():
             url = path.format(name="iris", version="1")

@@ -43,10 +43,8 @@ def test_workers_share_the_cpu_budget_and_their_statistics_add_up(start_server, 
     (found,) = server.http.get("/v2/models/stats").json()["model_stats"]
     assert found["inference_count"] == served
     server.replace_worker()
-    assert (
-        f'onnxserve_requests_total{{model="m",version="1",dialect="plain_json",outcome="success"}} {served}'
-        in metric_lines(server)
-    )
+    labels = 'model="m",version="1",dialect="plain_json",outcome="success"'
+    assert f"onnxserve_requests_total{{{labels}}} {served}" in metric_lines(server)
 
 
 def test_workers_map_one_prepacked_copy_of_the_weights(start_server, tmp_path):

@@ -1,6 +1,9 @@
 """Execution providers: which devices a pool spreads over, and that none is silently missing."""
 
+import contextlib
 import ctypes
+import functools
+import io
 from collections.abc import Sequence
 from importlib import metadata
 
@@ -57,6 +60,15 @@ def require_available(providers: Sequence[Provider]) -> None:
             raise LoadFailed(
                 f"it asks for {each.name}, and this onnxruntime has only {', '.join(available)}"
             )
+        if each.name in _NVIDIA_PROVIDERS:
+            _load_nvidia_libraries()
+
+
+@functools.cache
+def _load_nvidia_libraries() -> None:
+    """Those that pip has installed lie where the system's loader does not look."""
+    with contextlib.redirect_stdout(io.StringIO()):  # A provider that does not start is reported.
+        onnxruntime.preload_dlls()
 
 
 def require_in_effect(providers: Sequence[Provider], in_effect: Sequence[str]) -> None:

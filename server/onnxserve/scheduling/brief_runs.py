@@ -14,6 +14,7 @@ from onnxserve.scheduling.job import Job
 # About what handing a run to a thread, and its result back, costs.
 _BRIEF_NS = 200_000
 _WORTH_TIMING_NS = 5 * _BRIEF_NS
+_FAR_FROM_BRIEF_NS = 25 * _BRIEF_NS
 _TIMINGS_PER_FORM = 4
 _MAX_REMEMBERED_FORMS = 2048
 
@@ -39,6 +40,12 @@ class BriefRuns:
             return False
         self._timings[form.serial] += 1
         return self._timings[form.serial] <= _TIMINGS_PER_FORM
+
+    def note_run_on_loop(self, form: InputForm, request_count: int, run_ns: int) -> None:
+        """Values do matter a little: some CPUs are slow with denormal numbers."""
+        if run_ns > _FAR_FROM_BRIEF_NS * request_count:
+            self._form_serials.discard(form.serial)
+            del self._timings[form.serial]
 
     def note_run(self, jobs: Iterable[Job], cpu_ns: int) -> None:
         """If they were merged, each alone takes less."""

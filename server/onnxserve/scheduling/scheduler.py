@@ -145,9 +145,10 @@ class Scheduler:
                 results += plan.merger.split(outputs, [ticket] * count)
             else:
                 results.append(outputs)
-            runs.append((form.rows * count, self._clock_ns() - started_ns))
-        for rows, run_ns in runs:
-            self.statistics.add_run(rows, run_ns)
+            runs.append((count, self._clock_ns() - started_ns))
+        for count, run_ns in runs:
+            self.statistics.add_run(form.rows * count, run_ns)
+            self.brief_runs.note_run_on_loop(form, count, run_ns)
         return results
 
     def depth(self) -> int:
@@ -188,8 +189,8 @@ class Scheduler:
             (job,) = finished.jobs
             job.is_taken, job.run = False, None
             self._queue(job)
-        else:
-            self._settle(finished)
+        elif self._settle(finished) and self.brief_runs and (form := finished.jobs[0].form):
+            self.brief_runs.note_run_on_loop(form, len(finished.jobs), finished.cpu_ns)
 
     def _mismatch(self, reason: str) -> None:
         self.plan = None
