@@ -7,22 +7,28 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-h2corn test-full image test-image lint generate bench soak fuzz
+.PHONY: run test test-h2corn test-full test-text-reference image test-image lint generate bench soak fuzz
 
 run: .venv/base.stamp
 	@exec $(BIN)/onnxserve serve $(ARGS)
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -q -m "not full and not image" -n 3 --dist loadfile
+	$(BIN)/pytest -q -m "not (full or image or reference)" -n 3 --dist loadfile
 
 # Whatever reaches the gRPC port, once more on the other engine.
 test-h2corn: .venv/dev.stamp
-	ONNXSERVE_GRPC_ENGINE=h2corn $(BIN)/pytest -q -m "not full and not image" -n 3 --dist loadfile \
+	ONNXSERVE_GRPC_ENGINE=h2corn $(BIN)/pytest -q -m "not (full or image or reference)" -n 3 --dist loadfile \
 		-k "grpc or stream or stress or test_serving"
 
 # The backend cases, fresh installs, outside clients and a downloaded model.
 test-full: .venv/dev.stamp
 	PATH="$(CURDIR)/build/tools/bin:$$PATH" $(BIN)/pytest -q -m full
+
+# Compares embeddings and scores with sentence-transformers', in an environment of its own.
+test-text-reference: .venv/dev.stamp
+	test -x build/reference/bin/python || $(PYTHON) -m venv build/reference
+	build/reference/bin/pip install --quiet torch==2.13.0 sentence-transformers onnx
+	$(BIN)/pytest -q -s -m reference
 
 image:
 	scripts/build_image $(IMAGE_ARGS)

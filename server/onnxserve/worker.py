@@ -32,6 +32,8 @@ from onnxserve.dialects.plain_json.suggestions import example_body
 from onnxserve.dialects.predict import predict_routes, unknown_route_fallback
 from onnxserve.dialects.probes import probe_routes
 from onnxserve.dialects.tensorproto.grpc_methods import grpc_methods as tensorproto_methods
+from onnxserve.dialects.text.loading import load_text
+from onnxserve.dialects.text.routes import text_routes
 from onnxserve.dialects.v2.grpc_methods import grpc_methods as v2_methods
 from onnxserve.dialects.v2.rest_routes import rest_routes, v2_fallback
 from onnxserve.models.loader import ConfigValues, Loader
@@ -82,6 +84,7 @@ class Worker:
             RunThreads(map_board(start.run_board_fd)),
             self._memory,
             ConfigValues(read_sample, read_defaults, example_body),
+            load_text,
             default_queue_bytes=settings.buffer_budget_bytes // 2,
         )
         self._reconciler = Reconciler(
@@ -92,7 +95,13 @@ class Worker:
         gate = Gate(settings.api_keys, settings.admin_tokens)
         budget = ByteBudget(settings.buffer_budget_bytes)
         self.observer = observer = Observer(settings.has_access_log, _tracer(settings))
-        route_makers = (rest_routes, predict_routes, model_status_routes, management_routes)
+        route_makers = (
+            rest_routes,
+            predict_routes,
+            text_routes,
+            model_status_routes,
+            management_routes,
+        )
         routes = [route for make in route_makers for route in make(service)]
         routes += probe_routes(service, settings.has_triton_metrics)
         # First, since a service's own path may look like one that names a model.

@@ -142,9 +142,9 @@ def test_a_mounted_folder_the_health_check_and_sigterm(engine, launch, models):
 
 
 def test_the_demo(launch):
-    assert launch("--demo", **FREE_PORTS).start().http.get("/v1/models").json() == {
-        "models": ["iris"]
-    }
+    assert launch("--demo", **FREE_PORTS).start().http.get("/v1/models").json()["models"] == [
+        "iris"
+    ]
 
 
 @pytest.mark.parametrize(

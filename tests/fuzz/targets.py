@@ -52,7 +52,7 @@ SIGNATURE = Signature(
     [OutputSpec("f", FLOATS)],
     defaults={"s": "none"},
 )
-INFO = ModelInfo("m", 1, SIGNATURE, {}, {}, ModelConfig(), BatchingVerdict("off"))
+INFO = ModelInfo("m", 1, SIGNATURE, {}, {}, ModelConfig(), BatchingVerdict("off"), None)
 TARGETS = {}
 
 

@@ -214,7 +214,7 @@ def test_a_removed_model_goes_and_an_empty_folder_is_waited_on(start_server, mod
     put_model(models / "m.onnx", 1)
     wait_until(lambda: server.http.get("/v2/health/ready").is_success)
     (models / "m.onnx").unlink()
-    wait_until(lambda: server.http.get("/v1/models").json() == {"models": []})
+    wait_until(lambda: server.http.get("/v1/models").json()["models"] == [])
 
 
 def test_a_slow_load_stalls_neither_liveness_nor_another_model(start_server, models):

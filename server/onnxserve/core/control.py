@@ -94,7 +94,7 @@ class Loading:
 class Loaded:
     serial: int
     signature_lines: tuple[str, ...]
-    example_body: str | None  # A request that was seen to work, if a short one was found.
+    example: tuple[str, str] | None  # The path and body of a short request that should work.
     load_s: float
 
 

@@ -75,6 +75,10 @@ def outcome_of(error: BaseException) -> str:
     return next(_OUTCOMES[kind] for kind in type(error).__mro__ if kind in _OUTCOMES)
 
 
+def deadline_passed(timeout_s: float) -> DeadlineExceeded:
+    return DeadlineExceeded(f"no answer within {timeout_s:.3g} seconds")
+
+
 def too_many_values(limit: int) -> TooLarge:
     return TooLarge(
         f"the request has more than {limit} values (--max-request-values); "

@@ -53,6 +53,19 @@ class BatchingConfig:
 
 
 @dataclass(frozen=True, slots=True)
+class TextConfig:
+    """None leaves it to the files beside the model, and then to a default."""
+
+    output: str | None = None
+    pooling: str | None = None
+    normalize: bool | None = None
+    activation: str | None = None
+    max_length: int | None = None
+    truncate: bool | None = None
+    prefix: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class VersionPolicy:
     latest: int | None = 1  # The highest so many; None is all of them.
     specific: tuple[int, ...] = ()  # If there are any, `latest` does not count.
@@ -75,6 +88,7 @@ class ModelConfig:
     pool: PoolConfig = PoolConfig()
     queue: QueueConfig = QueueConfig()
     batching: BatchingConfig = BatchingConfig()
+    text: TextConfig = TextConfig()
     warmup: bool = True
     samples: tuple[Any, ...] = ()  # Valid requests, in plain JSON.
     labels: Mapping[str, tuple[str | int, ...]] = field(default_factory=dict)  # By output.

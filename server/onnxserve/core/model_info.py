@@ -2,11 +2,24 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from onnxserve.core.batch_layout import BatchingVerdict
 from onnxserve.core.model_config import ModelConfig
 from onnxserve.core.signature import Signature
+
+
+class TextSupport(Protocol):
+    """Whether and how a model takes text. The text dialect makes it, and knows more of it."""
+
+    def described(self) -> dict[str, Any]:
+        """For metadata."""
+
+    def summary(self) -> str:
+        """A line for the banner, or nothing."""
+
+    def example(self, model_name: str) -> tuple[str, str] | None:
+        """The path and body of a request to try."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,3 +31,4 @@ class ModelInfo:
     session: Mapping[str, Any]  # Providers and options, as read back from the live session.
     config: ModelConfig
     batching: BatchingVerdict
+    text: TextSupport

@@ -26,7 +26,9 @@ _TENSORFLOW_TYPE_NAMES = {"float32": "FLOAT", "float64": "DOUBLE", "float16": "H
 
 def model_status_routes(service: Service) -> list[HttpRoute]:
     async def names(_: HttpRequest) -> HttpReply:
-        return HttpReply(orjson.dumps({"models": service.model_names()}))
+        ready = service.model_names()
+        listed = {"models": ready, "object": "list", "data": list(map(_openai_model, ready))}
+        return HttpReply(orjson.dumps(listed))
 
     async def status(request: HttpRequest) -> HttpReply:
         return HttpReply(orjson.dumps(_status_body(service.model_statuses(*model_of(request)))))
@@ -45,6 +47,10 @@ def model_status_routes(service: Service) -> list[HttpRoute]:
             for path in model_paths("/v1", "/metadata")
         ),
     ]
+
+
+def _openai_model(name: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "onnxserve"}
 
 
 def _status_body(statuses: list[VersionStatus]) -> dict[str, Any]:
@@ -84,6 +90,7 @@ def _metadata_body(info: ModelInfo) -> dict[str, Any]:
         "properties": info.properties,
         "session": info.session,
         "batching": dataclasses.asdict(info.batching),
+        "text": info.text.described(),
     }
 
 

@@ -1,13 +1,17 @@
 """One request's use of a model: its lease, its run, and its place in the statistics."""
 
+import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self
 
-from onnxserve.core.errors import TooLarge, outcome_of
+from onnxserve.core.errors import DeadlineExceeded, TooLarge, deadline_passed, outcome_of
 from onnxserve.core.tensors import Array, Value, size_bytes
 from onnxserve.models.model import Model
 from onnxserve.telemetry.observer import CURRENT_WATCH
+
+# Enough for the scheduler to merge, and few enough that other callers get their turns.
+_MAX_PARTS_AT_ONCE = 8
 
 
 class Inference:
@@ -61,8 +65,48 @@ class Inference:
             inputs, output_names, timeout_s, form
         )
         self._ran_ns = time.monotonic_ns()
-        self._check_size(outputs)
+        self._check_size(outputs.values())
         return outputs
+
+    async def run_each(
+        self,
+        requests: Sequence[Mapping[str, Value]],
+        output_names: Sequence[str],
+        reduce: Callable[[int, Mapping[str, Value]], Array],
+    ) -> list[Array]:
+        """Runs the parts of one request, a few at a time, under one deadline.
+
+        `reduce` takes a part's index and its outputs, and gives all that is kept of them.
+        """
+        forms = list(map(self.info.signature.check_inputs, requests))
+        self._rows, self._decoded_ns = sum(form.rows for form in forms), time.monotonic_ns()
+        reduced: dict[int, Array] = {}
+        untaken, queue_times_ns = iter(range(len(requests))), []
+
+        async def take_turns() -> None:
+            for at in untaken:
+                left_s = self._timeout_s - (time.monotonic_ns() - self._decoded_ns) / 1e9
+                try:
+                    result = await self._model.run(requests[at], output_names, left_s, forms[at])
+                except DeadlineExceeded:
+                    raise deadline_passed(self._timeout_s) from None
+                queue_times_ns.append(result.queue_ns)
+                reduced[at] = reduce(at, result.outputs)
+
+        if len(requests) <= 1:
+            await take_turns()
+        else:
+            width = min(len(requests), _MAX_PARTS_AT_ONCE, self.info.config.queue.max_requests)
+            turns = [asyncio.ensure_future(take_turns()) for _ in range(width)]
+            try:
+                await asyncio.gather(*turns)
+            finally:
+                for each in turns:
+                    each.cancel()
+        self._ran_ns, self._queue_ns = time.monotonic_ns(), min(queue_times_ns, default=0)
+        self._run_ns = self._ran_ns - self._decoded_ns - self._queue_ns
+        self._check_size(reduced.values())
+        return [reduced[at] for at in range(len(requests))]
 
     def run_alike(
         self, input_name: str, stack: Array, output_names: Sequence[str]
@@ -76,7 +120,7 @@ class Inference:
         outputs = self._model.scheduler.run_alike(input_name, stack, selected, form)
         self._ran_ns = time.monotonic_ns()
         self._queue_ns, self._run_ns = 0, self._ran_ns - self._decoded_ns
-        self._check_size(outputs[0])
+        self._check_size(outputs[0].values())
         return outputs
 
     def _record(self, error: BaseException | None, now_ns: int) -> None:
@@ -109,8 +153,8 @@ class Inference:
             stages["queue"] = self._decoded_ns, now_ns
         return stages
 
-    def _check_size(self, outputs: Mapping[str, Value]) -> None:
-        self.output_bytes = sum(map(size_bytes, outputs.values()))
+    def _check_size(self, outputs: Iterable[Value]) -> None:
+        self.output_bytes = sum(map(size_bytes, outputs))
         if self.output_bytes > self._max_output_bytes:
             raise TooLarge(
                 f"the outputs take {self.output_bytes} bytes, over the limit of "

@@ -5,6 +5,7 @@ import functools
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from onnxserve.analysis.pruning import prune
@@ -15,8 +16,8 @@ from onnxserve.core.batch_layout import BatchLayout
 from onnxserve.core.control import Build
 from onnxserve.core.errors import InvalidInput, LoadFailed, ServeError
 from onnxserve.core.made_up_inputs import made_up_inputs
-from onnxserve.core.model_config import ModelConfig
-from onnxserve.core.model_info import ModelInfo
+from onnxserve.core.model_config import ModelConfig, TextConfig
+from onnxserve.core.model_info import ModelInfo, TextSupport
 from onnxserve.core.signature import Signature
 from onnxserve.core.tensors import Value
 from onnxserve.models.adapter import Adapter
@@ -56,6 +57,7 @@ class Loader:
     threads: RunThreads
     memory: RunMemory
     values: ConfigValues
+    load_text: Callable[[Path, Signature, TextConfig], TextSupport]  # The text dialect's.
     default_queue_bytes: int
 
     async def load(self, build: Build) -> Model:
@@ -116,6 +118,7 @@ class Loader:
             pool.description,
             config,
             batcher.verdict,
+            self.load_text(build.path, signature, config.text),
         )
         return Model(info, adapter, pool, scheduler, batcher)
 

@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from urllib.parse import quote
 
+from onnxserve.core.errors import printable
 from onnxserve.core.model_info import ModelInfo
 from onnxserve.core.signature import InputForm
 from onnxserve.core.tensors import Value, size_bytes
@@ -62,6 +64,17 @@ class Model:
             and self._adapter.only_checks_shapes
             and not self.batcher.wants_samples
         )
+
+    def lines(self) -> list[str]:
+        """For a person to read."""
+        notes = (f"batching {self.info.batching}", self.info.text.summary())
+        return [*self.info.signature.lines(), *(printable(note) for note in notes if note)]
+
+    def example(self) -> tuple[str, str] | None:
+        """The path and body of a short request that should work."""
+        path = f"/v1/models/{quote(self.info.name, safe='')}:predict"
+        own = (path, self.example_body) if self.example_body else None
+        return self.info.text.example(self.info.name) or own
 
     def begin_lease(self) -> None:
         self._lease_count += 1

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from onnxserve.core import control
-from onnxserve.core.errors import LoadFailed, printable
+from onnxserve.core.errors import LoadFailed
 from onnxserve.models.loader import Loader
 from onnxserve.models.model import Model
 from onnxserve.models.registry import Registry
@@ -70,10 +70,8 @@ class Reconciler:
         report_stuck = functools.partial(self._report, control.RunIsStuck(build.name))
         model.scheduler.stuck_watch = StuckWatch(self._stuck_timeout_s, report_stuck)
         self._loaded[build.serial] = model
-        lines = (*model.info.signature.lines(), f"batching {printable(str(model.info.batching))}")
-        self._report(
-            control.Loaded(build.serial, lines, model.example_body, time.monotonic() - began)
-        )
+        load_s = time.monotonic() - began
+        self._report(control.Loaded(build.serial, tuple(model.lines()), model.example(), load_s))
         if self.has_caught_up.is_set() and all(
             each.serial != build.serial for each in self._wanted.staged
         ):

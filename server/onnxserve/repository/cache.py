@@ -68,9 +68,9 @@ class Cache:
     def _write(self, entry: Path, files: ModelFiles) -> None:
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         with scratch_folder(self.folder) as scratch:
-            for name in files.stamps():
+            for name, source in files.sources().items():
                 (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(files.path.parent / name, scratch / name)
+                shutil.copyfile(source, scratch / name)
             if not files.is_current():
                 raise SourceChanged
             if not is_whole(entry / files.path.name, files):

@@ -159,7 +159,7 @@ class Catalog:
             return accepted
         versions = dict(listing.versions)
         for number, files in listing.versions.items():
-            if any(is_open_for_writing(files.path.parent / each) for each in files.stamps()):
+            if any(map(is_open_for_writing, files.sources().values())):
                 self.being_written.add(name)
                 self._warn(
                     f"model {quoted(name)}: waiting for the writer of version {number} to finish"

@@ -29,6 +29,16 @@ _SECTIONS = {
     "pool": config.PoolConfig,
     "queue": config.QueueConfig,
     "batching": config.BatchingConfig,
+    "text": config.TextConfig,
+}
+_TEXT_KEYS: dict[str, Check[Any]] = {
+    "output": checks.text,
+    "pooling": checks.one_of("mean", "first", "last", "max", "none", cls="first"),
+    "normalize": checks.switch,
+    "activation": checks.one_of("sigmoid", "none"),
+    "max_length": checks.whole_number(1),
+    "truncate": checks.switch,
+    "prefix": checks.text,
 }
 
 
@@ -44,6 +54,7 @@ def check_model_layer(document: Any, folder: Path, read_lines: LineReader) -> La
         "samples": list_of(lambda sample, _: sample),
         "labels": lambda value, key: labels(_listed_by_index(value), key),
         "defaults": mapping_of(lambda value, _: value),
+        "text": section(_TEXT_KEYS),
         "aliases": mapping_of(checks.text),
         "features": _by_name_or_unnamed(_feature_names),
     }

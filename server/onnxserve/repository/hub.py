@@ -7,17 +7,13 @@ from pathlib import Path
 
 from onnxserve.core.errors import LoadFailed, StartupFailed
 from onnxserve.core.extras import require_extra
+from onnxserve.core.text_files import TEXT_FILES
 from onnxserve.schemas.model_file import read_outline, weights_files
 
 SCHEME = "hf://"
 
 _ADDRESS = re.compile(rf"{SCHEME}([\w.-]+)/([\w.-]+)(?:/([^@]*))?(?:@(.+))?")
 _DEFAULT_PATH = "onnx/model.onnx"
-# What a text model needs beside its graph. Most repositories have only some of them.
-_COMPANION_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json"),
-    *("modules.json", "sentence_bert_config.json", "1_Pooling/config.json"),
-)
 
 
 def download(address: str) -> tuple[str, Path]:
@@ -42,7 +38,7 @@ def download(address: str) -> tuple[str, Path]:
             for location in weights_files(read_outline(model)):
                 if not location.startswith("/") and ".." not in location.split("/"):
                     fetch(posixpath.join(posixpath.dirname(file), location), commit)
-        for companion in _COMPANION_FILES:
+        for companion in TEXT_FILES:  # Most repositories have only some of them.
             with contextlib.suppress(errors.EntryNotFoundError, errors.HfHubHTTPError):
                 fetch(companion, commit)
     except Exception as error:  # The library's errors, and its HTTP client's, share no base.

@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from onnxserve.core.errors import LoadFailed, quoted
+from onnxserve.core.text_files import COPIED_TEXT_FOLDER, TEXT_FILES, TOKENIZER_FILE
 from onnxserve.schemas.model_file import read_outline, weights_files
 
 
@@ -30,14 +31,39 @@ class ModelFiles:
     stamp: Stamp
     weights: tuple[tuple[str, Stamp | None], ...] = ()  # By location; None if it is missing.
     problem: str = ""
+    text_files: tuple[tuple[str, Path, Stamp], ...] = ()  # Each under its name in a copy.
 
     def stamps(self) -> dict[str, Stamp | None]:
-        """Of every file, by its path from the model's folder."""
-        return {self.path.name: self.stamp, **dict(self.weights)}
+        """Of every file, by its path from the folder of a copy."""
+        text_stamps = {name: stamp for name, _, stamp in self.text_files}
+        return {self.path.name: self.stamp, **dict(self.weights), **text_stamps}
+
+    def sources(self) -> dict[str, Path]:
+        """Where each of those files lies."""
+        own = {name: self.path.parent / name for name in self.stamps()}
+        return own | {name: path for name, path, _ in self.text_files}
 
     def is_current(self) -> bool:
-        folder = self.path.parent
-        return all(stamp_or_none(folder / name) == each for name, each in self.stamps().items())
+        own = ((self.path.name, self.stamp), *self.weights)
+        return all(stamp_or_none(self.path.parent / name) == each for name, each in own) and (
+            bool(self.problem) or self.text_files == _text_files(self.path)
+        )
+
+
+def _text_files(model: Path) -> tuple[tuple[str, Path, Stamp], ...]:
+    """From the model's folder, or from above Hugging Face's `onnx` or a version's number."""
+    folders = [model.parent]
+    if model.parent.name == "onnx" or model.parent.name.isdigit():
+        folders.append(model.parent.parent)
+    if not any(stamp_or_none(folder / TOKENIZER_FILE) for folder in folders):
+        return ()
+    found = {
+        name: (f"{COPIED_TEXT_FOLDER}/{name}", folder / name, stamp)
+        for name in TEXT_FILES
+        for folder in reversed(folders)
+        if (stamp := stamp_or_none(folder / name))
+    }
+    return tuple(found.values())
 
 
 def stamp_or_none(path: Path) -> Stamp | None:
@@ -76,7 +102,7 @@ def examine(path: Path) -> ModelFiles:
             )
         if not any(map((path.parent / location).resolve().is_relative_to, homes)):
             return ModelFiles(path, stamp, weights, _outside(location))
-    return ModelFiles(path, stamp, weights)
+    return ModelFiles(path, stamp, weights, text_files=_text_files(path))
 
 
 def is_open_for_writing(path: Path) -> bool:

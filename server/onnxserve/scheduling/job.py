@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from onnxserve.core.errors import DeadlineExceeded
+from onnxserve.core.errors import deadline_passed
 from onnxserve.core.signature import InputForm
 from onnxserve.core.tensors import Value, size_bytes
 from onnxserve.runtime.session import RunControl
@@ -72,4 +72,4 @@ class Job:
             self.reply.set_result(outcome)
 
     def expire(self) -> None:
-        self.settle(DeadlineExceeded(f"no answer within {self.timeout_s:.3g} seconds"))
+        self.settle(deadline_passed(self.timeout_s))

@@ -32,15 +32,15 @@ def model_lines(models: Sequence[Served]) -> list[str]:
 
 def curl_lines(models: Sequence[Served], ports: Ports, settings: Settings) -> list[str]:
     """A prediction that warm-up saw work; failing that, metadata."""
-    url = f"{_scheme(settings)}://{host_and_port(ports.http, to_connect=True)}/v1/models"
+    url = f"{_scheme(settings)}://{host_and_port(ports.http, to_connect=True)}"
     # Of a model's versions only the highest answers without one in the URL.
     newest = {each.build.name: each for each in sorted(models, key=lambda each: each.build.version)}
-    model = min(newest.values(), key=lambda each: not each.announcement.example_body, default=None)
-    words = [url]
-    if model:
-        url += f"/{quote(model.build.name, safe='')}"
-        body = model.announcement.example_body
-        words = ["-d", body, f"{url}:predict"] if body else [f"{url}/metadata"]
+    model = min(newest.values(), key=lambda each: not each.announcement.example, default=None)
+    words = [f"{url}/v1/models"]
+    if model and (example := model.announcement.example):
+        words = ["-d", example[1], url + example[0]]
+    elif model:
+        words = [f"{url}/v1/models/{quote(model.build.name, safe='')}/metadata"]
     key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_keys else ""
     return ["", "Try it:", f"  curl{key} {shlex.join(words)}", ""]
 

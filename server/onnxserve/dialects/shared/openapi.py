@@ -47,6 +47,7 @@ def operation(tag: str, summary: str, reply: Schema, request: Schema | None = No
     error_body = {
         "anyOf": [
             record({"error": STRING}),
+            record({"error": record({"message": STRING, "type": STRING})}),
             record({"error_code": INTEGER, "error_message": STRING}),
         ]
     }

@@ -1,0 +1,1 @@
+"""Embeddings in OpenAI's format, and reranking, for models with a tokenizer beside them."""

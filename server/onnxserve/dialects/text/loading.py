@@ -1,0 +1,46 @@
+"""Finds out, when a model loads, whether it can take text."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnxserve.core.errors import LoadFailed
+from onnxserve.core.extras import missing_extra
+from onnxserve.core.model_config import TextConfig
+from onnxserve.core.model_info import TextSupport
+from onnxserve.core.signature import Signature
+from onnxserve.core.text_files import COPIED_TEXT_FOLDER, TOKENIZER_FILE
+from onnxserve.dialects.text.settings import IDS, Unsuitable, read_settings
+
+
+@dataclass(frozen=True, slots=True)
+class NoText:
+    reason: str
+    is_worth_saying: bool  # It looks like a text model, so its owner will want to know.
+
+    def described(self) -> dict[str, Any]:
+        return {"task": None, "reason": self.reason}
+
+    def summary(self) -> str:
+        return f"text off: {self.reason}" if self.is_worth_saying else ""
+
+    def example(self, model_name: str) -> None:
+        return None
+
+
+def load_text(model_path: Path, signature: Signature, config: TextConfig) -> TextSupport:
+    """Blocks. Only a model whose config speaks of text fails to load for want of it."""
+    folder = model_path.parent / COPIED_TEXT_FOLDER
+    try:
+        if IDS in signature.inputs and not (folder / TOKENIZER_FILE).exists():
+            raise Unsuitable(f"it has no {TOKENIZER_FILE} beside it")
+        settings = read_settings(folder, signature, config)
+        if advice := missing_extra("text", "tokenizers"):
+            raise Unsuitable(f"that {advice}")
+        from onnxserve.dialects.text.text_model import TextModel
+
+        return TextModel(folder, signature, settings)
+    except (Unsuitable, ImportError) as error:
+        if config != TextConfig():
+            raise LoadFailed(f"it cannot take text: {error}") from None
+        return NoText(str(error), IDS in signature.inputs)

@@ -1,0 +1,114 @@
+"""`/v1/embeddings` and `/v1/rerank`."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import numpy as np
+
+from onnxserve.core.endpoints import HttpReply, HttpRequest, HttpRoute
+from onnxserve.core.errors import InvalidInput, quoted
+from onnxserve.core.model_info import ModelInfo
+from onnxserve.core.offload import run_sized
+from onnxserve.core.tensors import Array, Value
+from onnxserve.dialects.shared.json_text import parse_json
+from onnxserve.dialects.text import openapi, wire
+from onnxserve.dialects.text.wire import RerankRequest, TextRequest
+from onnxserve.models.inference import Inference
+from onnxserve.service import Service
+
+if TYPE_CHECKING:
+    from onnxserve.dialects.text.text_model import TextModel, Tokens
+
+Request = TypeVar("Request", bound=TextRequest)
+# The places in their request of some texts of one length, that length, and the model's inputs.
+Group = tuple[list[int], int, dict[str, Value]]
+
+# Small enough that the scheduler can still pad a group into another, or let others in between.
+_MAX_GROUP_TOKENS = 256
+
+
+def text_routes(service: Service) -> list[HttpRoute]:
+    async def read(request: HttpRequest, read_document: Callable[[Any], Request]) -> Request:
+        body, content_type = request.body, request.headers.get(b"content-type", b"")
+        limit = service.max_request_values
+        return await run_sized(
+            len(body), lambda: read_document(parse_json(body, content_type, limit))
+        )
+
+    async def embeddings(http_request: HttpRequest) -> HttpReply:
+        request = await read(http_request, wire.read_embedding_request)
+        with service.inference(*request.model, "text") as inference:
+            model, name = _text_model(inference.info, "embeddings"), inference.info.name
+            pooled, token_count = await _run(inference, model, request)
+
+            def write() -> bytes:
+                vectors = model.vectors(pooled, request.dimensions)
+                return wire.write_embeddings(request, name, vectors, token_count)
+
+            return HttpReply(await run_sized(pooled.nbytes, write))
+
+    async def rerank(http_request: HttpRequest) -> HttpReply:
+        request = await read(http_request, wire.read_rerank_request)
+        with service.inference(*request.model, "text") as inference:
+            model, name = _text_model(inference.info, "rerank"), inference.info.name
+            pooled, token_count = await _run(inference, model, request)
+            return HttpReply(wire.write_ranking(request, name, model.scores(pooled), token_count))
+
+    return [
+        HttpRoute("POST", path, handler, wire.error_body, operation, is_inference=True)
+        for path, handler, operation in (
+            ("/v1/embeddings", embeddings, openapi.EMBEDDINGS),
+            ("/v1/rerank", rerank, openapi.RERANK),
+        )
+    ]
+
+
+def _text_model(info: ModelInfo, task: str) -> "TextModel":
+    described = info.text.described()
+    if described["task"] is None:
+        raise InvalidInput(f"model {quoted(info.name)} cannot take text: {described['reason']}")
+    if described["task"] != task:
+        gives = "embeddings" if task == "rerank" else "one score for each pair of texts"
+        raise InvalidInput(f"model {quoted(info.name)} gives {gives}; use /v1/{described['task']}")
+    return cast("TextModel", info.text)
+
+
+async def _run(inference: Inference, model: "TextModel", request: TextRequest) -> tuple[Array, int]:
+    """A pooled row for each text, in order, and the number of tokens in all."""
+    groups = await asyncio.to_thread(_groups, inference.info, model, request)
+    pooled = await inference.run_each(
+        [inputs for _, _, inputs in groups],
+        [model.settings.output],
+        lambda at, outputs: model.pooled(outputs, groups[at][1]),
+    )
+    if not groups:
+        return np.zeros((0, 1), np.float32), 0
+    order = np.argsort([place for places, _, _ in groups for place in places])
+    return np.concatenate(pooled)[order], sum(len(places) * length for places, length, _ in groups)
+
+
+def _groups(info: ModelInfo, model: "TextModel", request: TextRequest) -> list[Group]:
+    """Shortest first. Texts share a run only where other callers' requests would too."""
+    tokens = list(_tokenized(model, request))
+    most_rows = info.config.batching.max_rows if info.batching.active else 1
+    most_rows = min(most_rows, info.config.max_batch_size or most_rows)
+    by_length = sorted((len(each.ids), place) for place, each in enumerate(tokens))
+    groups = []
+    for length, alike in itertools.groupby(by_length, lambda each: each[0]):
+        places = [place for _, place in alike]
+        step = max(1, min(most_rows, _MAX_GROUP_TOKENS // length))
+        for own in (places[start : start + step] for start in range(0, len(places), step)):
+            groups.append((own, length, model.inputs_for([tokens[place] for place in own])))
+    return groups
+
+
+def _tokenized(model: "TextModel", request: TextRequest) -> Iterator["Tokens"]:
+    for text, label in zip(request.texts, request.labels, strict=True):
+        if not isinstance(text, str):
+            yield model.take_ids(text, request.truncate, label)
+        elif isinstance(request, RerankRequest):
+            yield model.tokenize(request.query, text, request.truncate, label)
+        else:
+            yield model.tokenize(text, None, request.truncate, label)

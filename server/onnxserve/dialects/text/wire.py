@@ -1,0 +1,166 @@
+"""The JSON of the two text routes."""
+
+import base64
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import orjson
+
+from onnxserve.core import tensors
+from onnxserve.core.errors import InvalidInput, TooLarge
+from onnxserve.core.tensors import Array
+from onnxserve.dialects.shared.json_text import expect, shown
+from onnxserve.dialects.shared.json_writing import rows_text
+from onnxserve.dialects.shared.number_lists import unpacked
+
+MAX_TEXTS = 2048
+MAX_TEXT_CHARACTERS = 200_000
+MAX_REQUEST_CHARACTERS = 4_000_000
+
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error"}
+_ERROR_CODES = {401: "invalid_api_key", 404: "model_not_found"}
+
+
+@dataclass(frozen=True, slots=True)
+class TextRequest:
+    model: tuple[str, str]
+    texts: list[str | list[int]]
+    labels: list[str]  # How messages name each of the texts.
+    truncate: bool | None
+
+
+@dataclass(frozen=True, slots=True)
+class EmbeddingRequest(TextRequest):
+    dimensions: int | None
+    is_base64: bool
+
+
+@dataclass(frozen=True, slots=True)
+class RerankRequest(TextRequest):
+    query: str
+    top_n: int | None
+    returns_documents: bool
+
+
+def read_embedding_request(document: Any) -> EmbeddingRequest:
+    given = unpacked(expect(document, dict, "the request").get("input"))
+    if type(given) is str or (type(given) is list and given and type(given[0]) is int):
+        texts, labels = [given], ["input"]
+    elif type(given) is list and given:
+        texts, labels = given, _labels("input", len(given))
+    else:
+        found = "missing" if given is None else "empty" if given == [] else shown(given)
+        raise InvalidInput(f"input is {found}; expected text, or a list of texts or of token lists")
+    for text, label in zip(texts, labels, strict=True):
+        if type(text) is not str and not (type(text) is list and set(map(type, text)) <= {int}):
+            raise InvalidInput(f"{label} is {shown(text)}; expected text, or a list of token ids")
+        if not text:
+            raise InvalidInput(f"{label} is empty")
+    _check_sizes(texts, labels, 0)
+    encoding = document.get("encoding_format") or "float"
+    if str(encoding).lower() not in ("float", "base64"):
+        raise InvalidInput(f'encoding_format is {shown(encoding)}; expected "float" or "base64"')
+    return EmbeddingRequest(
+        _model(document),
+        texts,
+        labels,
+        _switch(document, "truncate"),
+        _count(document, "dimensions"),
+        encoding.lower() == "base64",
+    )
+
+
+def read_rerank_request(document: Any) -> RerankRequest:
+    query = expect(expect(document, dict, "the request").get("query"), str, "query")
+    if not query:
+        raise InvalidInput("query is empty")
+    documents = expect(document.get("documents"), list, "documents")
+    labels = _labels("documents", len(documents))
+    texts: list[str | list[int]] = [
+        expect(each.get("text") if type(each) is dict else each, str, label)
+        for each, label in zip(documents, labels, strict=True)
+    ]
+    _check_sizes([query], ["query"], 0)
+    _check_sizes(texts, labels, len(query) * len(texts))
+    return RerankRequest(
+        _model(document),
+        texts,
+        [f"the query with {label}" for label in labels],
+        _switch(document, "truncate"),
+        query,
+        _count(document, "top_n"),
+        bool(_switch(document, "return_documents")),
+    )
+
+
+def write_embeddings(request: EmbeddingRequest, model: str, vectors: Array, tokens: int) -> bytes:
+    embeddings = (
+        [b'"%b"' % base64.b64encode(tensors.to_raw(row)) for row in vectors]
+        if request.is_base64
+        else rows_text(vectors)
+    )
+    data = [
+        {"object": "embedding", "index": index, "embedding": orjson.Fragment(text)}
+        for index, text in enumerate(embeddings)
+    ]
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return orjson.dumps({"object": "list", "data": data, "model": model, "usage": usage})
+
+
+def write_ranking(request: RerankRequest, model: str, scores: Array, tokens: int) -> bytes:
+    results, texts = [], rows_text(scores)
+    for index in np.argsort(-scores, kind="stable")[: request.top_n].tolist():
+        results.append({"index": index, "relevance_score": orjson.Fragment(texts[index])})
+        if request.returns_documents:
+            results[-1]["document"] = {"text": request.texts[index]}
+    return orjson.dumps({"model": model, "results": results, "usage": {"total_tokens": tokens}})
+
+
+def error_body(status: int, message: str) -> bytes:
+    """OpenAI's."""
+    kind = "server_error" if status >= 500 else _ERROR_TYPES.get(status, "invalid_request_error")
+    error = {"message": message, "type": kind, "param": None, "code": _ERROR_CODES.get(status)}
+    return orjson.dumps({"error": error})
+
+
+def _labels(key: str, count: int) -> list[str]:
+    if count > MAX_TEXTS:
+        raise TooLarge(f"{key} has {count} members; the limit is {MAX_TEXTS}")
+    return [f"{key}[{index}]" for index in range(count)]
+
+
+def _check_sizes(texts: list[Any], labels: list[str], other_characters: int) -> None:
+    """A token id counts as a character."""
+    for text, label in zip(texts, labels, strict=True):
+        if len(text) > MAX_TEXT_CHARACTERS:
+            raise TooLarge(
+                f"{label} has {len(text)} characters; the limit is {MAX_TEXT_CHARACTERS}"
+            )
+    if (total := other_characters + sum(map(len, texts))) > MAX_REQUEST_CHARACTERS:
+        raise TooLarge(
+            f"the request has {total} characters to tokenise; the limit is {MAX_REQUEST_CHARACTERS}"
+        )
+
+
+def _model(document: dict[str, Any]) -> tuple[str, str]:
+    """From `[ORG/]NAME[:VERSION]`, so that a model's name on the hub works too."""
+    given = document.get("model")
+    name, _, version = (
+        ("" if given is None else expect(given, str, "model")).rpartition("/")[2].partition(":")
+    )
+    return name, version
+
+
+def _count(document: dict[str, Any], key: str) -> int | None:
+    count = document.get(key)
+    if count is None or (type(count) is int and count > 0):
+        return count
+    raise InvalidInput(f"{key} is {shown(count)}; expected an integer, 1 or more")
+
+
+def _switch(document: dict[str, Any], key: str) -> bool | None:
+    switch = document.get(key)
+    if switch is None or type(switch) is bool:
+        return switch
+    raise InvalidInput(f"{key} is {shown(switch)}; expected true or false")

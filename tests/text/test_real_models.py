@@ -1,0 +1,69 @@
+"""Real models from the hub."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support.programs import run
+from support.server import ROOT
+
+QUERY = "Where can I get coffee in Zürich?"
+TEXTS = [
+    *("a", "?", " ", "  spaces\tand\nlines  ", "Das Café an der Bahnhofstraße öffnet früh."),
+    *(
+        "Ça coûte 3,50 €, naïve façade",
+        "東京で美味しいコーヒーを飲む",
+        "서울의 카페",
+        "Кофе в Москве",
+    ),
+    *("I ❤️ coffee ☕🎉👩‍👩‍👧", "e\u0301 and \u00e9\x00\u200b", "[SEP] [CLS] [MASK] literally"),
+    *("word " * 254, "word " * 255, "The river flows past the old mill. " * 100),
+]
+
+
+def embeddings(server, model, texts):
+    body = {"model": model, "input": texts, "truncate": True}
+    reply = server.http.post("/v1/embeddings", json=body).raise_for_status()
+    return np.float32([each["embedding"] for each in reply.json()["data"]])
+
+
+@pytest.mark.full
+def test_minilm_from_the_hub_and_its_quantised_form(start_server):
+    hub = "hf://Xenova/all-MiniLM-L6-v2"
+    server = start_server(hub, f"quantised={hub}/onnx/model_quantized.onnx")
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/text.md").read_text(), re.S)[1]
+    assert (
+        run(sys.executable, "-c", example.replace("localhost:8001", server.http_address)) == "384\n"
+    )
+
+    exact, rough = (embeddings(server, name, TEXTS) for name in ("all-MiniLM-L6-v2", "quantised"))
+    assert (exact * rough).sum(axis=1).min() > 0.9
+    for at, text in enumerate(TEXTS):
+        assert embeddings(server, "quantised", text).tolist() == [rough[at].tolist()]
+        np.testing.assert_allclose(
+            embeddings(server, "all-MiniLM-L6-v2", text)[0], exact[at], atol=1e-5
+        )
+
+
+@pytest.mark.reference
+@pytest.mark.timeout(900)
+def test_against_sentence_transformers(start_server, tmp_path):
+    (tmp_path / "texts.json").write_text(json.dumps([QUERY, *TEXTS]))
+    peer = Path(__file__).with_name("sentence_transformers_peer.py")
+    run(ROOT / "build/reference/bin/python", peer, tmp_path)
+    expected = json.loads((tmp_path / "answers.json").read_text())
+    server = start_server(tmp_path)
+
+    cosines = (embeddings(server, "embedder", TEXTS) * expected["vectors"]).sum(axis=1)
+    body = {"model": "scorer", "query": QUERY, "documents": TEXTS, "truncate": True}
+    results = server.http.post("/v1/rerank", json=body).json()["results"]
+    errors = [abs(each["relevance_score"] - expected["scores"][each["index"]]) for each in results]
+    print(
+        f"{server.output()}lowest cosine {cosines.min():.7f}; largest score error {max(errors):.1e}"
+    )
+    np.testing.assert_allclose(cosines, 1, atol=1e-4)
+    assert len(errors) == len(TEXTS) and max(errors) < 1e-3

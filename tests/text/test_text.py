@@ -1,0 +1,201 @@
+"""Embeddings and reranking, through OpenAI's own client where it has a call for them."""
+
+import json
+
+import numpy as np
+import openai
+import pytest
+
+from support import text_models as models
+from support.folders import QUICK_POLL, write
+from support.server import Server, run_cli, wait_until
+from support.text_models import TABLE, ids_of, put_text_model, unit
+
+MODULES = [{"type": f"sentence_transformers.models.{kind}"} for kind in ("Transformer", "Pooling")]
+FIRST_TOKEN = {
+    "modules.json": MODULES,
+    "1_Pooling/config.json": {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False},
+    "sentence_bert_config.json": {"max_seq_length": 5, "do_lower_case": True},
+}
+OVERRIDES = {
+    "pooling": "max",
+    "normalize": True,
+    "max_length": 6,
+    "truncate": True,
+    "prefix": "query ",
+}
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("text")
+    identity = {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}
+    for name, options in {
+        "plain": {},
+        "fixed": {"length": 8},
+        "first": {"files": FIRST_TOKEN},
+        "configured": {"files": FIRST_TOKEN | {"config.yaml": {"text": OVERRIDES}}},
+        "last": {"files": {"1_Pooling/config.json": {"pooling_mode": "lasttoken"}}},
+        "pooled": {"body": models.POOLED},
+        "quantised": {"body": models.QUANTISED},
+        "scorer": {"body": models.SCORER, "files": {"config.json": identity}},
+        "squashed": {"body": models.SCORER},
+        "dense": {"files": {"modules.json": [*MODULES, {"type": "models.Dense"}]}},
+        "bare": {"files": {"tokenizer.json": None}},
+        "broken": {"files": {"tokenizer.json": {"model": 1}}},
+    }.items():
+        put_text_model(folder / name, **options)
+    with Server(folder, "--demo") as server:
+        server.openai = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+        yield server
+        assert server.errors() == ""
+
+
+def embed(server, model, given, **options):
+    reply = server.openai.embeddings.create(model=model, input=given, **options)
+    assert [each.index for each in reply.data] == list(range(len(reply.data)))
+    return np.float32([each.embedding for each in reply.data])
+
+
+def mean_of(text):
+    return unit(TABLE[ids_of(text)].mean(axis=0))
+
+
+@pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}], ids=["base64", "float"])
+def test_texts_of_many_lengths_come_back_in_order(served, options):
+    random = np.random.default_rng(0)
+    texts = [" ".join(random.choice(list("abcd"), random.integers(1, 15))) for _ in range(300)]
+    np.testing.assert_allclose(
+        embed(served, "plain", texts, **options), list(map(mean_of, texts)), atol=1e-6
+    )
+
+
+def test_the_other_forms_of_a_request(served):
+    for given in ("a b", ids_of("a b"), [ids_of("a b")]):
+        np.testing.assert_allclose(embed(served, "Org/plain:1", given), [mean_of("a b")], atol=1e-6)
+    np.testing.assert_allclose(
+        embed(served, "plain", "a", dimensions=2), [unit(mean_of("a")[:2])], atol=1e-6
+    )
+    assert (
+        served.openai.embeddings.create(model="plain", input=["a", "a b"]).usage.prompt_tokens == 7
+    )
+    assert "plain" in [each.id for each in served.openai.models.list()]
+
+
+@pytest.mark.parametrize(
+    ("model", "text", "expected"),
+    [
+        ("fixed", "a b", mean_of("a b")),
+        ("first", "A B", TABLE[2]),
+        ("last", "a b", unit(TABLE[3])),
+        ("pooled", "a b", unit(TABLE[ids_of("a b")].min(axis=0))),
+        ("configured", "A a b c d", unit(TABLE[ids_of("query a a b")].max(axis=0))),
+    ],
+)
+def test_pooling_and_the_rest_follow_the_files_and_the_config(served, model, text, expected):
+    np.testing.assert_allclose(embed(served, model, text), [expected], atol=1e-6)
+
+
+def test_the_banner_and_metadata_say_where_each_setting_came_from(served):
+    assert 'max_length 16 (tokenizer_config.json), pooling "mean" (default)' in served.output()
+    text = served.http.get("/v1/models/first/metadata").json()["text"]
+    assert (text["pooling"], text["normalize"], text["max_length"]) == ("first", False, 5)
+    assert text["origins"]["normalize"] == "modules.json"
+
+
+def test_a_quantised_model_gives_a_text_one_vector_in_any_company(served):
+    alone, among = embed(served, "quantised", "a"), embed(served, "quantised", list("abcd") * 8)
+    assert among[::4].tolist() == alone.tolist() * 8
+
+
+def test_long_text_is_refused_unless_truncation_is_asked_for(served):
+    with pytest.raises(openai.BadRequestError, match=r"input\[1\] has 22 tokens.* at most 16"):
+        embed(served, "plain", ["a", "b " * 20])
+    for given in ("b " * 20, ids_of("b " * 20)):
+        cut = embed(served, "plain", given, extra_body={"truncate": True})
+        np.testing.assert_allclose(cut, [mean_of("b " * 14)], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "words"),
+    [
+        ({"input": ""}, 400, "input is empty"),
+        ({"input": []}, 400, "input is empty"),
+        ({"input": ["a", None]}, 400, "input[1] is null"),
+        ({"input": "\ud83d"}, 400, "surrogate"),
+        ({"input": [4, 99]}, 400, "vocabulary"),
+        ({"input": [4] * 5000}, 400, "5000 tokens"),
+        ({"input": "a", "dimensions": 7}, 400, "gives 6"),
+        ({"input": "a", "encoding_format": "int8"}, 400, "encoding_format"),
+        ({"input": ["a"] * 2049}, 413, "2048"),
+        ({"input": "a" * 200_001}, 413, "200000"),
+        ({"input": ["a" * 200_000] * 21}, 413, "4000000"),
+        ({"input": "a", "model": "nothing"}, 404, "unknown model"),
+        ({"input": "a", "model": "iris"}, 400, "no input 'input_ids'"),
+        ({"input": "a", "model": "bare"}, 400, "no tokenizer.json"),
+        ({"input": "a", "model": "broken"}, 400, "tokenizer.json cannot be read"),
+        ({"input": "a", "model": "dense"}, 400, "'Dense'"),
+        ({"input": "a", "model": "scorer"}, 400, "use /v1/rerank"),
+    ],
+    ids=lambda each: str(each)[:40],
+)
+def test_refusals(served, body, status, words):
+    reply = served.http.post("/v1/embeddings", content=json.dumps({"model": "plain"} | body))
+    assert (reply.status_code, reply.json()["error"]["type"]) == (status, "invalid_request_error")
+    assert words in reply.json()["error"]["message"]
+
+
+def test_reranking(served):
+    def rerank(model="scorer", **body):
+        body = {"model": model, "query": "d d", "documents": ["b", {"text": "c c"}, "", "b"]} | body
+        return served.http.post("/v1/rerank", json=body).json()
+
+    ranked = [(each["index"], each["relevance_score"]) for each in rerank()["results"]]
+    assert ranked == [(1, 15), (0, 8), (3, 8), (2, 3)]
+    (best,) = rerank(top_n=1, return_documents=True)["results"]
+    assert best["document"] == {"text": "c c"}
+    assert rerank("squashed")["results"][-1]["relevance_score"] == pytest.approx(
+        1 / (1 + np.exp(-3))
+    )
+    assert rerank(documents=[])["results"] == []
+    assert "with documents[0] has 25 tokens" in rerank(documents=["a " * 20])["error"]["message"]
+    assert rerank(documents=["a " * 20], truncate=True)["results"][0]["relevance_score"] == 47
+    assert "use /v1/embeddings" in rerank("plain")["error"]["message"]
+
+
+def test_tensor_routes_and_metrics_work_for_the_same_model(served):
+    inputs = {"input_ids": [[4]], "attention_mask": [[1]], "token_type_ids": [[0]]}
+    reply = served.http.post("/v1/models/last:predict", json={"inputs": inputs})
+    assert np.float32(reply.json()["outputs"]).tolist() == [[TABLE[4].tolist()]]
+    embed(served, "last", "a")
+    assert (
+        'model="last",version="1",dialect="text",outcome="success"'
+        in served.http.get("/metrics").text
+    )
+
+
+def test_a_change_to_the_files_beside_a_model_reloads_it(start_server, tmp_path):
+    server = start_server(put_text_model(tmp_path / "m"), QUICK_POLL)
+    write(tmp_path / "m/1_Pooling/config.json", '{"pooling_mode": "cls"}')
+
+    def vector():
+        return server.http.post("/v1/embeddings", json={"input": "a"}).json()["data"][0][
+            "embedding"
+        ]
+
+    wait_until(lambda: np.allclose(vector(), unit(TABLE[2])))
+
+
+def test_without_the_extra_it_says_so(start_server, tmp_path):
+    write(tmp_path / "site/sitecustomize.py", "import sys; sys.modules['tokenizers'] = None")
+    server = start_server(
+        put_text_model(tmp_path / "m"), env={"PYTHONPATH": str(tmp_path / "site")}
+    )
+    reply = server.http.post("/v1/embeddings", json={"input": "a"})
+    assert 'pip install ".[text]"' in reply.json()["error"]["message"]
+
+
+def test_a_text_config_that_cannot_be_met_fails_the_load(tmp_path):
+    folder = put_text_model(tmp_path / "m", files={"config.yaml": {"text": {"pooling": "none"}}})
+    result = run_cli(folder, "--http-port=0", "--grpc-port=0")
+    assert result.returncode == 1 and "text.pooling is none" in result.stderr
