@@ -34,7 +34,10 @@ def model_status_routes(service: Service) -> list[HttpRoute]:
         return HttpReply(orjson.dumps(_status_body(service.model_statuses(*model_of(request)))))
 
     async def metadata(request: HttpRequest) -> HttpReply:
-        return HttpReply(orjson.dumps(_metadata_body(service.model_info(*model_of(request)))))
+        body = _metadata_body(service.model_info(*model_of(request)))
+        example = service.example(*model_of(request))
+        body["example"] = example and {"path": example[0], "body": example[1]}
+        return HttpReply(orjson.dumps(body))
 
     return [
         HttpRoute("GET", "/v1/models", names, error_body, openapi.MODEL_NAMES),
