@@ -14,6 +14,8 @@ from support.reference import open_session
 CONSTANTS = {
     **{f"a{n}".replace("-", "m"): np.array([n]) for n in range(-1, 5)},
     **{f"i{n}": np.array(n) for n in range(3)},
+    "four": np.array(4),
+    "five": np.array(5),
     "end": np.array([2**62]),
     "half": np.float32(0.5),
     "big": np.float32(1000),
@@ -55,6 +57,12 @@ def function(body):
 
 COUNT = "s = Shape(x) n = Gather(s, i0) "
 ALONG = function("q = Softmax<axis: int = @along>(p)")
+PLACES = COUNT + "r = Range(i0, n, i1) "
+# As transformers reads its attention mask.
+LOOK_UP = PLACES + (
+    "u = Unsqueeze(r, a1) m = Mul(u, {step}) c = Range(i0, {limit}, i1) p = Add(c, m) "
+    "f = Reshape(x, am1) y = Gather(f, p)"
+)
 MIXING = {
     "mean": ("m = ReduceMean(x, a0) y = Sub(x, m)", "reduces across"),
     "maximum of all": ("m = ReduceMax(x) y = Div(x, m)", "reduces across"),
@@ -84,7 +92,11 @@ MIXING = {
     "constant by place": ("y = Add(x, w2)", "lines the rows up"),
     "outer sum": ("c = ReduceSum(x, a1) r = Transpose(c) y = Add(c, r)", "pairs every row"),
     "count as data": (COUNT + "f = Cast<to = 1>(n) y = Div(x, f)", "number of rows as data"),
-    "place as data": (COUNT + "r = Range(i0, n, i1) y = Cast<to = 1>(r)", "from their number"),
+    "place as data": (COUNT + "r = Range(i0, n, i1) y = Cast<to = 1>(r)", "place in the batch"),
+    "place as an output": (COUNT + "y = Range(i0, n, i1)", "place in the batch"),
+    "the row before": (PLACES + "p = Add(r, am1) y = Gather(x, p)", "place in the batch"),
+    "too short a step": (LOOK_UP.format(step="a2", limit="i2"), "place in the batch"),
+    "past the row's end": (LOOK_UP.format(step="a4", limit="five"), "place in the batch"),
     "count as a bound": (
         COUNT + "k = Unsqueeze(n, a0) y = Slice(x, a0, k, a1)",
         "from their number",
@@ -121,6 +133,7 @@ MIXING = {
     "rarely, an index": ("k = Greater(x, big) y = NonZero(k)", "depends on the data"),
 }
 APART = {
+    "rows looked up by their place": LOOK_UP.format(step="a4", limit="four"),
     "mlp": "h = Gemm(x, w, v) r = Relu(h) y = Softmax(r)",
     "dynamic reshape": COUNT
     + "k = Unsqueeze(n, a0) t = Concat<axis = 0>(k, a2, am1) y = Reshape(x, t)",

@@ -58,6 +58,8 @@ def test_against_sentence_transformers(start_server, tmp_path):
     expected = json.loads((tmp_path / "answers.json").read_text())
     server = start_server(tmp_path)
 
+    for name in ("embedder", "scorer"):
+        assert server.http.get(f"/v1/models/{name}/metadata").json()["batching"]["safe"]
     cosines = (embeddings(server, "embedder", TEXTS) * expected["vectors"]).sum(axis=1)
     body = {"model": "scorer", "query": QUERY, "documents": TEXTS, "truncate": True}
     results = server.http.post("/v1/rerank", json=body).json()["results"]

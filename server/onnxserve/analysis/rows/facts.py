@@ -11,7 +11,7 @@ A value is one of three things:
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnxserve.analysis.rows import sizes
 from onnxserve.analysis.rows.sizes import RowsMayMix, Size
@@ -24,6 +24,13 @@ class NotKnown(RowsMayMix):
     """A rule lacks a shape or a constant. That is harmless if the node sees only shared values."""
 
 
+class Indices(NamedTuple):
+    """Each element is its row's place times `row_step`, plus something from 0 up to `below`."""
+
+    row_step: Size | None  # None for a shared value.
+    below: Size
+
+
 @dataclass(frozen=True, slots=True)
 class Fact:
     shape: Shape | None  # None only for a shared value.
@@ -31,6 +38,7 @@ class Fact:
     floats: tuple[float, ...] | None = None  # Those of a short float constant.
     # Tokenizer's filler: the length of the last axis depends on the other rows.
     filler: bytes | None = None
+    indices: Indices | None = None  # Only `place_rules` sets or reads it.
 
     def __post_init__(self) -> None:
         if sum(size.has_rows for size in self.shape or ()) > 1:
@@ -43,6 +51,10 @@ class Fact:
     @property
     def counts_rows(self) -> bool:
         return any(item.has_rows for item in self.items or ())
+
+    @property
+    def tells_place(self) -> bool:
+        return self.indices is not None and self.indices.row_step is not None
 
     @property
     def is_shared(self) -> bool:

@@ -15,6 +15,7 @@ from onnxserve.analysis.rows import (  # noqa: F401
 )
 from onnxserve.analysis.rows.constants import tensor_fact
 from onnxserve.analysis.rows.facts import RULES, Fact, Node, NotKnown
+from onnxserve.analysis.rows.place_rules import USES_PLACE, apply_rule
 from onnxserve.analysis.rows.sizes import RowsMayMix, Size
 from onnxserve.core.errors import quoted
 from onnxserve.schemas.onnx_messages import onnx_pb
@@ -54,6 +55,8 @@ class Follower:
         }
         facts = ChainMap(own | dict(given), dict(outer or {}))
         self._nodes(graph.node, facts, bound or {})
+        if any(facts[output.name].tells_place for output in graph.output):
+            raise UnsafeNode(f"an output {USES_PLACE}")
         return [facts[output.name] for output in graph.output]
 
     def _nodes(
@@ -100,10 +103,11 @@ class Follower:
         used = max((index + 1 for index, name in enumerate(node.output) if name), default=0)
         count = len(node.output) if node.op_type == "Split" else used
         try:
-            return rule(
+            return apply_rule(
+                rule,
                 Node(
                     node.op_type, self._opset, inputs, count, attributes, identity, follow_subgraph
-                )
+                ),
             )
         except NotKnown:
             if node.op_type in _SEE_OUTER_VALUES or not all(fact.is_shared for fact in given):

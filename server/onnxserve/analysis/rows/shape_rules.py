@@ -130,8 +130,6 @@ def _tile(node: Node) -> list[Fact]:
 
 @rule("Range")
 def _range(node: Node) -> list[Fact]:
+    """`place_rules` has the ranges that count from 0."""
     node.require_shared_from(0)
-    start, limit, step = (node.data(index).items for index in range(3))
-    if start == (Size(0),) and step == (ONE,) and limit and limit[0].is_never_negative:
-        return [Fact(limit)]
     return [Fact((node.unknown(),))]
