@@ -1,0 +1,52 @@
+groups:
+  - name: onnxserve
+    rules:
+      - alert: OnnxserveDown
+        expr: up{job="onnxserve"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped"
+
+      # Invalid requests are the caller's fault, so they do not count.
+      - alert: OnnxserveErrors
+        expr: >-
+          sum by (model) (rate(onnxserve_requests_total{outcome="error"}[5m]))
+          / sum by (model) (rate(onnxserve_requests_total[5m])) > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Over 1% of requests to {{ $labels.model }} fail in the server"
+
+      - alert: OnnxserveOverloaded
+        expr: >-
+          sum by (model) (rate(onnxserve_requests_total{outcome=~"overloaded|deadline"}[5m]))
+          / sum by (model) (rate(onnxserve_requests_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 5% of requests to {{ $labels.model }} are refused for load or run out of time"
+
+      - alert: OnnxserveSlowQueue
+        expr: >-
+          histogram_quantile(0.99, sum by (model, le) (rate(onnxserve_queue_duration_seconds_bucket[5m]))) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 1% of requests to {{ $labels.model }} wait more than a second to run"
+
+      - alert: OnnxserveModelFailed
+        expr: max by (model, version) (onnxserve_model_state{state="failed"}) == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Version {{ $labels.version }} of {{ $labels.model }} does not load"
+
+      # A cause's series begins at 1, which increase() does not see.
+      - alert: OnnxserveWorkerRestarted
+        expr: >-
+          (increase(onnxserve_worker_restarts_total[15m]) > 0)
+          or (onnxserve_worker_restarts_total unless onnxserve_worker_restarts_total offset 15m)
+        labels: {severity: warning}
+        annotations:
+          summary: "A worker of {{ $labels.instance }} was replaced: {{ $labels.cause }}"

@@ -1,0 +1,37 @@
+# For `promtool test rules`. Each alert has one series that must raise it and one that must not.
+rule_files: [../../deploy/compose/alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="onnxserve", instance="a"}', values: 0x30}
+      - {series: 'up{job="onnxserve", instance="b"}', values: 1x30}
+      - {series: 'onnxserve_requests_total{model="faulty", outcome="success"}', values: 0+98x30}
+      - {series: 'onnxserve_requests_total{model="faulty", outcome="error"}', values: 0+2x30}
+      - {series: 'onnxserve_requests_total{model="busy", outcome="success"}', values: 0+94x30}
+      - {series: 'onnxserve_requests_total{model="busy", outcome="overloaded"}', values: 0+3x30}
+      - {series: 'onnxserve_requests_total{model="busy", outcome="deadline"}', values: 0+3x30}
+      - {series: 'onnxserve_requests_total{model="fine", outcome="invalid"}', values: 0+500x30}
+      - {series: 'onnxserve_requests_total{model="fine", outcome="error"}', values: 0+1x30}
+      - {series: 'onnxserve_requests_total{model="fine", outcome="deadline"}', values: 0+1x30}
+      - {series: 'onnxserve_queue_duration_seconds_bucket{model="busy", le="1"}', values: 0+95x30}
+      - {series: 'onnxserve_queue_duration_seconds_bucket{model="busy", le="5"}', values: 0+100x30}
+      - {series: 'onnxserve_queue_duration_seconds_bucket{model="busy", le="+Inf"}', values: 0+100x30}
+      - {series: 'onnxserve_queue_duration_seconds_bucket{model="fine", le="1"}', values: 0+100x30}
+      - {series: 'onnxserve_queue_duration_seconds_bucket{model="fine", le="+Inf"}', values: 0+100x30}
+      - {series: 'onnxserve_model_state{model="faulty", version="2", state="failed"}', values: 1x30}
+      - {series: 'onnxserve_model_state{model="fine", version="1", state="failed"}', values: 0x30}
+      - {series: 'onnxserve_model_state{model="fine", version="1", state="ready"}', values: 1x30}
+      - {series: 'onnxserve_worker_restarts_total{instance="a", cause="first"}', values: _x25 1x5}
+      - {series: 'onnxserve_worker_restarts_total{instance="a", cause="again"}', values: 1x25 2x5}
+      - {series: 'onnxserve_worker_restarts_total{instance="a", cause="long ago"}', values: 1x30}
+    promql_expr_test:
+      - expr: count by (alertname, instance, model, cause) (ALERTS{alertstate="firing"})
+        eval_time: 30m
+        exp_samples:
+          - {value: 1, labels: '{alertname="OnnxserveDown", instance="a"}'}
+          - {value: 1, labels: '{alertname="OnnxserveErrors", model="faulty"}'}
+          - {value: 1, labels: '{alertname="OnnxserveOverloaded", model="busy"}'}
+          - {value: 1, labels: '{alertname="OnnxserveSlowQueue", model="busy"}'}
+          - {value: 1, labels: '{alertname="OnnxserveModelFailed", model="faulty"}'}
+          - {value: 1, labels: '{alertname="OnnxserveWorkerRestarted", instance="a", cause="first"}'}
+          - {value: 1, labels: '{alertname="OnnxserveWorkerRestarted", instance="a", cause="again"}'}
