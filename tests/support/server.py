@@ -32,7 +32,7 @@ def model_path(prefix, model, version=""):
     return f"{prefix}/models/{model}" + (f"/versions/{version}" if version else "")
 
 
-def run_cli(*arguments, env=None):
+def run_cli(*arguments, env=None, cwd=None):
     """For command lines that end by themselves."""
     with tempfile.TemporaryDirectory() as cache:
         return subprocess.run(
@@ -40,6 +40,7 @@ def run_cli(*arguments, env=None):
             capture_output=True,
             text=True,
             timeout=60,
+            cwd=cwd,
             env=os.environ | {"ONNXSERVE_CACHE_DIR": cache} | (env or {}),
         )
 

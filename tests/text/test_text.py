@@ -41,6 +41,22 @@ def served(tmp_path_factory):
         "scorer": {"body": models.SCORER, "files": {"config.json": identity}},
         "squashed": {"body": models.SCORER},
         "dense": {"files": {"modules.json": [*MODULES, {"type": "models.Dense"}]}},
+        "prompted": {
+            "files": {
+                "1_Pooling/config.json": {"pooling_mode": "mean", "include_prompt": False},
+                "config_sentence_transformers.json": {
+                    "prompts": {"q": "a "},
+                    "default_prompt_name": "q",
+                },
+            }
+        },
+        "leftward": {
+            "files": {
+                "tokenizer_config.json": {"model_max_length": 3, "truncation_side": "left"},
+                "config_sentence_transformers.json": {"truncate_dim": 2},
+                "config.yaml": {"text": {"truncate": True}, "queue": {"max_requests": 1}},
+            }
+        },
         "bare": {"files": {"tokenizer.json": None}},
         "broken": {"files": {"tokenizer.json": {"model": 1}}},
     }.items():
@@ -80,6 +96,7 @@ def test_the_other_forms_of_a_request(served):
         served.openai.embeddings.create(model="plain", input=["a", "a b"]).usage.prompt_tokens == 7
     )
     assert "plain" in [each.id for each in served.openai.models.list()]
+    assert served.openai.models.retrieve("plain").id == "plain"
 
 
 @pytest.mark.parametrize(
@@ -87,6 +104,7 @@ def test_the_other_forms_of_a_request(served):
     [
         ("fixed", "a b", mean_of("a b")),
         ("first", "A B", TABLE[2]),
+        ("leftward", "a b c", unit(mean_of("c")[:2])),
         ("last", "a b", unit(TABLE[3])),
         ("pooled", "a b", unit(TABLE[ids_of("a b")].min(axis=0))),
         ("configured", "A a b c d", unit(TABLE[ids_of("query a a b")].max(axis=0))),
@@ -135,6 +153,7 @@ def test_long_text_is_refused_unless_truncation_is_asked_for(served):
         ({"input": "a", "model": "bare"}, 400, "no tokenizer.json"),
         ({"input": "a", "model": "broken"}, 400, "tokenizer.json cannot be read"),
         ({"input": "a", "model": "dense"}, 400, "'Dense'"),
+        ({"input": "a", "model": "prompted"}, 400, "pooling that is not supported"),
         ({"input": "a", "model": "scorer"}, 400, "use /v1/rerank"),
     ],
     ids=lambda each: str(each)[:40],
@@ -157,6 +176,7 @@ def test_reranking(served):
     assert rerank("squashed")["results"][-1]["relevance_score"] == pytest.approx(
         1 / (1 + np.exp(-3))
     )
+    assert rerank("squashed", documents=["d d d", "d d d d d d"])["results"][0]["index"] == 1
     assert rerank(documents=[])["results"] == []
     assert "with documents[0] has 25 tokens" in rerank(documents=["a " * 20])["error"]["message"]
     assert rerank(documents=["a " * 20], truncate=True)["results"][0]["relevance_score"] == 47
@@ -172,6 +192,16 @@ def test_tensor_routes_and_metrics_work_for_the_same_model(served):
         'model="last",version="1",dialect="text",outcome="success"'
         in served.http.get("/metrics").text
     )
+
+
+def test_a_request_is_not_refused_for_its_own_parts_in_the_queue(served):
+    assert len(embed(served, "leftward", ["a"] * 2000)) == 2000
+
+
+def test_the_deadline_covers_tokenising(start_server, tmp_path):
+    server = start_server(put_text_model(tmp_path / "m"), "--request-timeout=0.001")
+    reply = server.http.post("/v1/embeddings", json={"input": [*["a"] * 2000, "a " * 20]})
+    assert reply.status_code == 504  # And not the 400 that the last text would get.
 
 
 def test_a_change_to_the_files_beside_a_model_reloads_it(start_server, tmp_path):

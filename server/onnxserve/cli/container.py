@@ -31,7 +31,6 @@ def default_variables(environment: Mapping[str, str]) -> dict[str, str]:
             "HEALTH_ROUTE": environment.get("AIP_HEALTH_ROUTE", ""),
             "PREDICT_ROUTE": environment.get("AIP_PREDICT_ROUTE", ""),
         }
-    defaults["MODEL_PATH"] = environment.get("MODEL_ABSOLUTE_PATH", "")
     return {f"ONNXSERVE_{name}": value for name, value in defaults.items()}
 
 

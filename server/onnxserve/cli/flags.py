@@ -1,7 +1,7 @@
 """One table entry makes a flag in both spellings, its variable and its help."""
 
 import argparse
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,12 @@ class Flag:
         return f"ONNXSERVE_{self.name.upper().replace('-', '_')}"
 
 
-def add_flags(parser: argparse.ArgumentParser, groups: Mapping[str, Sequence[Flag]]) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser,
+    groups: Mapping[str, Sequence[Flag]],
+    hidden: Collection[str] = (),
+) -> None:
+    """The groups in `hidden` work, but are left out of the help."""
     for title, flags in groups.items():
         group = parser.add_argument_group(title)
         for flag in flags:
@@ -36,6 +41,7 @@ def add_flags(parser: argparse.ArgumentParser, groups: Mapping[str, Sequence[Fla
             else:
                 kind["metavar"] = flag.metavar
                 shown += f" (default: {flag.default})" if flag.default else ""
+            shown = argparse.SUPPRESS if title in hidden else shown
             names = [flag.name, *flag.also]
             group.add_argument(*(f"--{name}" for name in names), help=shown, **kind)
             if spellings := [f"--{name.replace('-', '_')}" for name in names if "-" in name]:

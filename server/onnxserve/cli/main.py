@@ -2,41 +2,63 @@
 
 import argparse
 import importlib
+import os
 import signal
+import subprocess
 import sys
 from typing import NoReturn
 
 from onnxserve import __version__
-from onnxserve.core.errors import StartupFailed, printable
+from onnxserve.core.errors import CommandFailed, printable
 
 # Each is a module of this package, imported only when it is used.
-_SUBCOMMANDS = ("serve",)
+_SUBCOMMANDS = {
+    "serve": "serve ONNX models over REST and gRPC; the default",
+    "inspect": "show a model's inputs and outputs, and a request that works",
+    "check": "load everything as `serve` would, and report each problem",
+    "predict": "send a file to a running server",
+}
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise StartupFailed(f"{message}; see `{self.prog} --help`")
+        raise CommandFailed(f"{message}; see `{self.prog} --help`")
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        print(f"onnxserve {__version__}", flush=True)
+        sys.exit(subprocess.call([sys.executable, "-P", "-m", "onnxserve.runtime"]))
 
 
 def main() -> None:
     words = sys.argv[1:]
     # ONNX Runtime Server's command lines have no subcommand.
-    name = words.pop(0) if words and words[0] in _SUBCOMMANDS else "serve"
+    is_named = bool(words) and words[0] in _SUBCOMMANDS
+    name = words.pop(0) if is_named else "serve"
     subcommand = importlib.import_module(f"onnxserve.cli.{name}")
+    listing = "\n".join(["commands:", *(f"  {key:9}{text}" for key, text in _SUBCOMMANDS.items())])
     parser = _Parser(
         prog=f"onnxserve {name}",
-        usage="%(prog)s [SOURCE ...] [flags]",
-        description=subcommand.SUMMARY,
+        usage=f"%(prog)s {subcommand.USAGE}",
+        description=_SUBCOMMANDS[name] if is_named else listing,
         epilog=subcommand.EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         # An abbreviation that works today would break when a flag is added.
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=f"onnxserve {__version__}")
+    parser.add_argument(
+        "--version",
+        action=_ShowVersion,
+        nargs=0,
+        help="show it, with onnxruntime's and its providers",
+    )
     subcommand.add_arguments(parser)
     try:
         subcommand.run(parser.parse_intermixed_args(words))
-    except StartupFailed as error:
+    except CommandFailed as error:
         sys.exit(f"onnxserve: {printable(str(error))}")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:  # As under `| head`. A normal exit would try to flush again.
+        os._exit(128 + signal.SIGPIPE)

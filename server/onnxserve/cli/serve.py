@@ -7,6 +7,8 @@ import os
 import resource
 import ssl
 import sys
+from collections.abc import Collection
+from pathlib import Path
 from typing import Any, NoReturn
 
 from onnxserve.cli import container
@@ -22,7 +24,7 @@ from onnxserve.supervisor.ports import claim_ports, host_and_port
 from onnxserve.supervisor.supervisor import Supervisor
 from onnxserve.telemetry.logs import configure_logging
 
-SUMMARY = "serve ONNX models over REST and gRPC"
+USAGE = "[SOURCE ...] [flags]"
 EPILOG = """\
 Each flag also takes underscores, and has a variable: --http-port is ONNXSERVE_HTTP_PORT.
 
@@ -34,18 +36,18 @@ examples:
 """
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, shown_groups: Collection[str] = FLAGS) -> None:
     parser.add_argument(
         "sources",
         nargs="*",
         metavar="SOURCE",
         help="a model file, a folder or hf://ORG/REPO; NAME=SOURCE names one model",
     )
-    add_flags(parser, FLAGS)
+    add_flags(parser, FLAGS, hidden=FLAGS.keys() - shown_groups)
 
 
 def run(arguments: argparse.Namespace) -> NoReturn:
-    settings = _settings(arguments)
+    settings = read_settings(arguments)
     configure_logging(settings.log_level, settings.log_format)
     _check_tls(settings)
     _raise_open_file_limit()
@@ -61,14 +63,17 @@ def run(arguments: argparse.Namespace) -> NoReturn:
     os._exit(status)
 
 
-def _settings(arguments: argparse.Namespace) -> Settings:
+def read_settings(arguments: argparse.Namespace) -> Settings:
     flags, sources = [flag for group in FLAGS.values() for flag in group], arguments.sources
     given = read_flags(flags, arguments, os.environ)
     if given["is_container"]:
         own = {name: value for name, value in os.environ.items() if value.strip()}
         given = read_flags(flags, arguments, container.default_variables(own) | own)
         if not (sources or given["repositories"] or given["model_path"] or given["demo"]):
-            sources = [container.default_source(own)]
+            if model_file := own.get("MODEL_ABSOLUTE_PATH"):  # As in ONNX Runtime Server's image.
+                given["model_path"] = Path(model_file)
+            else:
+                sources = [container.default_source(own)]
     model_defaults: dict[str, dict[str, Any]] = {}
     for setting in [each for each in given if "." in each]:
         section, key = setting.split(".")

@@ -96,6 +96,7 @@ class Loaded:
     signature_lines: tuple[str, ...]
     example: tuple[str, str] | None  # The path and body of a short request that should work.
     load_s: float
+    warm_up_doubt: str  # Why it has not been seen to run, if it has not.
 
 
 @dataclass(frozen=True, slots=True)

@@ -53,8 +53,12 @@ class LoadFailed(Exception):
     """A model cannot be served. The message is one line, for the operator."""
 
 
-class StartupFailed(Exception):
-    """The server cannot start. The message is one line, for the operator."""
+class CommandFailed(Exception):
+    """The message is one line, for whoever ran the command."""
+
+
+class StartupFailed(CommandFailed):
+    """The server cannot start."""
 
 
 _OUTCOMES: dict[type, str] = {

@@ -58,6 +58,7 @@ def _openai_model(name: str) -> dict[str, Any]:
 
 def _status_body(statuses: list[VersionStatus]) -> dict[str, Any]:
     return {
+        **_openai_model(statuses[0].name),
         "name": statuses[0].name,
         "ready": any(status.state is State.READY for status in statuses),
         "model_version_status": [
@@ -89,7 +90,12 @@ def _metadata_body(info: ModelInfo) -> dict[str, Any]:
     return {
         "model_spec": {"name": info.name, "signature_name": "", "version": str(info.version)},
         "metadata": {"signature_def": {"signature_def": {"serving_default": serving_default}}},
-        "signature": {"inputs": inputs, "outputs": outputs},
+        "signature": {
+            "inputs": inputs,
+            "outputs": outputs,
+            "aliases": info.signature.aliases,
+            "defaults": sorted(info.signature.defaults),
+        },
         "properties": info.properties,
         "session": info.session,
         "batching": dataclasses.asdict(info.batching),

@@ -2,10 +2,17 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self
 
-from onnxserve.core.errors import DeadlineExceeded, TooLarge, deadline_passed, outcome_of
+from onnxserve.core.errors import (
+    DeadlineExceeded,
+    TooLarge,
+    Unavailable,
+    deadline_passed,
+    outcome_of,
+)
 from onnxserve.core.tensors import Array, Value, size_bytes
 from onnxserve.models.model import Model
 from onnxserve.telemetry.observer import CURRENT_WATCH
@@ -81,23 +88,30 @@ class Inference:
         forms = list(map(self.info.signature.check_inputs, requests))
         self._rows, self._decoded_ns = sum(form.rows for form in forms), time.monotonic_ns()
         reduced: dict[int, Array] = {}
-        untaken, queue_times_ns = iter(range(len(requests))), []
+        untaken, queue_times_ns = deque(range(len(requests))), []
+        taker_count = min(len(requests), _MAX_PARTS_AT_ONCE)
 
         async def take_turns() -> None:
-            for at in untaken:
-                left_s = self._timeout_s - (time.monotonic_ns() - self._decoded_ns) / 1e9
+            nonlocal taker_count
+            while untaken:
+                at, left_s = untaken.popleft(), self.time_left_s()
                 try:
                     result = await self._model.run(requests[at], output_names, left_s, forms[at])
                 except DeadlineExceeded:
                     raise deadline_passed(self._timeout_s) from None
+                except Unavailable:
+                    if taker_count == 1:
+                        raise
+                    untaken.appendleft(at)  # The queue may be full of this request's own parts.
+                    break
                 queue_times_ns.append(result.queue_ns)
                 reduced[at] = reduce(at, result.outputs)
+            taker_count -= 1
 
-        if len(requests) <= 1:
+        if taker_count <= 1:
             await take_turns()
         else:
-            width = min(len(requests), _MAX_PARTS_AT_ONCE, self.info.config.queue.max_requests)
-            turns = [asyncio.ensure_future(take_turns()) for _ in range(width)]
+            turns = [asyncio.ensure_future(take_turns()) for _ in range(taker_count)]
             try:
                 await asyncio.gather(*turns)
             finally:
@@ -107,6 +121,13 @@ class Inference:
         self._run_ns = self._ran_ns - self._decoded_ns - self._queue_ns
         self._check_size(reduced.values())
         return [reduced[at] for at in range(len(requests))]
+
+    def time_left_s(self) -> float:
+        """Since the lease began. Raises DeadlineExceeded if none is. Any thread may ask."""
+        left_s = self._timeout_s - (time.monotonic_ns() - self._began_ns) / 1e9
+        if left_s <= 0:
+            raise deadline_passed(self._timeout_s)
+        return left_s
 
     def run_alike(
         self, input_name: str, stack: Array, output_names: Sequence[str]

@@ -134,6 +134,7 @@ class Loader:
             try:
                 await self._try(model, made_up_inputs(signature), session_count, _MADE_UP_TIMEOUT_S)
             except Exception as error:  # Whatever it is, real input may still work.
+                model.warm_up_doubt = f"made-up input fails, so give it `samples` ({error})"
                 log.debug("model '%s' was not warmed up: %s", model.info.name, error)
 
     async def _try(

@@ -25,6 +25,7 @@ class Model:
         self.scheduler = scheduler
         self.batcher = batcher
         self.example_body: str | None = None  # A request that warm-up saw work.
+        self.warm_up_doubt = "" if info.config.warmup else "warmup is off"
         self._adapter = adapter
         self._pool = pool
         self._lease_count = 0

@@ -71,7 +71,11 @@ class Reconciler:
         model.scheduler.stuck_watch = StuckWatch(self._stuck_timeout_s, report_stuck)
         self._loaded[build.serial] = model
         load_s = time.monotonic() - began
-        self._report(control.Loaded(build.serial, tuple(model.lines()), model.example(), load_s))
+        self._report(
+            control.Loaded(
+                build.serial, tuple(model.lines()), model.example(), load_s, model.warm_up_doubt
+            )
+        )
         if self.has_caught_up.is_set() and all(
             each.serial != build.serial for each in self._wanted.staged
         ):

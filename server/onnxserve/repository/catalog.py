@@ -65,6 +65,7 @@ class Catalog:
         self._has_looked = False
         self._identities: dict[Path, tuple[int, int]] = {}  # Of repositories, when last not empty.
         self.being_written: set[str] = set()  # The models that the last look had to pass over.
+        self.passed_over: list[str] = []  # Why the last scan left out what may be a model.
         self._refresh_defaults()
 
     def look(self, is_trusted: Callable[[str], bool] = lambda _: False) -> dict[str, Listing]:
@@ -90,7 +91,7 @@ class Catalog:
 
     def scan(self) -> dict[str, Listing]:
         """What is there now. For what cannot be read, the last accepted listing stands in."""
-        self._said_before, self._said = self._said, {}
+        self._said_before, self._said, self.passed_over = self._said, {}, []
         self._refresh_defaults()
         seen: dict[str, Listing] = {}
         for place in self._places():
@@ -104,7 +105,7 @@ class Catalog:
                     place.name, unreadable if place.path.exists() else None
                 )
             if listing is not None and seen.setdefault(place.name, listing) is not listing:
-                self._warn(
+                self._pass_over(
                     f"{place.path} is skipped: its name is taken by {seen[place.name].place.path}"
                 )
         used = {files.path for listing in seen.values() for files in listing.versions.values()}
@@ -135,7 +136,9 @@ class Catalog:
             try:
                 places += self._places_in(repository)
             except OSError as error:
-                self._warn(f"{repository} cannot be read: {error.strerror}; its models serve on")
+                self._pass_over(
+                    f"{repository} cannot be read: {error.strerror}; its models serve on"
+                )
                 known = (listing.place for listing in self._accepted.values())
                 places += [place for place in known if place.path.parent == repository]
         return places
@@ -185,7 +188,7 @@ class Catalog:
         try:
             check_model_name(place.name)
         except ValueError as error:
-            self._warn(f"{place.path} is skipped: {error}")
+            self._pass_over(f"{place.path} is skipped: {error}")
             return None
         if found.skipped:
             names = ", ".join(str(path.relative_to(place.path)) for path in found.skipped)
@@ -236,6 +239,10 @@ class Catalog:
             raise StartupFailed(fresh.problem)
         else:
             self._warn(f"{fresh.problem}; the previous defaults stay in effect")
+
+    def _pass_over(self, message: str) -> None:
+        self.passed_over.append(message)
+        self._warn(message)
 
     def _warn(self, message: str) -> None:
         """Once, for as long as each look finds it still so."""

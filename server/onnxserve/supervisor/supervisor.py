@@ -1,13 +1,15 @@
 """Wires the supervising parts together, and takes the server from start-up to shutdown."""
 
 import asyncio
+import contextlib
 import ipaddress
 import logging
 import os
 import signal
+from collections.abc import Callable
 
 from onnxserve.core import control
-from onnxserve.core.errors import StartupFailed, quoted
+from onnxserve.core.errors import CommandFailed, StartupFailed, quoted
 from onnxserve.core.settings import Settings
 from onnxserve.repository.cache import Cache
 from onnxserve.repository.catalog import Catalog
@@ -15,10 +17,13 @@ from onnxserve.supervisor import banner, resources, watchdog
 from onnxserve.supervisor.fleet import KILL_MARGIN_S, Fleet
 from onnxserve.supervisor.ledger import Ledger
 from onnxserve.supervisor.management import Management
+from onnxserve.supervisor.model_record import ModelRecord
 from onnxserve.supervisor.ports import Ports, host_and_port
 from onnxserve.supervisor.rollout import Rollout
 
 log = logging.getLogger(__name__)
+
+Visit = Callable[[list[ModelRecord]], None]
 
 # The addresses come with the banner, unless loading takes longer than this.
 _QUIET_START_S = 2.0
@@ -54,15 +59,18 @@ class Supervisor:
         self._has_printed_addresses = False
         self._signals: list[int] = []
 
-    async def run(self) -> int:
-        """Returns the exit status. Raises StartupFailed."""
+    async def run(self, visit: Visit | None = None) -> int:
+        """Returns the exit status. Raises StartupFailed.
+
+        With `visit`, it serves only while that runs, in a thread, once all has loaded or failed.
+        """
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         fleet, settings = self._fleet, self._settings
         management = Management(self._rollout, fleet, self._ledger)
         try:
             async with asyncio.TaskGroup() as tasks:
-                self._serving = tasks.create_task(self._serve())
+                self._serving = tasks.create_task(self._visit(visit) if visit else self._serve())
                 watching = tasks.create_task(
                     watchdog.watch(
                         fleet, self._ledger, self._worker_memory_bytes, settings.stuck_timeout_s
@@ -70,23 +78,36 @@ class Supervisor:
                 )
                 await fleet.run(self._worker_count, self._rollout, management.answer)
                 watching.cancel()
-        except* StartupFailed as failures:
+        except* CommandFailed as failures:
             first: BaseException = failures
             while isinstance(first, BaseExceptionGroup):
                 first = first.exceptions[0]
             raise first from None
         return 128 + self._signals[-1] if len(self._signals) > 1 else 0
 
-    async def _serve(self) -> None:
+    async def _settle(self) -> None:
         rollout = self._rollout
-        slow_start = asyncio.create_task(self._announce_slow_start())
         while True:
             await rollout.look(is_trusted=lambda _: True)
             self._fleet.plan_changed()  # The first snapshot, even if it is empty.
             await rollout.settled()
             if not any(record.next_step() for record in rollout.records.values()):
-                break
+                return
             await asyncio.sleep(self._settings.poll_interval_s or 1)  # Files are still changing.
+
+    async def _visit(self, visit: Visit) -> None:
+        await self._settle()
+        await self._fleet.wait_until(self._fleet.is_complete)
+        await self._rollout.begin_serving()
+        with contextlib.suppress(BrokenPipeError):  # As under `| head`.
+            await asyncio.to_thread(visit, list(self._rollout.records.values()))
+        self._fleet.stop()
+        self._fleet.kill_all()  # Nobody else has been served.
+
+    async def _serve(self) -> None:
+        rollout = self._rollout
+        slow_start = asyncio.create_task(self._announce_slow_start())
+        await self._settle()
         self._require_what_must_load()
         await self._fleet.wait_until(self._fleet.is_complete)
         await rollout.begin_serving()

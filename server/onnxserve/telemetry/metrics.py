@@ -32,6 +32,8 @@ _TRITON_DURATIONS = {
     "compute_infer": "running",
     "compute_output": "encoding",
 }
+# Prometheus sees no increase in a series that first appears at 1.
+_USUAL_REFUSALS = ("invalid", "unauthenticated", "not_found", "too_large", "overloaded")
 _TRITON_REASONS = {"overloaded": "REJECTED", "deadline": "REJECTED", "cancelled": "CANCELED"}
 
 
@@ -49,6 +51,7 @@ def metrics_text(statistics: ServerStatistics, with_triton_names: bool) -> bytes
 def _request_families(
     statistics: ServerStatistics, models: Mapping[Version, ModelStatistics]
 ) -> Iterator[Iterable[str]]:
+    refused = dict.fromkeys(_USUAL_REFUSALS, 0) | statistics.totals.refused
     yield _counter(
         "onnxserve_requests_total",
         "Inference requests that reached a model.",
@@ -61,7 +64,7 @@ def _request_families(
     yield _counter(
         "onnxserve_refused_requests_total",
         "Inference requests that reached no model.",
-        (({"outcome": outcome}, count) for outcome, count in statistics.totals.refused.items()),
+        (({"outcome": outcome}, count) for outcome, count in refused.items()),
     )
     for word, (stage, meaning) in _DURATIONS.items():
         name = f"onnxserve_{word}_duration_seconds"

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
@@ -27,6 +28,9 @@ Group = tuple[list[int], int, dict[str, Value]]
 
 # Small enough that the scheduler can still pad a group into another, or let others in between.
 _MAX_GROUP_TOKENS = 256
+# Long requests take turns in a thread of their own, and so hold up neither short ones nor others.
+_LONG_REQUEST_CHARACTERS = 100_000
+_LONG_REQUESTS = ThreadPoolExecutor(1, "tokenize")
 
 
 def text_routes(service: Service) -> list[HttpRoute]:
@@ -54,7 +58,8 @@ def text_routes(service: Service) -> list[HttpRoute]:
         with service.inference(*request.model, "text") as inference:
             model, name = _text_model(inference.info, "rerank"), inference.info.name
             pooled, token_count = await _run(inference, model, request)
-            return HttpReply(wire.write_ranking(request, name, model.scores(pooled), token_count))
+            logits, scores = pooled[:, 0], model.scores(pooled[:, 0])
+            return HttpReply(wire.write_ranking(request, name, logits, scores, token_count))
 
     return [
         HttpRoute("POST", path, handler, wire.error_body, operation, is_inference=True)
@@ -77,7 +82,10 @@ def _text_model(info: ModelInfo, task: str) -> "TextModel":
 
 async def _run(inference: Inference, model: "TextModel", request: TextRequest) -> tuple[Array, int]:
     """A pooled row for each text, in order, and the number of tokens in all."""
-    groups = await asyncio.to_thread(_groups, inference.info, model, request)
+    is_long = sum(map(len, request.texts)) > _LONG_REQUEST_CHARACTERS
+    groups = await asyncio.get_running_loop().run_in_executor(
+        _LONG_REQUESTS if is_long else None, _groups, inference, model, request
+    )
     pooled = await inference.run_each(
         [inputs for _, _, inputs in groups],
         [model.settings.output],
@@ -89,9 +97,13 @@ async def _run(inference: Inference, model: "TextModel", request: TextRequest) -
     return np.concatenate(pooled)[order], sum(len(places) * length for places, length, _ in groups)
 
 
-def _groups(info: ModelInfo, model: "TextModel", request: TextRequest) -> list[Group]:
+def _groups(inference: Inference, model: "TextModel", request: TextRequest) -> list[Group]:
     """Shortest first. Texts share a run only where other callers' requests would too."""
-    tokens = list(_tokenized(model, request))
+    info, tokens = inference.info, []
+    inference.time_left_s()
+    for each in _tokenized(model, request):
+        tokens.append(each)
+        inference.time_left_s()
     most_rows = info.config.batching.max_rows if info.batching.active else 1
     most_rows = min(most_rows, info.config.max_batch_size or most_rows)
     by_length = sorted((len(each.ids), place) for place, each in enumerate(tokens))

@@ -36,6 +36,8 @@ class TextSettings:
     values: dict[str, Any]  # By the keys of `TextConfig` that apply to the task.
     origins: dict[str, str]  # For each of those: "config", a file's name, or "default".
     lowers_case: bool
+    truncates_left: bool
+    dimensions: int | None  # For requests that give none.
     fixed_length: int | None  # Of a graph that takes only one.
 
 
@@ -78,7 +80,9 @@ def read_settings(folder: Path, signature: Signature, config: TextConfig) -> Tex
     if is_scorer:
         sources["activation"] = _activations(files)
     else:
-        sources["pooling"] = _poolings(files) if rank == 3 else iter([("none", "the graph")])
+        sources["pooling"] = (
+            _poolings(files, config) if rank == 3 else iter([("none", "the graph")])
+        )
         sources["normalize"] = _normalizations(files)
     values, origins = {}, {}
     for key, found in sources.items():
@@ -93,7 +97,12 @@ def read_settings(folder: Path, signature: Signature, config: TextConfig) -> Tex
         values["max_length"], origins["max_length"] = fixed_length, "the graph"
     lowers_case = files.get("sentence_bert_config.json", "do_lower_case") is True
     task = "rerank" if is_scorer else "embeddings"
-    return TextSettings(task, output, values, origins, lowers_case, fixed_length)
+    truncates_left = files.get("tokenizer_config.json", "truncation_side") == "left"
+    kept = files.get("config_sentence_transformers.json", "truncate_dim")
+    dimensions = kept if type(kept) is int and kept > 0 else None
+    return TextSettings(
+        task, output, values, origins, lowers_case, truncates_left, dimensions, fixed_length
+    )
 
 
 def _check_inputs(signature: Signature) -> int | None:
@@ -169,7 +178,7 @@ def _module_kinds(files: _Files) -> list[str] | None:
     return [str(each.get("type")).rpartition(".")[2] for each in modules if isinstance(each, dict)]
 
 
-def _poolings(files: _Files) -> Iterator[tuple[Any, str]]:
+def _poolings(files: _Files, config: TextConfig) -> Iterator[tuple[Any, str]]:
     if extra := set(_module_kinds(files) or ()) - {"Transformer", "Pooling", "Normalize"}:
         raise Unsuitable(
             f"its modules.json lists {quoted_list(sorted(extra))}, which the graph does not hold; "
@@ -180,12 +189,15 @@ def _poolings(files: _Files) -> Iterator[tuple[Any, str]]:
         asked = [key for key, is_on in pooling.items() if key.startswith("pooling_mode_") and is_on]
         modes = [_POOLING_KEYS.get(key) for key in asked]
         modes = modes or [_POOLING_WORDS.get(str(pooling.get("pooling_mode")))]
-        skips_prompt = pooling.get("include_prompt") is False and next(_prefixes(files))[0]
+        prefix = next(_prefixes(files))[0] if config.prefix is None else config.prefix
+        skips_prompt = prefix and pooling.get("include_prompt") is False
         if len(modes) > 1 or modes[0] is None or skips_prompt:
             raise Unsuitable(
                 f"its {name} asks for a pooling that is not supported; set text.pooling"
             )
         yield modes[0], name
+    if "Pooling" in (_module_kinds(files) or ()):
+        raise Unsuitable(f"its modules.json lists Pooling, but it has no {name}; set text.pooling")
     yield "mean", "default"
 
 

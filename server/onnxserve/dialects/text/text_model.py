@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import Tokenizer, Truncation
 
-from onnxserve.core.errors import InvalidInput
+from onnxserve.core.errors import InvalidInput, quoted
 from onnxserve.core.signature import Signature
 from onnxserve.core.tensors import Array, Value
 from onnxserve.core.text_files import TOKENIZER_FILE
@@ -57,7 +57,9 @@ class TextModel:
             self._tokenizer = editable.compile()
         except ValueError as error:
             raise Unsuitable(f"its {TOKENIZER_FILE} cannot be read: {error}") from None
-        self._truncation = Truncation(self._values["max_length"])
+        self._truncation = Truncation(
+            self._values["max_length"], direction="left" if settings.truncates_left else "right"
+        )
         self._vocabulary_size = self._tokenizer.get_vocab_size()
         special_count = len(self._tokenizer.encode(("", "") if settings.task == "rerank" else ""))
         if self._values["max_length"] <= special_count:
@@ -86,7 +88,10 @@ class TextModel:
         text = self._prepared(self._values["prefix"] + text)
         given = text if other is None else (text, self._prepared(other))
         truncation = self._truncation if self._truncates(truncate) else None
-        encoding = self._tokenizer.encode(given, truncation=truncation)
+        try:
+            encoding = self._tokenizer.encode(given, truncation=truncation)
+        except ValueError as error:
+            raise InvalidInput(f"{label} cannot be tokenised: {quoted(str(error))}") from None
         self._check_length(len(encoding), label)
         return Tokens(encoding.ids, encoding.type_ids)
 
@@ -132,15 +137,15 @@ class TextModel:
     def vectors(self, pooled: Array, dimensions: int | None) -> Array:
         if dimensions and dimensions > pooled.shape[1]:
             raise InvalidInput(f"dimensions is {dimensions}; this model gives {pooled.shape[1]}")
-        vectors = np.ascontiguousarray(pooled[:, :dimensions])
+        vectors = np.ascontiguousarray(pooled[:, : dimensions or self.settings.dimensions])
         if self._values["normalize"]:
             vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), _TINY_NORM)
         return vectors
 
-    def scores(self, pooled: Array) -> Array:
+    def scores(self, logits: Array) -> Array:
         if self._values["activation"] == "none":
-            return pooled[:, 0]
-        scores: Array = np.exp(-np.logaddexp(0, -pooled[:, 0]))
+            return logits
+        scores: Array = np.exp(-np.logaddexp(0, -logits))
         return scores
 
     def _prepared(self, text: str) -> str:

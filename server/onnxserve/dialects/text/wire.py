@@ -108,9 +108,12 @@ def write_embeddings(request: EmbeddingRequest, model: str, vectors: Array, toke
     return orjson.dumps({"object": "list", "data": data, "model": model, "usage": usage})
 
 
-def write_ranking(request: RerankRequest, model: str, scores: Array, tokens: int) -> bytes:
+def write_ranking(
+    request: RerankRequest, model: str, logits: Array, scores: Array, tokens: int
+) -> bytes:
+    """In the order of the logits, since a sigmoid makes all large ones 1."""
     results, texts = [], rows_text(scores)
-    for index in np.argsort(-scores, kind="stable")[: request.top_n].tolist():
+    for index in np.argsort(-logits, kind="stable")[: request.top_n].tolist():
         results.append({"index": index, "relevance_score": orjson.Fragment(texts[index])})
         if request.returns_documents:
             results[-1]["document"] = {"text": request.texts[index]}

@@ -1,0 +1,1 @@
+"""The files that `onnxserve predict` reads and writes."""

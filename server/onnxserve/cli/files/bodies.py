@@ -1,0 +1,56 @@
+"""`.json` and `.pb`: files that are requests already, and whose replies are kept as they come."""
+
+import json
+
+from google.protobuf.message import DecodeError
+
+from onnxserve.cli.files.job import PredictJob
+from onnxserve.core.errors import CommandFailed
+from onnxserve.schemas.generated import prediction_service_pb2 as pb
+
+_PROTOBUF = "application/x-protobuf"
+
+
+def predict_json(job: PredictJob) -> None:
+    """A body of any dialect; or only the instances, or only the inputs by name."""
+    body = job.source.read_bytes()
+    try:
+        text = body.decode(json.detect_encoding(body))
+        document = json.loads(text, parse_float=str, parse_int=str)
+    except (ValueError, RecursionError) as error:
+        raise CommandFailed(f"{job.source} is not valid JSON: {error}") from None
+    path = job.predict_path
+    if not isinstance(document, dict):
+        text = f'{{"instances": {text}}}'
+    elif not document.keys() & {"instances", "inputs", "values"}:
+        text = f'{{"inputs": {text}}}'
+    elif isinstance(inputs := document.get("inputs"), list) and any(
+        isinstance(each, dict) and "datatype" in each for each in inputs
+    ):
+        path = f"{job.v2_path}/infer"
+    job.output.write(job.remote.post(path, text.encode()).body + b"\n")
+
+
+def predict_protobuf(job: PredictJob) -> None:
+    """A PredictRequest; or one TensorProto, as in the test data of ONNX's models."""
+    body = job.source.read_bytes()
+    try:
+        if not _is_request(body):
+            tensor, inputs = pb.TensorProto.FromString(body), job.main_inputs()
+            name = inputs[0]["name"] if len(inputs) == 1 else tensor.name
+            body = pb.PredictRequest(inputs={name: tensor}).SerializeToString()
+    except DecodeError:
+        raise CommandFailed(f"{job.source} is neither a PredictRequest nor a TensorProto") from None
+    is_binary = job.output_suffix == ".pb"
+    headers = {"content-type": _PROTOBUF, "accept": _PROTOBUF if is_binary else "application/json"}
+    job.output.write(
+        job.remote.post(job.predict_path, body, headers).body + (b"" if is_binary else b"\n")
+    )
+
+
+def _is_request(body: bytes) -> bool:
+    try:
+        request = pb.PredictRequest.FromString(body)
+    except DecodeError:
+        return False
+    return bool(request.inputs or request.values)

@@ -1,0 +1,66 @@
+"""Reads the rows of a CSV file, in whichever encoding and with whichever separator it was saved."""
+
+import codecs
+import csv
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from onnxserve.core.errors import CommandFailed
+
+SEPARATORS = ",;\t|"
+
+_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.I)
+_BLOCK_BYTES = 2**20
+_MAX_CELL_CHARACTERS = 16 * 2**20
+
+
+class Row(NamedTuple):
+    number: int  # As a spreadsheet counts, from 1.
+    cells: list[str]
+
+
+class CsvFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.encoding = _encoding_of(path)
+        with path.open(encoding=self.encoding, newline="") as file:
+            declared = _SEPARATOR_LINE.fullmatch(file.readline(100))
+        self.declared_separator = declared[1] if declared else None
+        csv.field_size_limit(_MAX_CELL_CHARACTERS)
+
+    def rows(self, separator: str) -> Iterator[Row]:
+        """Those that have something in them."""
+        with self.path.open(encoding=self.encoding, newline="") as file:
+            lines = itertools.islice(file, int(self.declared_separator is not None), None)
+            reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+            number = 0
+            try:
+                for number, cells in enumerate(reader, 1):
+                    if any(cell.strip() for cell in cells):
+                        yield Row(number, cells)
+            except csv.Error as error:
+                raise CommandFailed(
+                    f"row {number + 1} has a stray or unclosed quote: {error}"
+                ) from None
+
+
+def _encoding_of(path: Path) -> str:
+    """Excel's plain CSV is in Windows' own code page, which nothing in the file declares."""
+    with path.open("rb") as file:
+        if (start := file.read(4)) == b"PK\x03\x04":
+            raise CommandFailed(f"{path} is a workbook; save it as CSV")
+        for encoding in (json.detect_encoding(start), "cp1252"):
+            file.seek(0)
+            decoder = codecs.getincrementaldecoder(encoding)()
+            try:
+                while block := file.read(_BLOCK_BYTES):
+                    decoder.decode(block)
+                decoder.decode(b"", final=True)
+                return encoding
+            except UnicodeError:
+                continue
+    raise CommandFailed(f"{path} is in no known encoding; save it as CSV UTF-8")

@@ -1,0 +1,39 @@
+"""What every kind of file is sent with."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from onnxserve.cli.remote import Remote, model_path
+from onnxserve.core.errors import printable
+
+
+@dataclass(frozen=True, slots=True)
+class PredictJob:
+    remote: Remote
+    model: tuple[str, str]  # Its name and version.
+    signature: dict[str, Any]  # As in its metadata.
+    source: Path
+    output: BinaryIO
+    output_suffix: str
+    chunk_rows: int
+    decimal: str | None
+
+    @property
+    def predict_path(self) -> str:
+        return model_path("/v1", *self.model) + ":predict"
+
+    @property
+    def v2_path(self) -> str:
+        return model_path("/v2", *self.model)
+
+    def main_inputs(self) -> list[dict[str, Any]]:
+        """Those that a caller must give; or all, if none must be."""
+        inputs: list[dict[str, Any]] = self.signature["inputs"]
+        return [spec for spec in inputs if not spec["optional"]] or inputs
+
+
+def say(note: str) -> None:
+    """Of a choice that was made for the user."""
+    print(printable(f"note: {note}"), file=sys.stderr)

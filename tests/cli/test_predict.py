@@ -1,0 +1,179 @@
+"""`onnxserve predict`, run in this process against a real server."""
+
+import csv
+import io
+import json
+import sys
+
+import numpy as np
+import pytest
+
+from onnxserve.cli.main import main
+from support import exports, zoo
+from support.folders import write
+from support.reference import run_directly
+from support.server import Server
+from support.stubs import pb
+
+CLEAN = "age,city,monthly spend ($)\n31,Oslo,10.5\n,Lima,1234.25\n52,Pune,0.125\n"
+SAVED = {
+    "semicolons": "age;city;monthly spend ($)\r\n"
+    "31;Oslo;10,5\r\n;Lima;1.234,25\r\n52;Pune;0,125\r\n",
+    "bom, title and gaps": "\ufeffCustomers 2024,,\n,,\n" + CLEAN.replace("\n52", "\n\n,,\n52"),
+    "case, order and extras": "ID,CITY,Monthly Spend ($),Age\n"
+    "1,Oslo,10.5,31\n2,Lima,1234.25\n3,Pune,.125,52",
+    "quoted commas": "Age,town,monthly_spend____\n"
+    '31,Oslo,"10,5"\nNA,Lima,"1 234,25"\n52,Pune,"0,125"\n',
+    "sep line": "sep=|\n" + CLEAN.replace(",", "|"),
+    "utf-16 tabs": CLEAN.replace(",", "\t").encode("utf-16"),
+    "windows": ("Café\r" + CLEAN.replace("\n", "\r")).encode("cp1252"),
+}
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("predict")
+    zoo.save(exports.mixed_columns(), folder / "churn.onnx")
+    write(folder / "churn.yaml", "aliases: {town: city}")
+    zoo.save(zoo.matmul(3, fill=1), folder / "sums.onnx")
+    zoo.save(zoo.echo(8, ["n"], "text"), folder / "echo.onnx")
+    zoo.save(zoo.echo(7, ["n", 1]), folder / "whole.onnx")
+    zoo.write(folder, "arithmetic")
+    with Server(folder, "--demo", "--api-key=k", "--max-request-bytes=20KB") as server:
+        yield server
+
+
+@pytest.fixture
+def predict(served, tmp_path, monkeypatch, capfd):
+    """Gives what it printed, and its notes or its error."""
+
+    def call(model, content, *flags, name="in.csv"):
+        if content is not None:
+            write(tmp_path / name, content)
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("ONNXSERVE_API_KEY", "k")
+        monkeypatch.setattr(sys, "argv", ["", "predict", served.http_address, model, name, *flags])
+        try:
+            main()
+        except SystemExit as failure:
+            return None, failure.code
+        return tuple(capfd.readouterr())
+
+    return call
+
+
+def table(text):
+    return list(csv.reader(io.StringIO(text)))
+
+
+def test_a_clean_file_gets_what_onnxruntime_gives(predict):
+    header, *rows = table(predict("churn", CLEAN)[0])
+    inputs = {
+        "age": np.float32([[31], [np.nan], [52]]),
+        "city": np.array([["Oslo"], ["Lima"], ["Pune"]], object),
+        "monthly_spend____": np.float32([[10.5], [1234.25], [0.125]]),
+    }
+    labels, scores = run_directly(exports.mixed_columns(), inputs).values()
+    assert header == ["output_label", "output_probability.leaves", "output_probability.stays"]
+    assert [row[0] for row in rows] == labels.tolist()
+    assert np.float32([row[2] for row in rows]).tolist() == [each["stays"] for each in scores]
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_as_spreadsheets_save_it_gives_the_same(predict, name):
+    assert predict("churn", SAVED[name])[0] == predict("churn", CLEAN)[0]
+
+
+def test_features_go_by_name(predict):
+    printed, _ = predict(
+        "iris", "Petal.Width;Petal.Length;SEPAL WIDTH;sepal_length\n0,2;1,4;3,5;5,1"
+    )
+    assert table(printed)[1][0] == "setosa"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "1,2,3.5",
+        "a;b;c\n1;2;3,5",
+        "Title\n\na,b,c\n1,2,3.5,,",
+        ",0,1,2\n0,1,2,3.5",
+        "0,1,2\n1,2,3.5",
+    ],
+)
+def test_columns_without_names_go_in_order(predict, content):
+    printed, notes = predict("sums", content)
+    assert table(printed) == [["y.0", "y.1", "y.2"], ["6.5"] * 3] and "in order" in notes
+
+
+@pytest.mark.parametrize(
+    ("model", "content", "words"),
+    [
+        ("churn", CLEAN.replace("52", "old"), "row 4, column 1 ('age') is 'old'"),
+        ("churn", CLEAN.replace("10.5", "10,5"), "row 2, column 4 is '5'"),
+        ("churn", CLEAN.replace("Pune", "Rome"), "row 4 was refused"),
+        ("churn", CLEAN.replace("age", "years"), "no column 'age'"),
+        ("churn", CLEAN.replace("Lima", '"Lima'), "row 3 has a stray or unclosed quote"),
+        ("churn", "Age,AGE,city,monthly spend ($)\n1,2,Oslo,3", "not clear which column"),
+        ("churn", "age;city;monthly spend ($)\n31;Oslo;1.234", "--decimal"),
+        ("churn", "age,city,monthly spend ($)\n", "no rows"),
+        ("iris", "5.1,3.5,1.4,0.2", "no row names the model's columns"),
+        ("sums", "1,2\n", "has 2 columns"),
+        ("sums", "1,2,1e39", "too large for float32"),
+        ("sums", "", "is empty"),
+        ("whole", "x\n1.5", "row 2, column 1 ('x') is '1.5'; expected a whole number"),
+        ("arithmetic", "a,b\n1,2", "`features`"),
+        ("nothing", "1", "404"),
+    ],
+)
+def test_a_fault_names_its_place_and_costs_no_earlier_result(
+    predict, tmp_path, model, content, words
+):
+    earlier = write(tmp_path / "out.csv", "earlier")
+    assert words in predict(model, content, "-o", "out.csv")[1]
+    assert earlier.read_text() == "earlier"
+
+
+def test_a_large_file_keeps_its_order_and_its_digits(predict, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    numbers = [2**62 + n for n in range(5000)]
+    _, bar = predict("whole", "x\n" + "\n".join(map(str, numbers)), "-o", "out.json")
+    assert [row["x"] for row in json.loads((tmp_path / "out.json").read_text())] == [
+        [n] for n in numbers
+    ]
+    assert "5,000 of 5,000 rows" in bar
+
+
+def test_text_never_becomes_a_formula(predict):
+    texts = ["=1+1", "+1", "-1", "@a", "\t=1", "a;=1", "one, two"]
+    printed, _ = predict("echo", "text\n" + "\n".join(f'"{text}"' for text in texts))
+    assert table(printed)[1:] == [[f"'{text}"] for text in texts[:5]] + [
+        [text] for text in texts[5:]
+    ]
+    assert '"a;=1"' in printed
+
+
+def test_arrays(predict, tmp_path):
+    np.save(tmp_path / "one.npy", np.array([5.1, 3.5, 1.4, 0.2], ">f8"))
+    printed, notes = predict("iris:1", None, name="one.npy")
+    assert json.loads(printed)["species"] == ["setosa"] and "float64" in notes and "[1, 4]" in notes
+    np.savez(tmp_path / "two.npz", a=np.float32([[1, 2, 3]]), b=np.float32([[2, 2, 2]]))
+    predict("arithmetic", None, "-o", "out.npz", name="two.npz")
+    assert np.load(tmp_path / "out.npz")["product"].tolist() == [[2, 4, 6]]
+    np.save(tmp_path / "half.npy", [[1.5]])
+    assert "[0][0] is 1.5, which is no int64" in predict("whole", None, name="half.npy")[1]
+    np.save(tmp_path / "objects.npy", np.array([None]))
+    assert "not safe to load" in predict("whole", None, name="objects.npy")[1]
+
+
+def test_bodies(predict, tmp_path):
+    v2 = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 3], "data": [1, 2, 3]}]}
+    for body in ([[1, 2, 3]], {"x": [[1, 2, 3]]}, {"instances": [[1, 2, 3]]}, v2):
+        assert (
+            "[6.0,6.0,6.0]" in predict("sums", json.dumps(body).encode("utf-16"), name="in.JSON")[0]
+        )
+    tensor = pb.TensorProto(dims=[1, 3], data_type=1, float_data=[1, 2, 3], name="other")
+    for message in (tensor, pb.PredictRequest(inputs={"x": tensor})):
+        predict("sums", message.SerializeToString(), "-o", "out.pb", name="in.pb")
+        reply = pb.PredictResponse.FromString((tmp_path / "out.pb").read_bytes())
+        assert list(reply.outputs["y"].float_data) == [6, 6, 6]
