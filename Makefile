@@ -45,6 +45,7 @@ lint: .venv/dev.stamp
 
 generate: .venv/dev.stamp
 	$(BIN)/python scripts/generate_schemas.py
+	$(BIN)/python scripts/generate_reference.py
 
 # These need two idle cores and h2load. The first run installs the peers into build/peers.
 bench: .venv/dev.stamp

@@ -3,12 +3,14 @@
 import dataclasses
 import re
 import shutil
+import sys
 
 import pytest
 
 from onnxserve.cli.serve_flags import FLAGS
 from onnxserve.core.model_config import SessionConfig
 from support.doc_examples import PAGES, check_example, examples, examples_of
+from support.programs import run
 from support.server import ROOT
 
 
@@ -43,10 +45,13 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
+def test_the_reference_is_current():
+    run(sys.executable, ROOT / "scripts/generate_reference.py", "--check")
+
+
 def test_the_table_of_flags():
-    rows = re.findall(
-        r"^\| `--([\w-]+)` \|([^|]*)\|", "".join(page.read_text() for page in PAGES), re.M
-    )
+    topics = (page for page in PAGES if page.name not in ("reference.md", "command-line.md"))
+    rows = re.findall(r"^\| `--([\w-]+)` \|([^|]*)\|", "".join(p.read_text() for p in topics), re.M)
     flags = {flag.name: flag for group in FLAGS.values() for flag in group}
     assert sorted(name for name, _ in rows) == sorted(flags)
     for name, default in rows:
