@@ -1,0 +1,97 @@
+"""What each method sends, and how its reply is read. No I/O happens here."""
+
+import base64
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+from urllib.parse import quote
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from onnxserve_client import _metadata
+from onnxserve_client._errors import ServerError
+from onnxserve_client._generated import prediction_service_pb2 as pb
+from onnxserve_client._values import Input, read_outputs, write_inputs
+
+T = TypeVar("T")
+
+_SERVICE = "/onnxruntime.server.PredictionService"
+
+
+@dataclass(frozen=True, slots=True)
+class Call(Generic[T]):
+    path: str  # A route, or a gRPC method.
+    body: bytes | None  # None makes it a GET.
+    read: Callable[[bytes], T]
+    content_type: str = "application/x-protobuf"
+
+    def result(self, reply: bytes) -> T:
+        try:
+            return self.read(reply)
+        except (DecodeError, KeyError, TypeError, ValueError) as error:
+            raise ServerError(f"the reply to {self.path} is not onnxserve's: {error!r}") from error
+
+
+def predict(
+    is_grpc: bool,
+    model: str,
+    inputs: Mapping[str, Input],
+    outputs: Iterable[str],
+    version: int | None,
+) -> Call[dict[str, Any]]:
+    request = pb.PredictRequest(
+        model_name=model, model_version=_version_text(version), output_filter=_listed(outputs)
+    )
+    write_inputs(request, inputs)
+    path = f"{_SERVICE}/Predict" if is_grpc else f"{_model_path(model, version)}:predict"
+    return Call(path, request.SerializeToString(), _read_prediction)
+
+
+def metadata(is_grpc: bool, model: str, version: int | None) -> Call[_metadata.ModelMetadata]:
+    if not is_grpc:
+        return Call(f"{_model_path(model, version)}/metadata", None, _metadata.from_json)
+    request = pb.GetModelMetadataRequest(model_name=model, model_version=_version_text(version))
+    body = request.SerializeToString()
+    return Call(f"{_SERVICE}/GetModelMetadata", body, _metadata.from_protobuf)
+
+
+def embed(
+    is_grpc: bool, model: str, texts: Iterable[str], truncate: bool | None, version: int | None
+) -> Call[NDArray[np.float32]]:
+    if is_grpc:
+        raise ValueError("embeddings are served over REST; use the server's http:// address")
+    document = {
+        "model": model if version is None else f"{model}:{version}",
+        "input": _listed(texts),
+        "truncate": truncate,
+        "encoding_format": "base64",
+    }
+    body = json.dumps(document).encode()
+    return Call("/v1/embeddings", body, _read_embeddings, "application/json")
+
+
+def _read_prediction(body: bytes) -> dict[str, Any]:
+    # A protobuf map has no order, and one that changes between runs is a nuisance.
+    return dict(sorted(read_outputs(pb.PredictResponse.FromString(body)).items()))
+
+
+def _read_embeddings(body: bytes) -> NDArray[np.float32]:
+    rows = [base64.b64decode(row["embedding"]) for row in json.loads(body)["data"]]
+    return np.array([np.frombuffer(row, "<f4") for row in rows], np.float32)
+
+
+def _listed(texts: Iterable[str]) -> list[str]:
+    """A lone string is one item, not its letters."""
+    return [texts] if isinstance(texts, str) else list(texts)
+
+
+def _version_text(version: int | None) -> str:
+    return "" if version is None else str(version)
+
+
+def _model_path(model: str, version: int | None) -> str:
+    path = f"/v1/models/{quote(model, safe='')}"
+    return path if version is None else f"{path}/versions/{version}"

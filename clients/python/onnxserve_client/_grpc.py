@@ -1,0 +1,84 @@
+"""One attempt over gRPC."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from onnxserve_client._attempts import Attempts
+from onnxserve_client._calls import Call
+from onnxserve_client._endpoint import Endpoint
+from onnxserve_client._errors import REQUEST_ID, ConnectionFailed, Unavailable, error_class
+
+_OPTIONS = (
+    # The server's limits are the only ones; gRPC's default would refuse a reply over 4 MiB.
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
+    # By default a channel may go on failing for two minutes after its server is back.
+    ("grpc.max_reconnect_backoff_ms", 1000),
+)
+# gRPC has one status for a refusal and for a broken connection, so its own words must tell.
+_BROKEN = re.compile(
+    "socket closed|stream removed|connection reset|broken pipe|recvmsg|sendmsg|end of tcp", re.I
+)
+
+
+class GrpcTransport:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._channel = _open_channel(grpc, endpoint)
+
+    def send(self, call: Call[Any], attempts: Attempts) -> bytes:
+        with _typed_errors(self._endpoint):
+            reply: bytes = _invoke(self._channel, self._endpoint, call, attempts)
+        return reply
+
+    def close(self) -> None:
+        self._channel.close()
+
+
+class AsyncGrpcTransport:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        # A channel belongs to the loop that opens it, and none may be running yet.
+        self._channel: Any = None
+
+    async def send(self, call: Call[Any], attempts: Attempts) -> bytes:
+        self._channel = self._channel or _open_channel(grpc.aio, self._endpoint)
+        with _typed_errors(self._endpoint):
+            reply: bytes = await _invoke(self._channel, self._endpoint, call, attempts)
+        return reply
+
+    async def close(self) -> None:
+        if self._channel:
+            await self._channel.close()
+
+
+def _open_channel(api: Any, endpoint: Endpoint) -> Any:
+    tls = endpoint.tls
+    if tls is None:
+        return api.insecure_channel(endpoint.host_and_port, _OPTIONS)
+    pems = (Path(path).read_bytes() if path else None for path in (tls.ca, tls.key, tls.cert))
+    return api.secure_channel(endpoint.host_and_port, grpc.ssl_channel_credentials(*pems), _OPTIONS)
+
+
+def _invoke(channel: Any, endpoint: Endpoint, call: Call[Any], attempts: Attempts) -> Any:
+    metadata = tuple(endpoint.headers.items())
+    method = channel.unary_unary(call.path)
+    return method(call.body, timeout=attempts.remaining_s(), metadata=metadata)
+
+
+@contextlib.contextmanager
+def _typed_errors(endpoint: Endpoint) -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        metadata = (*(error.initial_metadata() or ()), *(error.trailing_metadata() or ()))
+        request_id = dict(metadata).get(REQUEST_ID)
+        kind, message = error_class(error.code().name), error.details() or error.code().name
+        if kind is Unavailable and (request_id is None or _BROKEN.search(message)):
+            raise ConnectionFailed(f"{endpoint.url}: {message}") from error
+        raise kind(message, request_id) from None
