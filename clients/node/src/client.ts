@@ -1,0 +1,164 @@
+import { setTimeout as sleep } from "node:timers/promises";
+
+import { CallError } from "./errors.js";
+import type { GetModelMetadataResponse__Output } from "./generated/onnxruntime/server/GetModelMetadataResponse.js";
+import type { PredictionServiceClient } from "./generated/onnxruntime/server/PredictionService.js";
+import type { PredictResponse__Output } from "./generated/onnxruntime/server/PredictResponse.js";
+import { type Access, type Tls, callGrpc, openStub, postJson } from "./transports.js";
+import {
+  type Tensor,
+  type Value,
+  nativeBuffer,
+  readTensor,
+  readValue,
+  writeValue,
+} from "./values.js";
+
+export interface ClientOptions {
+  apiKey?: string;
+  tls?: Tls;
+  /** For a whole call, retries included. The default is a minute. */
+  timeoutMs?: number;
+  /** More attempts to make while the server is overloaded or loading. The default is 4. */
+  retries?: number;
+}
+
+export interface CallOptions {
+  version?: number;
+  timeoutMs?: number;
+}
+
+export type ModelMetadata = GetModelMetadataResponse__Output;
+
+const FIRST_PAUSE_MS = 250;
+const LONGEST_PAUSE_MS = 8000;
+
+/** Tensors go to a grpc:// or grpcs:// address, and text to an http:// or https:// one. */
+export class Client {
+  readonly #url: URL;
+  readonly #access: Access;
+  readonly #timeoutMs: number;
+  readonly #retries: number;
+  readonly #stub?: PredictionServiceClient;
+
+  constructor(url: string, { apiKey, tls, timeoutMs = 60_000, retries = 4 }: ClientOptions = {}) {
+    if (!/^(grpc|http)s?:\/\/./.test(url)) {
+      throw new TypeError(
+        `'${url}' is not an address such as grpc://localhost:50051 or http://localhost:8001`,
+      );
+    }
+    this.#url = new URL(url.endsWith("/") ? url : `${url}/`);
+    if (tls && !this.#url.protocol.endsWith("s:")) {
+      throw new TypeError(`tls is given, but '${url}' is plain text; use grpcs:// or https://`);
+    }
+    // gRPC's own complaint about a bad header would quote the key.
+    if (apiKey && /[^ -~]/.test(apiKey)) throw new TypeError("apiKey must be printable ASCII");
+    this.#access = { headers: apiKey ? { authorization: `Bearer ${apiKey}` } : {}, tls: tls ?? {} };
+    this.#timeoutMs = timeoutMs;
+    this.#retries = retries;
+    if (url.startsWith("grpc")) this.#stub = openStub(this.#url, this.#access.tls);
+  }
+
+  /** The named outputs, or all. `Outputs` is the caller's word for their types, and is not checked. */
+  async predict<Outputs extends Record<string, Value> = Record<string, Tensor>>(
+    model: string,
+    inputs: Record<string, Value>,
+    options: CallOptions & { outputs?: string[] } = {},
+  ): Promise<Outputs> {
+    const stub = this.#grpcStub();
+    const written = Object.entries(mapValues(inputs, writeValue));
+    const request = {
+      ...modelChoice(model, options),
+      outputFilter: options.outputs,
+      inputs: Object.fromEntries(
+        written.flatMap(([name, { tensor }]) => (tensor ? [[name, tensor]] : [])),
+      ),
+      values: Object.fromEntries(written.filter(([, { tensor }]) => !tensor)),
+    };
+    const reply = await this.#retrying(options, (deadline) =>
+      callGrpc<PredictResponse__Output>(
+        (...rest) => stub.predict(request, ...rest),
+        this.#access,
+        deadline,
+      ),
+    );
+    return {
+      ...mapValues(reply.outputs, readTensor),
+      ...mapValues(reply.values, readValue),
+    } as Outputs;
+  }
+
+  /** The model's inputs, outputs and properties. */
+  async metadata(model: string, options: CallOptions = {}): Promise<ModelMetadata> {
+    const stub = this.#grpcStub();
+    const request = modelChoice(model, options);
+    return this.#retrying(options, (deadline) =>
+      callGrpc<ModelMetadata>(
+        (...rest) => stub.getModelMetadata(request, ...rest),
+        this.#access,
+        deadline,
+      ),
+    );
+  }
+
+  /** One vector for each text. */
+  async embed(
+    model: string,
+    texts: string[],
+    options: CallOptions & { truncate?: boolean } = {},
+  ): Promise<Float32Array[]> {
+    if (this.#stub) throw new TypeError("embeddings need the server's http:// address");
+    const url = new URL("v1/embeddings", this.#url);
+    const request = {
+      model: options.version === undefined ? model : `${model}:${options.version}`,
+      input: texts,
+      truncate: options.truncate,
+      encoding_format: "base64",
+    };
+    const { data } = await this.#retrying(options, (deadline) =>
+      postJson<{ data: { embedding: string }[] }>(url, request, this.#access, deadline),
+    );
+    return data.map(
+      (row) => new Float32Array(nativeBuffer(Buffer.from(row.embedding, "base64"), 4)),
+    );
+  }
+
+  close(): void {
+    this.#stub?.close();
+  }
+
+  #grpcStub(): PredictionServiceClient {
+    if (!this.#stub) throw new TypeError("tensors and metadata need the server's grpc:// address");
+    return this.#stub;
+  }
+
+  /** A broken connection is not retried: the request itself may be what crashed the worker. */
+  async #retrying<T>(options: CallOptions, attempt: (deadline: number) => Promise<T>): Promise<T> {
+    const deadline = Date.now() + (options.timeoutMs ?? this.#timeoutMs);
+    for (let retried = 0; ; retried++) {
+      try {
+        return await attempt(deadline);
+      } catch (error) {
+        if (!(error instanceof CallError && error.code === "UNAVAILABLE")) throw error;
+        // The random part keeps callers that were refused together from returning together.
+        const backoffMs = Math.min(FIRST_PAUSE_MS * 2 ** retried, LONGEST_PAUSE_MS);
+        const pauseMs = (error.retryAfterMs ?? 0) + (backoffMs * (1 + Math.random())) / 2;
+        if (retried >= this.#retries || Date.now() + pauseMs >= deadline) throw error;
+        await sleep(pauseMs);
+      }
+    }
+  }
+}
+
+function modelChoice(modelName: string, { version }: CallOptions) {
+  return { modelName, modelVersion: version?.toString() };
+}
+
+function mapValues<From, To>(
+  record: Record<string, From>,
+  convert: (value: From, name: string) => To,
+): Record<string, To> {
+  return Object.fromEntries(
+    Object.entries(record).map(([name, value]) => [name, convert(value, name)]),
+  );
+}

@@ -1,0 +1,124 @@
+/** One attempt, over gRPC or HTTP. A deadline is in milliseconds, as `Date.now()` is. */
+
+import http from "node:http";
+import https from "node:https";
+import { text } from "node:stream/consumers";
+import { fileURLToPath } from "node:url";
+
+import * as grpc from "@grpc/grpc-js";
+import { loadSync } from "@grpc/proto-loader";
+
+import { CallError, REQUEST_ID, errorCode } from "./errors.js";
+import type { PredictionServiceClient } from "./generated/onnxruntime/server/PredictionService.js";
+import type { ProtoGrpcType } from "./generated/prediction_service.js";
+
+/** PEM: `ca` replaces the default authorities; `cert` and `key` identify this client. */
+export interface Tls {
+  ca?: Buffer;
+  cert?: Buffer;
+  key?: Buffer;
+}
+
+export interface Access {
+  headers: Record<string, string>;
+  tls: Tls;
+}
+
+/** A stub's method, with its request filled in. */
+type Method<Reply> = (
+  metadata: grpc.Metadata,
+  options: grpc.CallOptions,
+  callback: grpc.requestCallback<Reply>,
+) => grpc.ClientUnaryCall;
+
+// gRPC has one status for a refusal and for a broken connection, so its own words must tell.
+const BROKEN = /Connection dropped|RST_STREAM|ECONNRESET|EPIPE|ETIMEDOUT|Write error/;
+
+// These options must be those of the `generate` script, or the types would lie.
+const schema = loadSync(fileURLToPath(new URL("prediction_service.proto", import.meta.url)), {
+  longs: String,
+  defaults: true,
+  oneofs: true,
+});
+const { onnxruntime } = grpc.loadPackageDefinition(schema) as unknown as ProtoGrpcType;
+
+export function openStub(url: URL, { ca, cert, key }: Tls): PredictionServiceClient {
+  const credentials =
+    url.protocol === "grpcs:"
+      ? grpc.credentials.createSsl(ca, key, cert)
+      : grpc.credentials.createInsecure();
+  return new onnxruntime.server.PredictionService(url.host, credentials, {
+    // The server's limits are the only ones; gRPC's default would refuse a reply over 4 MiB.
+    "grpc.max_receive_message_length": -1,
+    "grpc.max_send_message_length": -1,
+    // By default a channel may go on failing for two minutes after its server is back.
+    "grpc.max_reconnect_backoff_ms": 1000,
+  });
+}
+
+export function callGrpc<Reply>(
+  method: Method<Reply>,
+  { headers }: Access,
+  deadline: number,
+): Promise<Reply> {
+  const metadata = new grpc.Metadata();
+  for (const [key, value] of Object.entries(headers)) metadata.set(key, value);
+  return new Promise((resolve, reject) => {
+    let initial: grpc.Metadata | undefined;
+    method(metadata, { deadline }, (error, reply) => {
+      if (!error) return resolve(reply!);
+      const requestId = (
+        initial?.get(REQUEST_ID)[0] ?? error.metadata.get(REQUEST_ID)[0]
+      )?.toString();
+      const code = errorCode(grpc.status[error.code]);
+      const isLost = code === "UNAVAILABLE" && (!requestId || BROKEN.test(error.details));
+      reject(new CallError(isLost ? "CONNECTION_FAILED" : code, error.details, requestId));
+    }).on("metadata", (received) => (initial = received));
+  });
+}
+
+/** Not `fetch`, which cannot be given certificates. */
+export async function postJson<Reply>(
+  url: URL,
+  document: unknown,
+  { headers, tls }: Access,
+  deadline: number,
+): Promise<Reply> {
+  const signal = AbortSignal.timeout(Math.max(0, Math.ceil(deadline - Date.now())));
+  const options = { method: "POST", headers: { ...headers, "content-type": "application/json" } };
+  let reply: http.IncomingMessage, body: string;
+  try {
+    reply = await new Promise((resolve, reject) => {
+      (url.protocol === "https:" ? https : http)
+        .request(url, { ...options, ...tls, signal }, resolve)
+        .on("error", reject)
+        .end(JSON.stringify(document));
+    });
+    body = await text(reply);
+  } catch (error) {
+    if (signal.aborted) throw new CallError("DEADLINE_EXCEEDED", "no answer in time");
+    const { message, code } = error as NodeJS.ErrnoException;
+    throw new CallError("CONNECTION_FAILED", `${url.origin}: ${message || code}`);
+  }
+  const parsed = parsedOrUndefined(body);
+  if (reply.statusCode === 200 && parsed) return parsed;
+  throw new CallError(
+    errorCode(reply.statusCode!),
+    parsed?.error?.message ?? `HTTP ${reply.statusCode}: ${body.slice(0, 200)}`,
+    reply.headers[REQUEST_ID]?.toString(),
+    retryAfterMs(reply.headers["retry-after"] ?? ""),
+  );
+}
+
+function parsedOrUndefined(body: string) {
+  try {
+    return JSON.parse(body);
+  } catch {
+    return undefined;
+  }
+}
+
+function retryAfterMs(header: string): number | undefined {
+  const ms = /^\d+$/.test(header) ? 1000 * Number(header) : Date.parse(header) - Date.now();
+  return Number.isNaN(ms) ? undefined : Math.max(0, ms);
+}
