@@ -25,9 +25,9 @@ def test_a_request_gets_the_reply_shown(server, command, shown):
 
 
 def test_the_generated_python_client(server, tmp_path):
-    for folder in ("protos", "clients"):
+    for folder in ("protos", "clients/protoc"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
-    _install, *steps = examples(ROOT / "clients/python/README.md")
+    _install, *steps = examples(ROOT / "protos/README.md")
     assert len(steps) == 2
     for command, shown in steps:
         check_example(server, command, shown, cwd=tmp_path)

@@ -8,7 +8,11 @@ from pathlib import Path
 from support.programs import program, run
 from support.server import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("clients/*/*.md"))]
+PAGES = [
+    page
+    for pattern in ("README.md", "docs/*.md", "protos/*.md", "clients/*/*.md")
+    for page in sorted(ROOT.glob(pattern))
+]
 
 
 def examples(page):
@@ -23,13 +27,22 @@ def examples_of(tool):
     return [each for page in PAGES for each in examples(page) if each[0].startswith(f"{tool} ")]
 
 
+def programs(page, language):
+    """Each block of that language which has a `text` block under it, with that text."""
+    pattern = rf"^```{language}\n((?:(?!```).)*)```\n\n```text\n(.*?)^```"
+    return re.findall(pattern, page.read_text(), re.M | re.S)
+
+
+def aimed_at(server, text):
+    text = text.replace("localhost:8001", server.http_address)
+    return text.replace("localhost:50051", server.grpc_address)
+
+
 def check_example(server, command, shown, cwd=ROOT):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     if not command.startswith("python "):
         program(command.split()[0])
-    command = command.replace("localhost:8001", server.http_address)
-    command = command.replace("localhost:50051", server.grpc_address)
-    printed = run("sh", "-c", command, cwd=cwd, env=os.environ | {"PATH": path})
+    printed = run("sh", "-c", aimed_at(server, command), cwd=cwd, env=os.environ | {"PATH": path})
     assert _comparable(printed) == _comparable(shown)
 
 

@@ -1,4 +1,4 @@
-"""Classifies one iris over gRPC, with a client generated from protos/. See README.md here."""
+"""Classifies one iris with nothing but what protoc generates. See protos/README.md."""
 
 import struct
 import sys
