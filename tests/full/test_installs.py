@@ -1,5 +1,7 @@
 """Installed outside the checkout, alone and beside the packages that users have with it."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -28,5 +30,9 @@ def test_from_a_git_url(start_server, tmp_path):
 def test_from_the_wheel_beside_a_peer(request, start_server, peer, module):
     bin_folder = request.getfixturevalue(f"beside_{peer}")
     assert_serves_the_demo(start_server, bin_folder)
-    for order in (f"onnxserve.worker, onnx, {module}", f"{module}, onnx, onnxserve.worker"):
-        run(bin_folder / "python", "-c", f"import {order}", cwd=bin_folder)
+    pip = (sys.executable, "-m", "pip", "--python", bin_folder / "python")
+    run(*pip, "install", "--quiet", ROOT / "clients/python")
+    run(*pip, "check")
+    modules = ["onnxserve_client", "onnxserve.worker", "onnx", module]
+    for order in (modules, reversed(modules)):
+        run(bin_folder / "python", "-c", f"import {', '.join(order)}", cwd=bin_folder)

@@ -1,0 +1,94 @@
+"""Servers that the tests of both clients share."""
+
+import shutil
+import sys
+
+import pytest
+import trustme
+
+from support import zoo
+from support.folders import write
+from support.programs import program, run
+from support.server import ROOT, Server, wait_until
+from support.text_models import put_text_model
+
+# As installed it is tested in test_packages.py.
+sys.path.insert(0, str(ROOT / "clients/python"))
+
+
+@pytest.fixture(scope="session")
+def certificates(tmp_path_factory):
+    folder, authority = tmp_path_factory.mktemp("certificates"), trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    issued = authority.issue_cert("127.0.0.1")
+    issued.cert_chain_pems[0].write_to_path(folder / "cert.pem")
+    issued.private_key_pem.write_to_path(folder / "key.pem")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def guarded(certificates):
+    """Wants TLS, a client certificate and the key `secret`."""
+    flags = ("--tls-cert=cert.pem", "--tls-key=key.pem", "--tls-client-ca=ca.pem")
+    models = (zoo.write(certificates, "scalar"), put_text_model(certificates / "words"))
+    with Server(*models, "--api-key=secret", *flags, cwd=certificates) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def fragile(tmp_path_factory):
+    """`loop` has room for one request, and `divide` can crash the worker.
+
+    `raw` echoes every numeric type. `typed` echoes text too, so its replies use typed fields.
+    """
+    folder = tmp_path_factory.mktemp("fragile")
+    write(folder / "loop.yaml", "pool: {concurrency: 1}\nqueue: {max_bytes: 8}")
+    divide = zoo.from_text("g (int32[n] a, int32[n] b) => (int32[n] y) { y = Div(a, b) }")
+    zoo.save(divide, folder / "divide.onnx")
+    zoo.write(folder, "loop")
+    typed = [zoo.echo(n, name=name).graph.input[0] for name, n in zoo.RUNNABLE_TYPES.items()]
+    raw = [value for value in typed if value.name != "string"]
+    for name, values in (("raw", raw), ("typed", typed)):
+        zoo.save(zoo.from_parts([], values, values), folder / f"{name}.onnx")
+    with Server(folder) as running:
+        yield running
+
+
+@pytest.fixture
+def refusals(fragile, overload):
+    """Counts the requests refused for load since the test began."""
+
+    def total():
+        lines = fragile.http.get("/metrics").text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if '"overloaded"' in line)
+
+    before = total()
+    return lambda: total() - before
+
+
+@pytest.fixture
+def overload(fragile):
+    """Fills `loop`, and returns the function that frees it."""
+
+    def status():
+        return fragile.http.post("/v1/models/loop:predict", json={"inputs": [1]}).status_code
+
+    wait_until(lambda: status() == 200)
+    with fragile.calling("loop", zoo.ENDLESS) as call:
+        assert status() == 503
+        yield call.cancel
+    wait_until(lambda: status() == 200)
+
+
+@pytest.fixture(scope="session")
+def node_project(tmp_path_factory):
+    """A user's project with the client installed, by the README's commands, from a clean copy."""
+    root = tmp_path_factory.mktemp("node")
+    built = shutil.ignore_patterns("node_modules", "dist", "generated")
+    for folder in ("protos", "clients/node"):
+        shutil.copytree(ROOT / folder, root / folder, ignore=built)
+    quick = ("--no-audit", "--no-fund", "--prefer-offline")
+    run(program("npm"), "ci", "--prefix", "clients/node", *quick, cwd=root)
+    write(root / "package.json", '{"type": "module"}')
+    run(program("npm"), "install", "./clients/node", "--ignore-scripts", *quick, cwd=root)
+    return root

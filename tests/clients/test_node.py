@@ -1,0 +1,114 @@
+"""The Node client. Most of the checks are in use_node_client.mjs."""
+
+import json
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnx import TensorProto, numpy_helper
+
+from support import zoo
+from support.folders import write
+from support.programs import program, run
+from support.reference import run_directly
+from support.server import ROOT, wait_until
+from support.text_models import TABLE, ids_of, unit
+
+pytestmark = pytest.mark.full
+
+ARRAYS = {
+    **{name: f"{name.title()}Array" for name in "int8 int16 int32 uint16 uint32".split()},
+    "float": "Float32Array",
+    "double": "Float64Array",
+    "int64": "BigInt64Array",
+    "uint64": "BigUint64Array",
+    "float16": "Uint16Array",
+    "bfloat16": "Uint16Array",
+}
+
+
+@pytest.fixture
+def check(node_project):
+    script = shutil.copy(Path(__file__).with_name("use_node_client.mjs"), node_project)
+
+    def check(case, server=None, **given):
+        given["url"] = server and f"grpc://{server.grpc_address}"
+        assert run(program("node"), script, case, json.dumps(given)) == "done\n"
+
+    return check
+
+
+def test_every_element_type(check, fragile):
+    numbers = {name: n for name, n in zoo.RUNNABLE_TYPES.items() if n != TensorProto.STRING}
+    tensors = {
+        name: {
+            "type": {"float": "float32", "double": "float64"}.get(name, name),
+            "shape": [3, 5],
+            "array": ARRAYS.get(name, "Uint8Array"),
+            "hex": numpy_helper.from_array(zoo.sample(number, (3, 5))).raw_data.hex(),
+        }
+        for name, number in numbers.items()
+    }
+    check("types", fragile, tensors=tensors)
+
+
+def test_onnxruntimes_answers(check, server):
+    a, b = np.random.default_rng(0).standard_normal((2, 1, 3), np.float32)
+    product = run_directly(zoo.MODELS["arithmetic"], {"a": a, "b": b})["product"]
+    check("values", server, a=a[0].tolist(), b=b[0].tolist(), product=product.tobytes().hex())
+
+
+def test_refusals_are_typed(check, server):
+    check("refusals", server)
+
+
+def test_overload_is_retried(check, fragile, overload, refusals):
+    with ThreadPoolExecutor() as threads:
+        freed = threads.submit(lambda: wait_until(lambda: refusals() > 1) and overload())
+        check("overload", fragile)
+    assert freed.result()
+
+
+def test_retry_after_and_the_deadline_over_rest(check):
+    check("retryAfter")
+
+
+def test_a_request_that_crashes_the_worker_is_not_sent_again(check, fragile):
+    check("crash", fragile)
+    wait_until(lambda: set(fragile.on_fresh_connections("/v2/health/ready")) == {200})
+
+
+def test_keys_tls_and_embeddings(check, guarded, certificates):
+    check(
+        "access",
+        grpcs=f"grpcs://{guarded.grpc_address}",
+        https=f"https://{guarded.http_address}",
+        folder=str(certificates),
+        vector=unit(TABLE[ids_of("a b")].mean(axis=0)).tolist(),
+    )
+
+
+def test_a_users_code_is_type_checked(node_project):
+    code = """import { Client, tensor } from "onnxserve-client";
+        const client = new Client("grpc://localhost:50051");
+        const { y } = await client.predict("m", { x: tensor(Float32Array.of(1)) });
+        if (y.type === "int64") y.data[0] satisfies bigint;
+        (await client.metadata("m")).inputs[0].labels satisfies string[];
+        (await client.metadata("m")).inputs[0].lables;
+        client.predict("m", { x: { type: "float32", shape: [1], data: Float64Array.of(1) } });"""
+    write(node_project / "user.ts", code)
+    modules = node_project / "clients/node/node_modules"
+    options = "--noEmit --strict --skipLibCheck --lib es2022 --module nodenext".split()
+    command = [modules / ".bin/tsc", *options, "--typeRoots", modules / "@types", "user.ts"]
+    report = subprocess.run(command, cwd=node_project, capture_output=True, text=True).stdout
+    assert [line[:9] for line in report.splitlines() if line[0] != " "] == [
+        "user.ts(6",
+        "user.ts(7",
+    ]
+
+
+def test_the_lock_file_names_no_registry():
+    assert '"resolved"' not in (ROOT / "clients/node/package-lock.json").read_text()

@@ -1,0 +1,127 @@
+// Run by test_node.py: `node use_node_client.mjs CASE JSON`.
+
+import assert from "node:assert/strict";
+import { readFileSync } from "node:fs";
+import http from "node:http";
+
+import { Client, tensor } from "onnxserve-client";
+
+const oneStep = { steps: tensor(BigInt64Array.of(1n)) };
+const bytesOf = ({ data }) => Buffer.from(data.buffer, data.byteOffset, data.byteLength);
+
+const cases = {
+  async types({ client, tensors }) {
+    const inputs = {};
+    for (const [name, { type, shape, array, hex }] of Object.entries(tensors)) {
+      const { buffer } = Uint8Array.from(Buffer.from(hex, "hex"));
+      inputs[name] = { type, shape, data: new globalThis[array](buffer) };
+    }
+    assert.deepEqual(await client.predict("raw", inputs), inputs);
+    // With text among the inputs, the reply uses typed fields.
+    inputs.string = tensor(["", "a\0b", "\ufeffZürich 🚆"]);
+    assert.deepEqual(await client.predict("typed", inputs), inputs);
+  },
+
+  async values({ client, a, b, product }) {
+    const rows = (values) => tensor(Float32Array.from([0, ...values]).subarray(1), [1, 3]);
+    const options = { outputs: ["product"], version: 1 };
+    const outputs = await client.predict("arithmetic", { a: rows(a), b: rows(b) }, options);
+    assert.deepEqual(Object.keys(outputs), ["product"]);
+    assert.equal(bytesOf(outputs.product).toString("hex"), product);
+
+    const last = tensor(Float32Array.of(1, 2));
+    assert.deepEqual((await client.predict("sequence", { items: [], last })).longer, [last]);
+    assert.equal((await client.predict("optional", { x: null })).same, null);
+    const features = { keys: tensor(["c", "a"]), values: last };
+    assert.deepEqual([...(await client.predict("vectorizer", { features })).y.data], [2, 0, 1]);
+    const { y } = await client.predict("filled", { shape: tensor(BigInt64Array.of(2n ** 21n)) });
+    assert.equal(y.data.byteLength, 8 * 2 ** 20);
+  },
+
+  async refusals({ client }) {
+    const echo = (x, options) => client.predict("echo_float", { x }, options);
+    const double = tensor(Float64Array.of(1));
+    await assert.rejects(echo(double), {
+      code: "INVALID_ARGUMENT",
+      message: /float64/,
+      requestId: /./,
+    });
+    await assert.rejects(echo(double, { version: 2 }), { code: "NOT_FOUND" });
+    await assert.rejects(echo(tensor(new Float32Array(2 ** 21))), { code: "RESOURCE_EXHAUSTED" });
+    const inexact = [[1], tensor([1]), Float32Array.of(1), { ...double, type: "float32" }];
+    for (const x of [
+      ...inexact,
+      tensor(["\ud800"]),
+      tensor(Float32Array.of(1), [1.5]),
+      undefined,
+    ]) {
+      await assert.rejects(echo(x), { name: "TypeError", message: /input 'x'/ });
+    }
+    const endless = { steps: tensor(BigInt64Array.of(2n ** 62n)) };
+    await assert.rejects(client.predict("loop", endless, { timeoutMs: 200 }), {
+      code: "DEADLINE_EXCEEDED",
+    });
+  },
+
+  async overload({ url, client }) {
+    await assert.rejects(new Client(url, { retries: 0 }).predict("loop", oneStep), {
+      code: "UNAVAILABLE",
+    });
+    assert.equal((await client.predict("loop", oneStep)).total.data[0], 1);
+  },
+
+  async retryAfter() {
+    const arrivals = [];
+    const busy = http.createServer((request, reply) => {
+      arrivals.push(Date.now());
+      if (!request.url.startsWith("/silent")) reply.writeHead(503, { "retry-after": "1" }).end();
+    });
+    await new Promise((resolve) => busy.listen(0, "127.0.0.1", resolve));
+    const url = `http://127.0.0.1:${busy.address().port}`;
+    await assert.rejects(new Client(url).embed("m", ["a"], { timeoutMs: 2000 }), {
+      code: "UNAVAILABLE",
+    });
+    assert.equal(arrivals.length, 2);
+    assert.ok(arrivals[1] - arrivals[0] >= 1000);
+    await assert.rejects(new Client(`${url}/silent`).embed("m", ["a"], { timeoutMs: 50 }), {
+      code: "DEADLINE_EXCEEDED",
+    });
+    busy.close();
+  },
+
+  async crash({ client }) {
+    const inputs = { a: tensor(Int32Array.of(-(2 ** 31), 0)), b: tensor(Int32Array.of(-1, -1)) };
+    // A second attempt would have found no server, and so would have no id.
+    await assert.rejects(client.predict("divide", inputs), {
+      code: "CONNECTION_FAILED",
+      requestId: /./,
+    });
+  },
+
+  async access({ grpcs, https, folder, vector }) {
+    const [ca, cert, key] = ["ca", "cert", "key"].map((name) =>
+      readFileSync(`${folder}/${name}.pem`),
+    );
+    const predict = async (options) =>
+      (await new Client(grpcs, options).predict("scalar", { x: tensor(Float32Array.of(2), []) })).y
+        .data;
+    const embed = async (options) => (await new Client(https, options).embed("words", ["a b"]))[0];
+    for (const [call, expected] of [
+      [predict, [-2]],
+      [embed, vector],
+    ]) {
+      const actual = await call({ apiKey: "secret", tls: { ca, cert, key } });
+      assert.ok(expected.every((value, at) => Math.abs(value - actual[at]) < 1e-6));
+      await assert.rejects(call({ apiKey: "wrong", tls: { ca, cert, key } }), {
+        code: "UNAUTHENTICATED",
+      });
+      for (const tls of [{ ca }, { cert, key }]) {
+        await assert.rejects(call({ apiKey: "secret", tls }), { code: "CONNECTION_FAILED" });
+      }
+    }
+  },
+};
+
+const given = JSON.parse(process.argv[3]);
+await cases[process.argv[2]]({ ...given, client: given.url && new Client(given.url) });
+console.log("done");
