@@ -91,10 +91,10 @@ const cases = {
 
   async crash({ client }) {
     const inputs = { a: tensor(Int32Array.of(-(2 ** 31), 0)), b: tensor(Int32Array.of(-1, -1)) };
-    // A second attempt would have found no server, and so would have no id.
+    // A second attempt would have found no server, and said so.
     await assert.rejects(client.predict("divide", inputs), {
       code: "CONNECTION_FAILED",
-      requestId: /./,
+      message: /^(?!No connection established)/,
     });
   },
 
