@@ -134,6 +134,11 @@ def plain_json(model: str, inputs: Inputs) -> Call:
     return Call(f"/v1/models/{model}:predict", body, lambda reply: json.loads(reply)["predictions"])
 
 
+def embeddings(model: str, text: str) -> Call:
+    body = json.dumps({"model": model, "input": text}).encode()
+    return Call("/v1/embeddings", body, lambda reply: json.loads(reply)["data"][0]["embedding"])
+
+
 def _described(name: str, array: np.ndarray) -> dict:
     return {"name": name, "datatype": _DATATYPES[array.dtype.name], "shape": array.shape}
 

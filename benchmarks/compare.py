@@ -62,6 +62,7 @@ def write_models(folder: Path) -> dict[str, Path]:
         "tiny": workloads.write_tiny(folder / "tiny.onnx"),
         "image": workloads.write_image_model(folder / "image.onnx"),
         "resnet": workloads.write_resnet18(folder / "resnet.onnx"),
+        "embedder": workloads.write_embedder(folder / "embedder"),
         "minilm": Path(shutil.copyfile(workloads.minilm_path(), folder / "minilm.onnx")),
     }
 
@@ -102,7 +103,10 @@ def checked_measure(server: Running, work: Work, sent: list[calls.Call], expecte
 
 def run_work(work: Work, path: Path, outside: Mapping[str, Running], rounds: int) -> Results:
     session = workloads.one_thread_session(path)
-    expected = [session.run(None, inputs)[0] for inputs in work.requests]
+    expected = [
+        workloads.embedding(session, each) if isinstance(each, str) else session.run(None, each)[0]
+        for each in work.requests
+    ]
     measures: dict[str, Measure] = {}
 
     def measure_of(name: str, server: Running, make_call: works.MakeCall, model: str) -> Measure:
@@ -110,7 +114,7 @@ def run_work(work: Work, path: Path, outside: Mapping[str, Running], rounds: int
         return checked_measure(server, work, sent, [] if name == works.EMPTY_GRPCIO else expected)
 
     with contextlib.ExitStack() as running:
-        for name in [*work.entrants, *outside]:
+        for name in [*work.entrants, *(outside if works.TRITON in work.entrants else ())]:
             if name == works.DIRECT:
                 measures[name] = functools.partial(directly, session, work)
                 continue

@@ -1,6 +1,7 @@
 """The models and inputs that the benchmarks use."""
 
 import os
+import shutil
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -10,7 +11,10 @@ import onnx
 import onnxruntime
 from huggingface_hub import hf_hub_download
 from onnx import numpy_helper, parser
+from tokenizers import Tokenizer
 
+_MINILM = "Xenova/all-MiniLM-L6-v2"
+_WORDS = "the a river town old new people work near over morning market".split()
 _HEADER = '<ir_version: 10, opset_import: ["": 21]>'
 
 
@@ -78,12 +82,32 @@ def write_resnet18(path: Path) -> Path:
 
 
 def minilm_path() -> Path:
-    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    return Path(hf_hub_download(_MINILM, "onnx/model.onnx"))
 
 
 def minilm_inputs(tokens: int = 16) -> dict[str, np.ndarray]:
     ids = np.random.default_rng(tokens).integers(1000, 30000, (1, tokens))
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": ids * 0}
+
+
+def write_embedder(folder: Path) -> Path:
+    """MiniLM, with its tokenizer beside it."""
+    folder.mkdir(exist_ok=True)
+    shutil.copyfile(hf_hub_download(_MINILM, "tokenizer.json"), folder / "tokenizer.json")
+    return Path(shutil.copyfile(minilm_path(), folder / "model.onnx"))
+
+
+def sentence(tokens: int) -> str:
+    """With the two special ones, it has that many tokens."""
+    return " ".join(np.random.default_rng(tokens).choice(_WORDS, tokens - 2))
+
+
+def embedding(session: onnxruntime.InferenceSession, text: str) -> np.ndarray:
+    tokenizer = Tokenizer.from_file(hf_hub_download(_MINILM, "tokenizer.json")).compile()
+    ids = np.array([tokenizer.encode(text, padding=None).ids])
+    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": ids * 0}
+    mean = session.run(None, inputs)[0][0].mean(axis=0)
+    return mean / np.linalg.norm(mean)
 
 
 def one_thread_session(path: Path) -> onnxruntime.InferenceSession:

@@ -33,7 +33,7 @@ class Target(NamedTuple):
 class Work:
     title: str
     model: str
-    requests: Sequence[calls.Inputs]  # With more than one, callers draw from them at random.
+    requests: Sequence[calls.Inputs | str]  # Callers draw from them at random.
     make_call: MakeCall
     callers: int
     seconds: float
@@ -44,6 +44,7 @@ class Work:
 
 _TINY, _IMAGE = [workloads.tiny_inputs()], [workloads.image_inputs()]
 SENTENCES = [workloads.minilm_inputs(tokens) for tokens in range(6, 25)]
+_TEXTS = [workloads.sentence(tokens) for tokens in range(6, 25)]
 _JSON_DIALECTS = {TENSORPROTO: calls.tensorproto_json, PLAIN_JSON: calls.plain_json}
 _NEAR_V2 = [Target(TENSORPROTO, 0.85, OURS), Target(PLAIN_JSON, 0.85, OURS)]
 
@@ -77,6 +78,10 @@ WORKS = {
         "MiniLM, 6 to 24 tokens, 32 callers", "minilm", SENTENCES, calls.v2_binary, 32, 1,
         [OURS, DIRECT, TRITON, FASTAPI],
         [Target(OURS, 1.2, DIRECT)]),
+    "embeddings": Work(
+        "Embeddings of short sentences, 32 callers", "embedder", _TEXTS, calls.embeddings, 32, 1,
+        [OURS, FASTAPI],
+        [Target(OURS, 1.2, FASTAPI)]),
     "resnet": Work(
         "ResNet-18, binary REST, 8 callers", "resnet", _IMAGE * 2, calls.v2_binary, 8, 0.8,
         [OURS, DIRECT, TRITON, FASTAPI],

@@ -22,8 +22,9 @@ _PAGES_OF_SECTIONS = {"batching": "batching.md", "text": "text.md"}
 _INTRODUCTION = """\
 # Reference
 
-Every flag and config key; `make generate` writes this page from the code. Each flag also takes underscores,
-and has a variable: `--http-port` is `ONNXSERVE_HTTP_PORT`. `inspect` and `check` take the flags of `serve`.
+Every flag and config key; `make generate` writes this page from the code. Each flag also takes
+underscores, and has a variable: `--http-port` is `ONNXSERVE_HTTP_PORT`. `inspect` and `check` take
+the flags of `serve`.
 """
 
 
