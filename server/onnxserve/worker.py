@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 
 import uvloop
 
+from onnxserve.console.routes import console_routes
 from onnxserve.core import control
 from onnxserve.core.byte_budget import ByteBudget
 from onnxserve.core.channel import Channel
@@ -104,6 +105,7 @@ class Worker:
         )
         routes = [route for make in route_makers for route in make(service)]
         routes += probe_routes(service, settings.has_triton_metrics)
+        routes += console_routes(service, settings, start.grpc_target)
         # First, since a service's own path may look like one that names a model.
         routes[:0] = hosting_routes(service, settings, routes)
         fallbacks = [v2_fallback(), unknown_route_fallback()]

@@ -26,8 +26,8 @@ def test_every_route_is_described_and_its_examples_work(server):
             continue  # They need a default model, an admin token or a text model.
         content = operation.get("requestBody", {}).get("content", {}).get("application/json", {})
         for name, example in content.get("examples", {None: {"value": None}}).items():
-            url = path.format(name="iris", version="1")
-            answer = server.http.request(method, url, json=example["value"])
+            url = path.format(name="main.js" if path == "/ui/{name}" else "iris", version="1")
+            answer = server.http.request(method, url, json=example["value"], follow_redirects=True)
             assert answer.status_code == 200, (path, answer.text)
             if name in (reply or {}).get("examples", {}):
                 assert answer.json() == reply["examples"][name]["value"]

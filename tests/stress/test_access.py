@@ -68,7 +68,7 @@ def test_any_listed_key_opens_and_no_other(guarded, call):
         assert "secre" not in caught.value.message
 
 
-def test_only_probes_are_open(guarded):
+def test_only_probes_and_the_consoles_files_are_open(guarded):
     paths = guarded.http.get(
         "/openapi.json", headers={"authorization": "Bearer first-secret"}
     ).json()["paths"]
@@ -78,7 +78,7 @@ def test_only_probes_are_open(guarded):
         for method in paths.get(path, ["get"])
         if guarded.http.request(method, path.format(name="iris", version=1)).status_code != 401
     }
-    assert open_paths == {"/", "/v2/health/live", "/v2/health/ready"}
+    assert open_paths == {"/", "/v2/health/live", "/v2/health/ready", "/ui", "/ui/", "/ui/{name}"}
     assert guarded.http.get("/metrics").headers["www-authenticate"] == "Bearer"
 
     open_methods = set()

@@ -1,0 +1,1 @@
+"""The page at `/ui`. Its files are in `static`, and are served as they are."""
