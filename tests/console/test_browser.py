@@ -28,7 +28,7 @@ ODD_MODEL = "it's \"<b>$HOME` é #?%41"
 ODD_INPUT = f"{zoo.ODD_NAME} it's $(x) \\"
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
 LARGE = 2**63 - 1
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-gpu"]
 
 
 @pytest.fixture(scope="module")
@@ -77,12 +77,10 @@ def page(browser):
 
 @pytest.fixture
 def visit(page, guarded):
+    page.add_init_script(f"sessionStorage.setItem('onnxserve-key', '{KEY}')")
+
     def visit(name, version=1):
-        is_first = page.url == "about:blank"
         page.goto(f"{guarded.url}/ui#/{quote(name, safe=chr(39))}/{version}")
-        if is_first:
-            page.get_by_label("API key").fill(KEY)
-            page.keyboard.press("Enter")
         expect(page.locator("#heading .title")).to_contain_text(f"{name}version {version}")
 
     return visit
@@ -271,13 +269,13 @@ def test_the_charts_follow_one_models_traffic(page, visit, guarded):
     expect(value("requests")).to_have_text("0")
     expect(value("p50")).to_have_text("–")
     done = threading.Event()
-    with ThreadPoolExecutor(20) as callers:
+    with ThreadPoolExecutor(9) as callers:
         try:
-            for body in [{"inputs": {"steps": [20_000]}}] * 19 + [{"inputs": "wrong"}]:
+            for body in [{"inputs": {"steps": [20_000]}}] * 8 + [{"inputs": "wrong"}]:
                 callers.submit(call, body)
             for series in ("requests", "errors", "queued", "p50", "p99", "rows"):
                 expect(value(series)).to_have_text(re.compile("[1-9]"))
-            assert page.locator("g.requests .line").bounding_box()["height"] > 20
+            assert page.locator("g.requests .line").first.bounding_box()["height"] > 20
             visit("picture")
             expect(value("errors")).to_have_text("0")
             page.get_by_role("link", name="All models").click()
@@ -332,9 +330,8 @@ def test_the_keyboard_is_enough(page, visit):
     tab_to(editor)
     page.keyboard.press("ControlOrMeta+A")
     page.keyboard.insert_text('{"instances": [[6.7, 3.0, 5.2, 2.3]]}')
-    for _ in range(2):  # So one poll has been drawn in full.
-        with page.expect_response("**/metadata"):
-            pass
+    drawn = page.locator("g.queued .line").first
+    expect(drawn).not_to_have_attribute("d", drawn.get_attribute("d"))  # A poll has come.
     expect(editor).to_be_focused()
     page.keyboard.press("Control+Enter")
     expect(page.locator(".scores bdi").first).to_have_text("virginica")

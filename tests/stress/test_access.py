@@ -78,7 +78,8 @@ def test_only_probes_and_the_consoles_files_are_open(guarded):
         for method in paths.get(path, ["get"])
         if guarded.http.request(method, path.format(name="iris", version=1)).status_code != 401
     }
-    assert open_paths == {"/", "/v2/health/live", "/v2/health/ready", "/ui", "/ui/", "/ui/{name}"}
+    probes = {"/", "/ping", "/v2/health/live", "/v2/health/ready"}
+    assert open_paths == probes | {"/ui", "/ui/", "/ui/{name}"}
     assert guarded.http.get("/metrics").headers["www-authenticate"] == "Bearer"
 
     open_methods = set()

@@ -37,7 +37,7 @@ export function listItems(versions) {
   const own = versions.map((each) =>
     item(
       addressOf(each),
-      element("bdi", {}, each.name),
+      element("bdi", { title: each.name }, each.name),
       element("small", {}, ` v${each.version} `),
       badge(each.state),
     ),
@@ -48,7 +48,17 @@ export function listItems(versions) {
 export function markCurrent(list, model) {
   const address = model ? addressOf(model) : OVERVIEW;
   for (const link of list.querySelectorAll("a")) {
-    link.ariaCurrent = link.getAttribute("href") === address ? "page" : null;
+    const isCurrent = link.getAttribute("href") === address;
+    if (isCurrent && !link.ariaCurrent) reveal(link, list.closest("nav"));
+    link.ariaCurrent = isCurrent ? "page" : null;
+  }
+}
+
+/** scrollIntoView would move the page too. */
+function reveal(link, pane) {
+  const offset = link.offsetTop - pane.scrollTop;
+  if (offset < 0 || offset + link.offsetHeight > pane.clientHeight) {
+    pane.scrollTop = link.offsetTop - (pane.clientHeight - link.offsetHeight) / 2;
   }
 }
 

@@ -66,10 +66,12 @@ function unbroken(points, key) {
 
 function trace(key, runs, isFilled) {
   const path = (kind, piece) => shape("path", { class: kind, d: runs.map(piece).join("") });
+  const dot = (run) => (run.length === 1 ? `M${run[0]}h0` : "");
   return shape(
     "g",
     { class: key },
     isFilled && path("area", (run) => `M${run[0][0]},${SIZE}L${run.join("L")}V${SIZE}Z`),
-    path("line", (run) => `M${run.join("L")}h0`), // `h0` makes a lone point a dot.
+    path("line", (run) => `M${run.join("L")}`),
+    path("line dot", dot),
   );
 }

@@ -133,7 +133,7 @@ byId("lock").onsubmit = async (event) => {
   if (/[^ -~]/.test(key)) return lock("A key holds only ASCII characters.");
   setKey(key);
   await refresh();
-  main.focus();
+  main.focus({ preventScroll: true });
 };
 byId("forget").onclick = () => {
   setKey("");
