@@ -62,22 +62,37 @@ def browser():
         yield playwright.chromium.launch(executable_path=program("chromium"), args=QUIET)
 
 
+@pytest.fixture(scope="module")
+def tab(browser):
+    """Shared, because opening a window takes longer than most tests."""
+    return browser.new_page(permissions=["clipboard-read", "clipboard-write"])
+
+
 @pytest.fixture
-def page(browser):
+def page(tab):
     """Fails its test on a script's error, a breach of the policy, or a request to elsewhere."""
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
-        page, faults, hosts = context.new_page(), [], set()
-        page.on("pageerror", faults.append)
-        page.on("console", lambda said: "Failed to load" in said.text or faults.append(said.text))
-        page.on("request", lambda request: hosts.add(request.url.split("/")[2]))
-        yield page
-        assert faults == []
-        assert len(hosts) == 1
+    faults, hosts = [], set()
+    listeners = {
+        "pageerror": lambda error: faults.append(error),
+        "console": lambda said: "Failed to load" in said.text or faults.append(said.text),
+        "request": lambda request: hosts.add(request.url.split("/")[2]),
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    tab.set_viewport_size({"width": 1280, "height": 720})
+    yield tab
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    tab.evaluate("sessionStorage.clear()")
+    tab.goto("about:blank")
+    assert faults == []
+    assert len(hosts) == 1
 
 
 @pytest.fixture
 def visit(page, guarded):
-    page.add_init_script(f"sessionStorage.setItem('onnxserve-key', '{KEY}')")
+    page.goto(f"{guarded.url}/v2/health/live")  # Storage belongs to an origin.
+    page.evaluate("key => sessionStorage.setItem('onnxserve-key', key)", KEY)
 
     def visit(name, version=1):
         page.goto(f"{guarded.url}/ui#/{quote(name, safe=chr(39))}/{version}")
