@@ -2,10 +2,13 @@
 
 PYTHON ?= python3
 ARGS ?= --demo
+QUICK := not (full or image or reference)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
 export ORT_DISABLE_TELEMETRY := 1
+# The tests start hundreds of servers, each of which would compile the sources anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-h2corn test-full test-text-reference image test-image lint generate bench soak fuzz
 
@@ -13,16 +16,16 @@ run: .venv/base.stamp
 	@exec $(BIN)/onnxserve serve $(ARGS)
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -q -m "not (full or image or reference)" -n 3 --dist loadfile
+	$(BIN)/pytest -q -m "$(QUICK)" -n 3 --dist loadfile
 
 # Whatever reaches the gRPC port, once more on the other engine.
 test-h2corn: .venv/dev.stamp
-	ONNXSERVE_GRPC_ENGINE=h2corn $(BIN)/pytest -q -m "not (full or image or reference)" -n 3 --dist loadfile \
-		-k "grpc or stream or stress or test_serving"
+	ONNXSERVE_GRPC_ENGINE=h2corn $(BIN)/pytest -q -m "$(QUICK)" -n 3 --dist loadfile \
+		-k "grpc or stream or test_access or test_limits or test_shutdown or sigkill"
 
 # The backend cases, fresh installs, outside clients and a downloaded model.
 test-full: .venv/dev.stamp
-	PATH="$(CURDIR)/build/tools/bin:$$PATH" $(BIN)/pytest -q -m full
+	PATH="$(CURDIR)/build/tools/bin:$$PATH" $(BIN)/pytest -q -m full -n 3 --dist loadfile
 
 # Compares embeddings and scores with sentence-transformers', in an environment of its own.
 test-text-reference: .venv/dev.stamp

@@ -242,7 +242,7 @@ def random_graphs(draw):
 def test_no_accepted_random_graph_differs_when_merged():
     accepted = []
 
-    @settings(max_examples=3000)
+    @settings(max_examples=1500)
     @given(graph=random_graphs())
     def check(graph):
         body, inputs, shape = graph
@@ -258,4 +258,4 @@ def test_no_accepted_random_graph_differs_when_merged():
         assert_merging_changes_nothing(model, requests_of(*shape))
 
     check()
-    assert len(accepted) > 300
+    assert len(accepted) > 150

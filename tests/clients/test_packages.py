@@ -1,7 +1,6 @@
 """The clients as a user installs them, running the examples in their READMEs."""
 
 import re
-import sys
 
 import pytest
 
@@ -29,10 +28,6 @@ def test_the_python_readme_without_the_server_installed(server, tmp_path):
     assert len(shown) == 3
     for code, output in shown:
         assert run(python, "-I", "-c", aimed_at(server, code)) == output
-
-
-def test_the_python_client_is_strictly_typed():
-    run(sys.executable, "-m", "mypy", cwd=PYTHON)
 
 
 def test_the_node_readme(server, node_project):

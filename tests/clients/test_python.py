@@ -11,7 +11,7 @@ from email.utils import formatdate
 import numpy as np
 import onnxserve_client as api
 import pytest
-from onnxserve_client._rest import _retry_after_s
+from onnxserve_client._errors import retry_after_s
 
 from support import zoo
 from support.reference import assert_same, run_directly
@@ -194,8 +194,8 @@ def test_no_retry_is_made_past_the_deadline(fragile, overload, refusals):
 
 
 def test_retry_after_as_a_proxy_may_send_it():
-    assert 28 < _retry_after_s(formatdate(time.time() + 30, usegmt=True)) <= 30
-    assert _retry_after_s("soon") is None
+    assert 28 < retry_after_s(formatdate(time.time() + 30, usegmt=True)) <= 30
+    assert retry_after_s("soon") is None
 
 
 def test_a_request_that_crashes_the_worker_is_not_sent_again(fragile, scheme):

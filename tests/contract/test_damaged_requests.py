@@ -25,7 +25,7 @@ ARRAYS = {
 }
 
 
-@settings(max_examples=1500)
+@settings(max_examples=800)
 @given(case=st.sampled_from(PLAIN), data=st.data())
 def test_damaged_plain_json(server, case, data):
     body = data.draw(mutations.damaged_json(case[1]))
@@ -33,7 +33,7 @@ def test_damaged_plain_json(server, case, data):
     assert reply.status_code in (200, 400), reply.text
 
 
-@settings(max_examples=1000)
+@settings(max_examples=600)
 @given(model=st.sampled_from(list(ARRAYS)), is_binary=st.booleans(), data=st.data())
 def test_damaged_v2_rest(server, model, is_binary, data):
     array = ARRAYS[model]

@@ -66,6 +66,10 @@ def test_the_models_own_properties(metadata):
 def test_tensorflow_servings_bodies(server):
     assert set(server.http.get("/v1/models").json()["models"]) == {"iris", *zoo.MODELS}
     assert server.http.get("/v1/models/iris/versions/1").json() == {
+        "id": "iris",
+        "object": "model",
+        "created": 0,
+        "owned_by": "onnxserve",
         "name": "iris",
         "ready": True,
         "model_version_status": [

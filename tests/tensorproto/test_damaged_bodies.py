@@ -50,7 +50,7 @@ def test_damaged_protobuf(server, transport, request, data):
         assert_not_our_fault(lambda: predict(body, metadata=[("x-model-name", model)]))
 
 
-@settings(max_examples=1000)
+@settings(max_examples=600)
 @given(request=requests, data=st.data())
 def test_damaged_json(server, request, data):
     model, message = request

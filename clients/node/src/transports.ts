@@ -31,9 +31,6 @@ type Method<Reply> = (
   callback: grpc.requestCallback<Reply>,
 ) => grpc.ClientUnaryCall;
 
-// gRPC has one status for a refusal and for a broken connection, so its own words must tell.
-const BROKEN = /Connection dropped|RST_STREAM|ECONNRESET|EPIPE|ETIMEDOUT|Write error/;
-
 // These options must be those of the `generate` script, or the types would lie.
 const schema = loadSync(fileURLToPath(new URL("prediction_service.proto", import.meta.url)), {
   longs: String,
@@ -71,8 +68,11 @@ export function callGrpc<Reply>(
         initial?.get(REQUEST_ID)[0] ?? error.metadata.get(REQUEST_ID)[0]
       )?.toString();
       const code = errorCode(grpc.status[error.code]);
-      const isLost = code === "UNAVAILABLE" && (!requestId || BROKEN.test(error.details));
-      reject(new CallError(isLost ? "CONNECTION_FAILED" : code, error.details, requestId));
+      // gRPC has one status for a refusal and for a broken connection. Only a refusal has this.
+      const pause = error.metadata.get("retry-after")[0];
+      const isLost = code === "UNAVAILABLE" && pause === undefined;
+      const pauseMs = Number(pause) * 1000 || undefined;
+      reject(new CallError(isLost ? "CONNECTION_FAILED" : code, error.details, requestId, pauseMs));
     }).on("metadata", (received) => (initial = received));
   });
 }

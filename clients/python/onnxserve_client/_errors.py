@@ -1,5 +1,8 @@
 """One class for each way that a call can fail, whichever transport carried it."""
 
+import time
+from email.utils import parsedate_to_datetime
+
 REQUEST_ID = "x-ms-request-id"
 
 
@@ -70,3 +73,12 @@ _STATUSES: tuple[tuple[int, str, type[CallError]], ...] = (
 def error_class(status: int | str) -> type[CallError]:
     """For an HTTP status, or the name of a gRPC one."""
     return next((kind for *statuses, kind in _STATUSES if status in statuses), ServerError)
+
+
+def retry_after_s(header: str) -> float | None:
+    if header.isdecimal():
+        return float(header)
+    try:
+        return max(0.0, parsedate_to_datetime(header).timestamp() - time.time())
+    except ValueError:
+        return None

@@ -1,7 +1,6 @@
 """One attempt over gRPC."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,13 @@ import grpc
 from onnxserve_client._attempts import Attempts
 from onnxserve_client._calls import Call
 from onnxserve_client._endpoint import Endpoint
-from onnxserve_client._errors import REQUEST_ID, ConnectionFailed, Unavailable, error_class
+from onnxserve_client._errors import (
+    REQUEST_ID,
+    ConnectionFailed,
+    Unavailable,
+    error_class,
+    retry_after_s,
+)
 
 _OPTIONS = (
     # The server's limits are the only ones; gRPC's default would refuse a reply over 4 MiB.
@@ -19,10 +24,6 @@ _OPTIONS = (
     ("grpc.max_send_message_length", -1),
     # By default a channel may go on failing for two minutes after its server is back.
     ("grpc.max_reconnect_backoff_ms", 1000),
-)
-# gRPC has one status for a refusal and for a broken connection, so its own words must tell.
-_BROKEN = re.compile(
-    "socket closed|stream removed|connection reset|broken pipe|recvmsg|sendmsg|end of tcp", re.I
 )
 
 
@@ -76,9 +77,10 @@ def _typed_errors(endpoint: Endpoint) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        metadata = (*(error.initial_metadata() or ()), *(error.trailing_metadata() or ()))
-        request_id = dict(metadata).get(REQUEST_ID)
+        metadata = dict([*(error.initial_metadata() or ()), *(error.trailing_metadata() or ())])
         kind, message = error_class(error.code().name), error.details() or error.code().name
-        if kind is Unavailable and (request_id is None or _BROKEN.search(message)):
+        # gRPC has one status for a refusal and for a broken connection. Only a refusal has this.
+        pause_s = retry_after_s(metadata.get("retry-after", ""))
+        if kind is Unavailable and pause_s is None:
             raise ConnectionFailed(f"{endpoint.url}: {message}") from error
-        raise kind(message, request_id) from None
+        raise kind(message, metadata.get(REQUEST_ID), pause_s) from None

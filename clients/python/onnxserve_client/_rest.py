@@ -4,9 +4,7 @@ import asyncio
 import contextlib
 import json
 import ssl
-import time
 from collections.abc import Iterator
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx
@@ -14,7 +12,7 @@ import httpx
 from onnxserve_client._attempts import Attempts
 from onnxserve_client._calls import Call
 from onnxserve_client._endpoint import Endpoint
-from onnxserve_client._errors import REQUEST_ID, ConnectionFailed, error_class
+from onnxserve_client._errors import REQUEST_ID, ConnectionFailed, error_class, retry_after_s
 
 _MAX_QUOTED_BYTES = 200
 
@@ -99,7 +97,7 @@ def _checked(reply: httpx.Response, body: bytes) -> bytes:
     raise error_class(reply.status_code)(
         _message(reply.status_code, body),
         reply.headers.get(REQUEST_ID),
-        _retry_after_s(reply.headers.get("retry-after", "")),
+        retry_after_s(reply.headers.get("retry-after", "")),
     )
 
 
@@ -110,12 +108,3 @@ def _message(status: int, body: bytes) -> str:
             case {"error_message": str(text)} | {"error": str(text) | {"message": str(text)}}:
                 return text
     return f"HTTP {status}: {body[:_MAX_QUOTED_BYTES].decode(errors='replace')}"
-
-
-def _retry_after_s(header: str) -> float | None:
-    if header.isdecimal():
-        return float(header)
-    try:
-        return max(0.0, parsedate_to_datetime(header).timestamp() - time.time())
-    except ValueError:
-        return None

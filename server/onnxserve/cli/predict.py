@@ -85,7 +85,7 @@ def run(arguments: argparse.Namespace) -> None:
                 PredictJob(
                     remote,
                     model,
-                    metadata["signature"],
+                    metadata["signature"] | {key: metadata[key] for key in ("aliases", "defaults")},
                     source,
                     output,
                     suffix,

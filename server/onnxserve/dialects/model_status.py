@@ -90,12 +90,9 @@ def _metadata_body(info: ModelInfo) -> dict[str, Any]:
     return {
         "model_spec": {"name": info.name, "signature_name": "", "version": str(info.version)},
         "metadata": {"signature_def": {"signature_def": {"serving_default": serving_default}}},
-        "signature": {
-            "inputs": inputs,
-            "outputs": outputs,
-            "aliases": info.signature.aliases,
-            "defaults": sorted(info.signature.defaults),
-        },
+        "signature": {"inputs": inputs, "outputs": outputs},
+        "aliases": info.signature.aliases,
+        "defaults": sorted(info.signature.defaults),
         "properties": info.properties,
         "session": info.session,
         "batching": dataclasses.asdict(info.batching),

@@ -42,7 +42,7 @@ def curl_lines(models: Sequence[Served], ports: Ports, settings: Settings) -> li
     elif model:
         words = [f"{url}/v1/models/{quote(model.build.name, safe='')}/metadata"]
     key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_keys else ""
-    return ["", "Try it:", f"  curl{key} {shlex.join(words)}", ""]
+    return ["", "Try it:", f"  curl{key} {shlex.join(words)}", f"  or open {url}/ui", ""]
 
 
 def _scheme(settings: Settings) -> str:

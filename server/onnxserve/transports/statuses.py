@@ -13,6 +13,10 @@ class Refusal(NamedTuple):
     grpc_code: str  # The name of a gRPC status code.
     message: str
 
+    def grpc_trailers(self) -> list[tuple[str, str]]:
+        """gRPC has one status for a refusal and for a broken connection. This tells them apart."""
+        return [("retry-after", "1")] if self.http_status == 503 else []
+
 
 _STATUSES: dict[type, tuple[int, str]] = {
     errors.InvalidInput: (400, "INVALID_ARGUMENT"),

@@ -13,7 +13,7 @@ from onnxserve.core.errors import printable
 class PredictJob:
     remote: Remote
     model: tuple[str, str]  # Its name and version.
-    signature: dict[str, Any]  # As in its metadata.
+    signature: dict[str, Any]  # From its metadata: inputs, outputs, aliases and defaults.
     source: Path
     output: BinaryIO
     output_suffix: str

@@ -28,7 +28,7 @@ def write_reply(outputs: Mapping[str, Value], signature: Signature, is_raw: bool
         if isinstance(declared, TensorType) and isinstance(value, np.ndarray):
             reply.setdefault("outputs", {})[name] = tensor_object(value, is_raw)
         else:
-            reply.setdefault("values", {})[name] = _value_object(value, declared, is_raw)
+            reply.setdefault("values", {})[name] = value_object(value, declared, is_raw)
     return orjson.dumps(reply)
 
 
@@ -62,7 +62,7 @@ def _entries_json(entries: Array) -> Any:
     return orjson.Fragment(text)
 
 
-def _value_object(value: Value, declared: ValueType, is_raw: bool) -> dict[str, Any]:
+def value_object(value: Value, declared: ValueType, is_raw: bool) -> dict[str, Any]:
     declared = present_type(declared)
     if value is None:
         return {}
@@ -70,7 +70,7 @@ def _value_object(value: Value, declared: ValueType, is_raw: bool) -> dict[str, 
         return {"tensor": tensor_object(value, is_raw)}
     if isinstance(value, list):
         assert isinstance(declared, SequenceType)
-        items = [_value_object(item, declared.item, is_raw) for item in value]
+        items = [value_object(item, declared.item, is_raw) for item in value]
         return {"sequence": {"values": items} if items else {}}
     keys, values = map_tensors(value, declared)
     return {"map": {"keys": tensor_object(keys, is_raw), "values": tensor_object(values, is_raw)}}

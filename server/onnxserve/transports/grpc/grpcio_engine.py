@@ -126,4 +126,5 @@ class _MethodTable(grpc.GenericRpcHandler):  # type: ignore[misc]
 def _fail(context: grpc.aio.ServicerContext, error: Exception, request_id: str) -> None:
     refusal = refusal_for(error, request_id)
     context.set_code(grpc.StatusCode[refusal.grpc_code])
+    context.set_trailing_metadata(refusal.grpc_trailers())
     context.set_details(refusal.message)

@@ -79,8 +79,7 @@ class H2cornServer:
                 call.timeout_s = framing.timeout_s(metadata["grpc-timeout"])
             if isinstance(method, UnaryMethod):
                 if method.sends_request_id:
-                    ids = id_metadata(call)
-                    headers = headers + [(name.encode(), value.encode()) for name, value in ids]
+                    headers = headers + _encoded(id_metadata(call))
                 reply = await self._calls.unary(method, call, read)
             elif method is not None:
                 try:
@@ -96,9 +95,14 @@ class H2cornServer:
         except Exception as error:
             refusal = refusal_for(error, call.request_id)
             trailers = framing.status_trailers(refusal.grpc_code, refusal.message)
+            trailers += _encoded(refusal.grpc_trailers())
         with contextlib.suppress(OSError):
             await write(reply, is_last=True)
             await send({"type": "http.response.trailers", "headers": trailers})
+
+
+def _encoded(metadata: list[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
+    return [(name.encode(), value.encode()) for name, value in metadata]
 
 
 def _config(settings: Settings, target: str) -> h2corn.Config:
