@@ -1,5 +1,7 @@
 """Requests that repeat take a shortcut, which no caller can tell from the ordinary way."""
 
+import contextlib
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 
 from support import zoo
 from support.clients import CLIENTS
+from support.raw_http import RawConnection, head
 from support.reference import assert_same, open_session, run_directly
 from support.server import Server, wait_until
 
@@ -39,13 +42,13 @@ def model_file(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def learning(model_file):
-    with Server(model_file, f"other={model_file}", "--log-level=verbose") as server:
+    with Server(model_file, f"other={model_file}", "--demo", "--log-level=verbose") as server:
         yield server
 
 
 @pytest.fixture(scope="module")
 def ordinary(model_file):
-    with Server(model_file, "--cors-origin=https://example.com") as server:
+    with Server(model_file, "--demo", "--cors-origin=https://example.com") as server:
         yield server
 
 
@@ -97,6 +100,25 @@ def test_odd_numbers_get_what_the_ordinary_way_gives(learning, ordinary, dialect
         )
         assert (actual.status_code, actual.text) == (expected.status_code, expected.text), numbers
         assert set(actual.headers) | {"vary"} == set(expected.headers)
+
+
+def test_classifier_rows_that_are_written_together_reach_their_own_callers(learning, ordinary):
+    bodies = [b'{"instances":[[5,3,%d,1],[6,%d,4,2]]}' % (n, n) for n in range(1, 10)]
+    path = "/v1/models/iris:predict"
+    teach(learning, lambda: learning.http.post(path, content=bodies[0]))
+    (worker,) = learning.workers()
+    with contextlib.ExitStack() as held:
+        connections = [held.enter_context(RawConnection(learning)) for _ in bodies]
+        worker.suspend()  # So that they arrive in one turn of its loop.
+        for connection, body in zip(connections, bodies, strict=True):
+            connection.send(head(path, f"Content-Length: {len(body)}") + body)
+        worker.resume()
+        answers = [json.loads(connection.reply()[2]) for connection in connections]
+    for answer, body in zip(answers, bodies, strict=True):
+        expected = ordinary.http.post(path, content=body).json()["predictions"]
+        for row, own in zip(answer["predictions"], expected, strict=True):
+            assert row["species"] == own["species"]
+            assert row["probabilities"] == pytest.approx(own["probabilities"], abs=1e-5)
 
 
 def test_a_list_that_the_dialect_ignores_is_not_taken_for_the_input(learning):

@@ -129,6 +129,7 @@ def test_a_mounted_folder_the_health_check_and_sigterm(engine, launch, models):
     reply = server.http.post("/v1/models/spam:predict", json={"instances": ["FREE MONEY"]})
     assert reply.json()["predictions"][0]["output_label"] == "spam"
     assert v2.V2Grpc(server, raw=True).infer("sums", {"x": np.float32([[1, 2]])})["y"][0, 0] == 3
+    assert "<script" in server.http.get("/ui").text
     assert b"en_US.utf8" in server.inside("locale", "-a").stdout
     assert server.inside("python", "-c", "import tokenizers, opentelemetry.sdk").returncode == 0
     assert server.inside("touch", "/opt/onnxserve/x").returncode != 0

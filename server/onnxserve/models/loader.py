@@ -38,6 +38,8 @@ from onnxserve.schemas.onnx_messages import onnx_pb
 log = logging.getLogger(__name__)
 
 _MADE_UP_TIMEOUT_S = 2.0
+# Loading a file this large leaves freed memory behind that is worth returning.
+_TIDY_AFTER_BYTES = 4 * 2**20
 # Long enough for a provider that compiles its engine in the first run.
 _SAMPLE_TIMEOUT_S = 600.0
 
@@ -90,6 +92,8 @@ class Loader:
             await scheduler.wait_until_idle()
             await asyncio.to_thread(pool.close)
             raise
+        if build.path.stat().st_size > _TIDY_AFTER_BYTES:
+            await asyncio.to_thread(self.memory.give_back)
         return model
 
     def _assemble(

@@ -119,9 +119,8 @@ class Batcher:
         shortened = probe.shortened(requests, list(self._padding.fills))
         lengths = {ticket.length for each in shortened if (ticket := padder.ticket(each, ()))}
         with contextlib.suppress(InvalidInput):
-            if (
-                len(lengths) == len(shortened)
-                and not (await probe.compare(self._run, padder, shortened))[0]
+            if len(lengths) == len(shortened) and not await probe.compare(
+                self._run, padder, shortened
             ):
                 self._merger = padder
 

@@ -26,10 +26,10 @@ _IMAGE_SIDE = 64
 _MAX_SYNTHETIC_ELEMENTS = 4 * 2**20
 # Of each value, and a tenth of that of the output's largest; by the width of the float in bytes.
 _TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-9}
-# A model that is this slow gains little, so it is probed with two requests, once.
+# A model that is this slow gains little, so it is probed with two requests.
 _SLOW_RUN_NS = 50_000_000
-_TIMING_BUDGET_NS = 150_000_000
-_MAX_TIMINGS = 3
+_TIMING_BUDGET_NS = 350_000_000
+_MAX_TIMINGS = 5
 
 
 class Finding(NamedTuple):
@@ -71,18 +71,18 @@ async def probe(run: Runner, merger: Merger, distinct: Sequence[Request]) -> Fin
     """Takes two or more requests that can merge. Raises what the model does for one alone."""
     is_slow = (await run(distinct[0])).run_ns > _SLOW_RUN_NS
     requests = list(itertools.islice(itertools.cycle(distinct), 2 if is_slow else _REQUESTS))
-    difference, alone_ns, merged_ns = await compare(run, merger, requests)
-    if difference:
+    if difference := await compare(run, merger, requests):
         return Finding(difference)
     tickets = [ticket for request in requests if (ticket := merger.ticket(request, ()))]
-    # Whatever else the machine is doing only ever adds time, so the least is the truest.
-    copying_ns = []
-    for timing in range(_MAX_TIMINGS):
+    # A shared machine's speed swings by half within seconds, so only neighbours are compared.
+    timings: list[tuple[int, int]] = []
+    while len(timings) < _MAX_TIMINGS and sum(map(sum, timings)) < _TIMING_BUDGET_NS:
+        alone_ns = (await run(requests[len(timings) % len(requests)])).run_ns
         started_ns, merged = time.thread_time_ns(), merger.merge(requests, tickets)
-        copying_ns.append(time.thread_time_ns() - started_ns)
-        if (timing + 1) * merged_ns <= _TIMING_BUDGET_NS:
-            merged_ns = min(merged_ns, (await run(merged)).run_ns)
-    merged_ns += min(copying_ns)  # For a light model with large inputs, it outweighs the gain.
+        # For a light model with large inputs, the copy outweighs the gain.
+        copying_ns = time.thread_time_ns() - started_ns
+        timings.append((alone_ns, copying_ns + (await run(merged)).run_ns))
+    alone_ns, merged_ns = sorted(timings, key=lambda pair: pair[0] / pair[1])[len(timings) // 2]
     count, elements = len(requests), sum(ticket.elements for ticket in tickets)
     fixed_ns = min(alone_ns, (count * alone_ns - merged_ns) / (count - 1))
     return Finding(
@@ -90,23 +90,22 @@ async def probe(run: Runner, merger: Merger, distinct: Sequence[Request]) -> Fin
     )
 
 
-async def compare(run: Runner, merger: Merger, requests: Sequence[Request]) -> tuple[str, int, int]:
-    """How the answers differ, if they do; the least time alone; and the time merged."""
+async def compare(run: Runner, merger: Merger, requests: Sequence[Request]) -> str:
+    """How the answers differ when the requests are merged, if they do."""
     alone = [await run(request) for request in requests]
     tickets = [merger.ticket(request, ()) for request in requests]
     valid = [ticket for ticket in tickets if ticket is not None]
     if len(valid) < len(tickets) or len({ticket.key for ticket in valid}) > 1:
-        return "the probe's requests cannot be merged", 0, 0
+        return "the probe's requests cannot be merged"
     try:
-        merged = await run(merger.merge(requests, valid))
-        shares = merger.split(merged.outputs, valid)
+        shares = merger.split((await run(merger.merge(requests, valid))).outputs, valid)
     except (RowCountMismatch, InvalidInput) as error:
-        return f"a merged run failed: {error}", 0, 0
+        return f"a merged run failed: {error}"
     for own, share in zip(alone, shares, strict=True):
         for name, expected in own.outputs.items():
             if not _agrees(cast(Array, share[name]), expected):
-                return f"output {quoted(name)} changes when rows are merged", 0, 0
-    return "", min(each.run_ns for each in alone), merged.run_ns
+                return f"output {quoted(name)} changes when rows are merged"
+    return ""
 
 
 def shortened(requests: Sequence[Request], padded_inputs: Sequence[str]) -> list[Request]:

@@ -7,7 +7,7 @@ from onnxserve.core.errors import InvalidInput
 from onnxserve.core.model_info import ModelInfo
 from onnxserve.dialects.plain_json.reading import read_request
 from onnxserve.dialects.plain_json.suggestions import with_suggestion
-from onnxserve.dialects.plain_json.writing import write_reply
+from onnxserve.dialects.plain_json.writing import write_replies, write_reply
 from onnxserve.dialects.shared.answering import Decoded
 
 
@@ -23,4 +23,7 @@ def decode(document: Any, size_bytes: int, info: ModelInfo) -> Decoded[HttpReply
         request.inputs,
         request.output_filter,
         lambda outputs: HttpReply(write_reply(outputs, signature, instance_count)),
+        write_replies=lambda each: list(
+            map(HttpReply, write_replies(each, signature, instance_count))
+        ),
     )

@@ -2,8 +2,8 @@
 
 import base64
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 import orjson
@@ -14,6 +14,8 @@ from onnxserve.core.tensors import Array, Value
 from onnxserve.core.value_types import describe_value
 from onnxserve.dialects.plain_json.reading import USE_COLUMN_FORM
 from onnxserve.dialects.shared.json_writing import rows_text, tensor_json
+
+_PREDICTIONS = b'{"predictions":[%b]}'
 
 
 def write_reply(
@@ -38,14 +40,30 @@ def write_reply(
         ((name, value),) = outputs.items()
         only = _output_json(value, signature.outputs[name])
         return orjson.dumps({"predictions": [None] * instance_count if value is None else only})
+    return _PREDICTIONS % b",".join(_keyed_rows(outputs, signature, instance_count))
+
+
+def write_replies(
+    requests: Sequence[Mapping[str, Value]], signature: Signature, instance_count: int | None
+) -> list[bytes]:
+    """For requests whose outputs have the same shapes. Keyed rows are quicker in one go."""
+    first, *others = requests
+    replies = [write_reply(first, signature, instance_count)]  # This checks the shapes of all.
+    are_keyed = len(first) > 1 and all(isinstance(each, np.ndarray) for each in first.values())
+    if not (others and instance_count and are_keyed):
+        return replies + [write_reply(each, signature, instance_count) for each in others]
+    whole = {name: np.concatenate([cast(Array, each[name]) for each in others]) for name in first}
+    rows = iter(_keyed_rows(whole, signature, instance_count * len(others)))
+    shares = zip(*[rows] * instance_count, strict=True)
+    return replies + [_PREDICTIONS % b",".join(own) for own in shares]
+
+
+def _keyed_rows(outputs: Mapping[str, Value], signature: Signature, count: int) -> Iterator[bytes]:
     columns = [
-        [b"null"] * instance_count
-        if value is None
-        else _output_rows(value, signature.outputs[name])
+        [b"null"] * count if value is None else _output_rows(value, signature.outputs[name])
         for name, value in outputs.items()
     ]
-    rows = map(_object_format(tuple(outputs)).__mod__, zip(*columns, strict=True))
-    return b'{"predictions":[%b]}' % b",".join(rows)
+    return map(_object_format(tuple(outputs)).__mod__, zip(*columns, strict=True))
 
 
 def has_a_row_each(value: Value, is_batched: bool, instance_count: int) -> bool:

@@ -18,6 +18,8 @@ class Decoded(Generic[Reply]):
     output_names: Sequence[str]
     write_reply: Callable[[Mapping[str, Value]], Reply]
     timeout_s: float | None = None
+    # For the outputs of several requests of this form, where that is quicker than one by one.
+    write_replies: Callable[[Sequence[Mapping[str, Value]]], list[Reply]] | None = None
 
 
 @dataclass(slots=True)

@@ -55,10 +55,17 @@ class Shortcut(Generic[Reply]):
                     return None
                 if (stack := self.template.read(bodies)) is None:
                     return None
-                outputs = inference.run_alike(self.input_name, stack, self.decoded.output_names)
-                replies = list(map(self.decoded.write_reply, outputs or ()))
+                decoded = self.decoded
+                if not (
+                    outputs := inference.run_alike(self.input_name, stack, decoded.output_names)
+                ):
+                    return None
+                write_all = decoded.write_replies
+                replies = (
+                    write_all(outputs) if write_all else list(map(decoded.write_reply, outputs))
+                )
                 inference.request_count = len(replies)
-                return replies or None
+                return replies
         except Exception:  # The ordinary way meets it too, and knows whose fault it is.
             return None
 

@@ -83,7 +83,7 @@ class _MethodTable(grpc.GenericRpcHandler):  # type: ignore[misc]
 
     def _unary(self, method: UnaryMethod) -> grpc.RpcMethodHandler:
         async def handle_in_company(call: GrpcCall, payload: bytes) -> bytes:
-            if self._unary_calls > 1 and len(payload) <= FREE_BYTES:
+            if self._unary_calls > 1 and self._gathering.has_backlog and len(payload) <= FREE_BYTES:
                 await self._gathering.join()
             return await method.handler(call, payload)
 
@@ -92,7 +92,7 @@ class _MethodTable(grpc.GenericRpcHandler):  # type: ignore[misc]
         async def handle(_: object, context: grpc.aio.ServicerContext) -> bytes:
             call = self._call_of(context)
             self._unary_calls += 1
-            self._gathering.note_activity()
+            self._gathering.note_call()
             try:
                 if method.sends_request_id:
                     with contextlib.suppress(grpc.aio.BaseError):  # The caller has gone already.
