@@ -24,6 +24,7 @@ SAVED = {
     "1,Oslo,10.5,31\n2,Lima,1234.25\n3,Pune,.125,52",
     "quoted commas": "Age,town,monthly_spend____\n"
     '31,Oslo,"10,5"\nNA,Lima,"1 234,25"\n52,Pune,"0,125"\n',
+    "spaces": CLEAN.replace(",", " , "),
     "sep line": "sep=|\n" + CLEAN.replace(",", "|"),
     "utf-16 tabs": CLEAN.replace(",", "\t").encode("utf-16"),
     "windows": ("Café\r" + CLEAN.replace("\n", "\r")).encode("cp1252"),

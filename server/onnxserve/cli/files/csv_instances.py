@@ -60,7 +60,7 @@ class Instances:
         if is_missing and column.field.has_default:
             return _ABSENT
         if element.family == "string":
-            return cell
+            return cell.strip(" \u00a0")  # They are hard to see, and make an unknown category.
         if is_missing and element.family == "float":
             if not self._has_said_empty:
                 self._has_said_empty = True
