@@ -39,6 +39,8 @@ def served(tmp_path_factory):
     zoo.save(zoo.matmul(3, fill=1), folder / "sums.onnx")
     zoo.save(zoo.echo(8, ["n"], "text"), folder / "echo.onnx")
     zoo.save(zoo.echo(7, ["n", 1]), folder / "whole.onnx")
+    zoo.save(zoo.echo(1, ["n", 1]), folder / "single.onnx")
+    zoo.save(zoo.echo(1, ["n", "k"]), folder / "any.onnx")
     zoo.write(folder, "arithmetic")
     with Server(folder, "--demo", "--api-key=k", "--max-request-bytes=20KB") as server:
         yield server
@@ -122,6 +124,15 @@ def test_columns_without_names_go_in_order(predict, content):
         ("sums", "1,2\n", "has 2 columns"),
         ("sums", "1,2,1e39", "too large for float32"),
         ("sums", "", "is empty"),
+        ("sums", ",a,b\n0,2,3", "has 2 columns"),
+        ("sums", "a,b,c\n?,?,?\n1,2,3", "row 2, column 1 ('a') is '?'"),
+        ("sums", "a;b;c\n1,5;3.125;1\n2,5;4.750;1", "--decimal"),
+        ("single", "id,price\n1,50\n2,75", "has 2 columns"),
+        ("single", "1,50\n2,75", "has 2 columns"),
+        ("single", "price\n12 kg\n13", "row 2, column 1 ('price')"),
+        ("echo", "review,label\ngood,1\nbad,0", "call it 'text'"),
+        ("echo", "id,body\n1,hello\n2,Text\n3,bye", "call it 'text'"),
+        ("whole", "x\n1.23457E+11", "rounded"),
         ("whole", "x\n1.5", "row 2, column 1 ('x') is '1.5'; expected a whole number"),
         ("arithmetic", "a,b\n1,2", "`features`"),
         ("nothing", "1", "404"),
@@ -133,6 +144,23 @@ def test_a_fault_names_its_place_and_costs_no_earlier_result(
     earlier = write(tmp_path / "out.csv", "earlier")
     assert words in predict(model, content, "-o", "out.csv")[1]
     assert earlier.read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("model", "content", "rows", "note"),
+    [
+        ("single", "price\n1,5\n2,5", [["1.5"], ["2.5"]], "in order"),
+        ("single", "Title\n\nprice;\n1,5;\n2,5;", [["1.5"], ["2.5"]], "in order"),
+        ("single", 'x\n1.5\n""\n2.5', [["1.5"], ["2.5"]], "row 3 is empty"),
+        ("any", "Report,2026,\nx,y,z\n1,2,3", [["1.0", "2.0", "3.0"]], "from row 3"),
+        ("echo", "good\nText!\nbad, very", [["good"], ["Text!"], ["bad, very"]], "scored too"),
+        ("echo", "Text\n\nid,text\n1,hello", [["hello"]], "row 3 is the header"),
+    ],
+)
+def test_tables_with_little_to_go_by(predict, model, content, rows, note):
+    printed, notes = predict(model, content)
+    assert note in notes
+    assert table(printed)[1:] == rows
 
 
 def test_a_large_file_keeps_its_order_and_its_digits(predict, tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from onnxserve.cli.files import csv_numbers
-from onnxserve.cli.files.csv_layout import Column, Layout
+from onnxserve.cli.files.csv_columns import Column, Layout
 from onnxserve.cli.files.csv_rows import CsvFile, Row
 from onnxserve.cli.files.job import say
 from onnxserve.core.errors import CommandFailed, quoted
@@ -19,17 +19,22 @@ class Instances:
 
     def __init__(self, file: CsvFile, layout: Layout, decimal: str | None) -> None:
         self._file, self._layout, self._has_said_empty = file, layout, False
-        numeric = [each.place for each in layout.columns if each.field.element.family != "string"]
-        shown: set[str | None] = set()
-        self.count = 0
+        shown: set[tuple[int, str | None]] = set()
+        self.count = last_number = first_gap = 0
         for row in self._rows():
             self.count += 1
-            shown.update(csv_numbers.mark_shown_by(row.cells[at]) for at in numeric)
-        marks = [mark for mark in csv_numbers.MARKS if mark in shown]
+            shown.update(enumerate(map(csv_numbers.mark_shown_by, row.cells)))
+            if last_number and row.number > last_number + 1:
+                first_gap = first_gap or last_number + 1
+            last_number = row.number
+        if first_gap:
+            say(f"row {first_gap} is empty; empty rows are skipped, and get no row in the output")
+        self._shown = shown
+        marks = [mark for mark in csv_numbers.MARKS if any(mark == each for _, each in shown)]
         # With no sign either way, only semicolons suggest that 1.234 could be a thousand and more.
         usual = ["point"] if layout.separator != ";" and not marks else marks
         self._mark = decimal or (usual[0] if len(usual) == 1 else None)
-        self._is_sure = bool(decimal or marks)
+        self._is_told = decimal is not None
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         columns = self._layout.columns
@@ -79,7 +84,9 @@ class Instances:
             return _TRUTHS[word] if element.family == "bool" else int(_TRUTHS[word])
         if element.family == "bool":
             raise ValueError("expected true or false")
-        is_doubtful = self._mark is None or (not self._is_sure and "," in word)
+        # Only its own column can show that a mark stands for thousands.
+        is_sure = self._is_told or (column.place, self._mark) in self._shown
+        is_doubtful = not is_sure and ("," if self._mark == "point" else ".") in word
         marks = csv_numbers.MARKS if is_doubtful or self._mark is None else [self._mark]
         readings = {n for mark in marks if (n := csv_numbers.read_number(word, mark)) is not None}
         if len(readings) > 1:
@@ -92,6 +99,8 @@ class Instances:
                 raise ValueError(f"that is too large for {element.name}")
             return float(number)
         lowest, highest = element.integer_range
+        if "e" in word:
+            raise ValueError("a spreadsheet has rounded it; save it with all its digits")
         if not lowest <= number <= highest or number != int(number):
             raise ValueError(f"expected a whole number from {lowest} to {highest}")
         return int(number)

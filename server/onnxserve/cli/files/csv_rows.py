@@ -12,6 +12,7 @@ from typing import NamedTuple
 from onnxserve.core.errors import CommandFailed
 
 SEPARATORS = ",;\t|"
+NO_SEPARATOR = "\0"  # For a file of one column.
 
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.I)
 _BLOCK_BYTES = 2**20
@@ -21,6 +22,10 @@ _MAX_CELL_CHARACTERS = 16 * 2**20
 class Row(NamedTuple):
     number: int  # As a spreadsheet counts, from 1.
     cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
 
 
 class CsvFile:
@@ -42,10 +47,8 @@ class CsvFile:
                 for number, cells in enumerate(reader, 1):
                     if any(cell.strip() for cell in cells):
                         yield Row(number, cells)
-            except csv.Error as error:
-                raise CommandFailed(
-                    f"row {number + 1} has a stray or unclosed quote: {error}"
-                ) from None
+            except csv.Error:
+                raise CommandFailed(f"row {number + 1} has a stray or unclosed quote") from None
 
 
 def _encoding_of(path: Path) -> str:
