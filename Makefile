@@ -3,6 +3,7 @@
 PYTHON ?= python3
 ARGS ?= --demo
 QUICK := not (full or image or reference)
+IN_PARALLEL := -n 3 --dist loadfile --no-loadscope-reorder
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
@@ -16,16 +17,16 @@ run: .venv/base.stamp
 	@exec $(BIN)/onnxserve serve $(ARGS)
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -q -m "$(QUICK)" -n 3 --dist loadfile
+	$(BIN)/pytest -q -m "$(QUICK)" $(IN_PARALLEL)
 
 # Whatever reaches the gRPC port, once more on the other engine.
 test-h2corn: .venv/dev.stamp
-	ONNXSERVE_GRPC_ENGINE=h2corn $(BIN)/pytest -q -m "$(QUICK)" -n 3 --dist loadfile \
+	ONNXSERVE_GRPC_ENGINE=h2corn $(BIN)/pytest -q -m "$(QUICK)" $(IN_PARALLEL) \
 		-k "grpc or stream or test_access or test_limits or test_shutdown or sigkill"
 
 # The backend cases, fresh installs, outside clients and a downloaded model.
 test-full: .venv/dev.stamp
-	PATH="$(CURDIR)/build/tools/bin:$$PATH" $(BIN)/pytest -q -m full -n 3 --dist loadfile
+	PATH="$(CURDIR)/build/tools/bin:$$PATH" $(BIN)/pytest -q -m full $(IN_PARALLEL)
 
 # Compares embeddings and scores with sentence-transformers', in an environment of its own.
 test-text-reference: .venv/dev.stamp

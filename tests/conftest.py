@@ -21,6 +21,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# Files are dealt out whole, in order. One of these at the end would leave the other cores idle.
+SLOW_FILES = ("test_installs", "test_balancer", "test_workers", "test_command_line", "test_updates")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in SLOW_FILES)
+
+
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """One server for all tests that only send requests: the demo and the whole zoo."""

@@ -1,11 +1,14 @@
 """Installed outside the checkout, alone and beside the packages that users have with it."""
 
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from support import zoo
 from support.clients import CLIENTS
+from support.folders import WITH_ADMIN
 from support.programs import install, run
 from support.server import ROOT
 
@@ -36,3 +39,12 @@ def test_from_the_wheel_beside_a_peer(request, start_server, peer, module):
     modules = ["onnxserve_client", "onnxserve.worker", "onnx", module]
     for order in (modules, reversed(modules)):
         run(bin_folder / "python", "-c", f"import {', '.join(order)}", cwd=bin_folder)
+
+
+@pytest.mark.parametrize("peer", ["tritonclient", "kserve"])
+def test_the_peers_own_client(request, start_server, tmp_path, peer):
+    echoes = [zoo.write(tmp_path, f"echo_{name}") for name in ("string", "float16", "bool")]
+    server = start_server("--demo", WITH_ADMIN, *echoes)
+    python = request.getfixturevalue(f"beside_{peer}") / "python"
+    script = Path(__file__).parent / f"peers/use_{peer}.py"
+    assert run(python, script, server.http_address, server.grpc_address) == "done\n"

@@ -1,4 +1,4 @@
-"""Triton's, KServe's and Node's own clients, unmodified."""
+"""perf_analyzer and Node's gRPC client, unmodified."""
 
 import re
 import shutil
@@ -8,20 +8,11 @@ import pytest
 import trustme
 
 from support import zoo
-from support.folders import WITH_ADMIN, write
+from support.folders import write
 from support.programs import program, run
 from support.server import ROOT
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
-
-
-@pytest.mark.parametrize("peer", ["tritonclient", "kserve"])
-def test_python_clients(request, start_server, tmp_path, peer):
-    echoes = [zoo.write(tmp_path, f"echo_{name}") for name in ("string", "float16", "bool")]
-    server = start_server("--demo", WITH_ADMIN, *echoes)
-    python = request.getfixturevalue(f"beside_{peer}") / "python"
-    script = Path(__file__).parent / f"peers/use_{peer}.py"
-    assert run(python, script, server.http_address, server.grpc_address) == "done\n"
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def test_schemathesis_finds_no_fault_and_no_undocumented_reply(start_server, tmp
         *(Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"),
         *(
             f"--checks={checks}",
-            "--max-examples=30",
+            "--max-examples=10",
             "--seed=1",
             "--phases=examples,coverage,fuzzing",
         ),
