@@ -257,7 +257,7 @@ def test_a_real_api_server_accepts_every_object_and_pod(api):
         assert "warning" not in reply.headers
 
     # It does look: at fields, and at what a pod may do.
-    misspelt = render(LEAST | {"resources": {"limit": {"cpu": "1"}}})
+    misspelt = render(LEAST | {"affinity": {"limit": {"cpu": "1"}}})
     assert "unknown field" in dry_run(misspelt["Deployment"]).text
     as_root = render(LEAST | {"podSecurityContext": {"runAsUser": 0}})
     assert "violates PodSecurity" in dry_run(as_pod(pod_of(as_root))).text
