@@ -4,7 +4,7 @@ name: onnxserve
 
 x-server: &server
   image: onnxserve
-  command: ["--demo", "/models"]
+  command: ["--demo", "--model-repository", "/models"]
   volumes:
     - ./models:/models:ro
     # A volume rather than a tmpfs, since it holds a copy of each model.

@@ -196,3 +196,9 @@ async def test_shapes_that_ran_briefly_run_on_the_loop_and_others_never_do():
         slow = await rig.submit([[1, 2]])
         assert rig.lanes
         await rig.answers(slow)
+
+    rig.during_run = lambda _: sum(range(3_000_000))
+    await rig.answers(await rig.submit([[1]]))  # Once brief, and now far from it.
+    slow = await rig.submit([[1]])
+    assert rig.lanes
+    await rig.answers(slow)

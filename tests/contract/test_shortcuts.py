@@ -30,9 +30,20 @@ def shortcut_count(server):
 
 
 def teach(server, send):
-    """Sends until the server has learned one more shortcut."""
-    before = shortcut_count(server)
-    wait_until(lambda: (send(), shortcut_count(server) > before)[1], pause_s=0)
+    """Sends until a shortcut has answered, which shows as a success that spent no time queued."""
+
+    def is_answered_without_queueing():
+        before = successes_and_queue_ns(server)
+        send()
+        return (successes_and_queue_ns(server) - before).tolist() == [1, 0]
+
+    wait_until(is_answered_without_queueing, timeout_s=15, pause_s=0)
+
+
+def successes_and_queue_ns(server):
+    reply = server.http.get("/v2/models/stats", headers={"authorization": "Bearer k"}).json()
+    stages = [each["inference_stats"] for each in reply["model_stats"]]
+    return np.sum([[each["success"]["count"], each["queue"]["ns"]] for each in stages], axis=0)
 
 
 @pytest.fixture(scope="module")
@@ -119,6 +130,26 @@ def test_classifier_rows_that_are_written_together_reach_their_own_callers(learn
         for row, own in zip(answer["predictions"], expected, strict=True):
             assert row["species"] == own["species"]
             assert row["probabilities"] == pytest.approx(own["probabilities"], abs=1e-5)
+
+
+def test_a_body_that_comes_after_its_head_takes_the_shortcut_too(learning):
+    path, body = "/v1/models/other/versions/1:predict", b'{"instances":[[1,2,3,4]]}'
+    with RawConnection(learning) as connection:
+
+        def send():
+            connection.send(head(path, f"Content-Length: {len(body)}"))
+            learning.http.get("/ping")  # By its reply, the server has read the head.
+            connection.send(body)
+            assert connection.reply()[0] == 200
+
+        teach(learning, send)
+
+
+def test_a_model_whose_cost_depends_on_values_stays_in_threads(start_server, tmp_path):
+    server = start_server(zoo.write(tmp_path, "filled"), "--log-level=verbose")
+    for _ in range(300):
+        assert server.http.post("/score", json={"inputs": [1]}).is_success
+    assert shortcut_count(server) == 0
 
 
 def test_a_list_that_the_dialect_ignores_is_not_taken_for_the_input(learning):

@@ -18,7 +18,7 @@ from support.clients import CLIENTS
 from support.folders import put_model
 from support.refusals import refused
 from support.server import ROOT, wait_until
-from support.traffic import WIDTH, fill_of
+from support.traffic import WIDTH, Callers, fill_of
 
 pytestmark = pytest.mark.full
 
@@ -100,26 +100,13 @@ def balancer(services, own_address, start_program, start_server, tmp_path):
             replica.process.kill()
 
 
-class Load:
+class Load(Callers):
     """Two threads of each kind of caller, which never retry."""
 
     def __init__(self, cluster):
         self.failures = []  # When each call began, its thread, and the error.
         self._answered = set()
-        self._stop = threading.Event()
-        self._threads = [
-            threading.Thread(target=self._call, args=(cluster, caller)) for caller in CALLERS * 2
-        ]
-
-    def __enter__(self):
-        for thread in self._threads:
-            thread.start()
-        return self
-
-    def __exit__(self, *_):
-        self._stop.set()
-        for thread in self._threads:
-            thread.join()
+        super().__init__(CALLERS * 2, cluster)
 
     def wait_for_answers(self, replicas):
         """Returns once each of them has answered each kind of caller since the call."""

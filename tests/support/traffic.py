@@ -24,17 +24,12 @@ def fill_of(server, model="m", client="v2-rest-binary", version=""):
     return float(y[0, 0]) if (y == y[0, 0]).all() else None
 
 
-class Traffic:
-    def __init__(self, server, model="m"):
-        self.failures = []
-        self.answers = collections.Counter()
-        self._latest = {}
+class Callers:
+    """A thread for each name, in `_call(*arguments, name)` until `_stop` is set."""
+
+    def __init__(self, names, *arguments):
         self._stop = threading.Event()
-        self._threads = [
-            threading.Thread(target=self._call, args=(server, model, name)) for name in _CLIENTS
-        ]
-        # Made here, so that the threads do not race to make them.
-        assert server.http and server.channel
+        self._threads = [threading.Thread(target=self._call, args=(*arguments, n)) for n in names]
 
     def __enter__(self):
         for thread in self._threads:
@@ -45,6 +40,16 @@ class Traffic:
         self._stop.set()
         for thread in self._threads:
             thread.join()
+
+
+class Traffic(Callers):
+    def __init__(self, server, model="m"):
+        self.failures = []
+        self.answers = collections.Counter()
+        self._latest = {}
+        super().__init__(_CLIENTS, server, model)
+        # Made here, so that the threads do not race to make them.
+        assert server.http and server.channel
 
     def wait_for(self, fill):
         """Returns once every caller has been given this answer since the call."""

@@ -20,10 +20,10 @@ class IncomingBody:
         "_budget",
         "_buffered_bytes",
         "_chunks",
-        "_declared_bytes",
         "_held_bytes",
         "_is_over_budget",
         "_on_demand",
+        "declared_bytes",
         "is_complete",
         "is_streamed",
     )
@@ -33,7 +33,7 @@ class IncomingBody:
     ) -> None:
         """`on_demand` is called each time that a reader is about to wait for more."""
         self.is_complete = False
-        self._declared_bytes = declared_bytes
+        self.declared_bytes = declared_bytes
         self._on_demand = on_demand
         self._budget = budget
         self._held_bytes = 0
@@ -90,8 +90,8 @@ class IncomingBody:
         if self.is_complete and self._buffered_bytes <= max_bytes and not self._is_over_budget:
             return self._take()
         self._allowance_bytes = max_bytes
-        while self._declared_bytes <= max_bytes >= self._buffered_bytes:
-            still_needed = self._declared_bytes - max(FREE_BYTES, self._held_bytes)
+        while self.declared_bytes <= max_bytes >= self._buffered_bytes:
+            still_needed = self.declared_bytes - max(FREE_BYTES, self._held_bytes)
             if self._is_over_budget or still_needed > self._budget.free_bytes:
                 raise over_budget()
             if self.is_complete:
@@ -102,7 +102,7 @@ class IncomingBody:
     async def stream(self, max_bytes: int, flag: str) -> AsyncIterator[bytes]:
         """The body in pieces. The sender is held back while the reader is busy."""
         taken_bytes, self.is_streamed, self._allowance_bytes = 0, True, _UNASKED_BYTES
-        while self._declared_bytes <= max_bytes >= taken_bytes + self._buffered_bytes:
+        while self.declared_bytes <= max_bytes >= taken_bytes + self._buffered_bytes:
             if self._chunks:
                 taken_bytes += self._buffered_bytes
                 yield self._take()

@@ -254,19 +254,25 @@ class Connection(asyncio.Protocol):
         if self._transport.is_closing():
             return
         if self._turns and not self._is_answering and not self._is_write_blocked:
-            self._close_at, self._is_answering = _NEVER, True
-            turn, shortcuts = self._turns[0], self._listener.shortcuts
-            turn.request.body = turn.body.whole_if_small()
-            if not (shortcuts and turn.request.body and shortcuts.offer(turn.request, self._reply)):
-                self._reply(None)
-                if self._transport.is_closing():
-                    return
+            self._close_at = _NEVER
+            self._begin(self._turns[0])
+            if self._transport.is_closing():
+                return
         should_read = self._is_lingering or not (
             len(self._turns) > 1 or (self._arriving is not None and self._arriving.is_full)
         )
         if should_read != self._is_reading:
             self._is_reading = should_read
             (self._transport.resume_reading if should_read else self._transport.pause_reading)()
+
+    def _begin(self, turn: _Turn) -> None:
+        shortcuts, body = self._listener.shortcuts, turn.body
+        is_on_its_way = not (body.is_complete or turn.awaits_continue)
+        if shortcuts and is_on_its_way and shortcuts.may_take(turn.request, body.declared_bytes):
+            return  # Many clients write head and body apart. The handler would only wait as well.
+        self._is_answering, turn.request.body = True, body.whole_if_small()
+        if not (shortcuts and turn.request.body and shortcuts.offer(turn.request, self._reply)):
+            self._reply(None)
 
     async def _handle(self, turn: _Turn) -> None:
         try:

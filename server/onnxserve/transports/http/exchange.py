@@ -66,15 +66,15 @@ class Exchange:
             _add_ids(request, reply, request_id)
         return reply
 
-    def lets_through(self, route: HttpRoute, request: HttpRequest) -> bool:
-        """Whether `run` would hand the request, whose body is there, to its handler as it is."""
+    def lets_through(self, route: HttpRoute, request: HttpRequest, body_bytes: int) -> bool:
+        """Whether `run` would hand the request to its handler as it is."""
         try:
             self._gate.check(route.access, request.headers.get(b"authorization"))
         except ServeError:
             return False
         return not (
             request.is_over_connection_limit
-            or len(request.body) > self._max_request_bytes
+            or body_bytes > self._max_request_bytes
             or b"content-encoding" in request.headers
         )
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from onnxserve.core.endpoints import HttpReply, HttpRequest, HttpRoute, Shortcut
+from onnxserve.core.endpoints import MAX_SHORTCUT_BYTES, HttpReply, HttpRequest, HttpRoute, Shortcut
 from onnxserve.transports.http.exchange import Exchange
 
 # Takes the reply, or None if the request must go the ordinary way after all.
@@ -19,11 +19,22 @@ class ShortcutQueue:
         self._loop = asyncio.get_running_loop()
         self._waiting: dict[Shortcut, list[tuple[HttpRoute, HttpRequest, Deliver]]] = {}
 
+    def may_take(self, request: HttpRequest, declared_bytes: int) -> bool:
+        """Whether a request whose body is still to come is worth offering once it has."""
+        route = self._find_route(request) if 0 < declared_bytes <= MAX_SHORTCUT_BYTES else None
+        return bool(
+            route
+            and route.find_shortcut
+            and self._exchange.lets_through(route, request, declared_bytes)
+        )
+
     def offer(self, request: HttpRequest, deliver: Deliver) -> bool:
         """Whether it takes the request, which has its body. `deliver` is then called later."""
         route = self._find_route(request)
         shortcut = route and route.find_shortcut and route.find_shortcut(request)
-        if not (route and shortcut and self._exchange.lets_through(route, request)):
+        if not (
+            route and shortcut and self._exchange.lets_through(route, request, len(request.body))
+        ):
             return False
         if shortcut in self._waiting:
             self._waiting[shortcut].append((route, request, deliver))
