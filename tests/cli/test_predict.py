@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from onnxserve.cli.main import main
-from support import exports, zoo
+from support import exports, text_models, zoo
 from support.folders import write
 from support.reference import run_directly
 from support.server import Server
@@ -42,6 +42,8 @@ def served(tmp_path_factory):
     zoo.save(zoo.echo(1, ["n", 1]), folder / "single.onnx")
     zoo.save(zoo.echo(1, ["n", "k"]), folder / "any.onnx")
     zoo.write(folder, "arithmetic")
+    text_models.put_text_model(folder / "words")
+    text_models.put_text_model(folder / "scorer", text_models.SCORER)
     with Server(folder, "--demo", "--api-key=k", "--max-request-bytes=20KB") as server:
         yield server
 
@@ -114,7 +116,13 @@ def test_columns_without_names_go_in_order(predict, content):
     [
         ("churn", CLEAN.replace("52", "old"), "row 4, column 1 ('age') is 'old'"),
         ("churn", CLEAN.replace("10.5", "10,5"), "row 2, column 4 is '5'"),
-        ("churn", CLEAN.replace("Pune", "Rome"), "row 4 was refused"),
+        ("churn", CLEAN.replace("Pune", "Rome"), "row 4, column 2 ('city') is 'Rome', which was"),
+        ("churn", CLEAN.replace("Oslo", ""), "row 2, column 2 ('city') is empty, which was"),
+        ("churn", "age,city,monthly spend ($)\n1,Rome,2", "row 2 was refused"),
+        ("words", "text\n" + "a " * 15, "row 2, column 1 ('text') is 'a a"),
+        ("words", "id,review\n1,a\n2,b", "call it 'text'"),
+        ("scorer", "a,b\nc,d", "'query', 'document'"),
+        ("echo", b"text\n\x81", "--encoding"),
         ("churn", CLEAN.replace("age", "years"), "no column 'age'"),
         ("churn", CLEAN.replace("Lima", '"Lima'), "row 3 has a stray or unclosed quote"),
         ("churn", "Age,AGE,city,monthly spend ($)\n1,2,Oslo,3", "not clear which column"),
@@ -161,6 +169,32 @@ def test_tables_with_little_to_go_by(predict, model, content, rows, note):
     printed, notes = predict(model, content)
     assert note in notes
     assert table(printed)[1:] == rows
+
+
+def test_another_code_page_is_named(predict):
+    content = "text\nŁódź".encode("cp1250")
+    assert table(predict("echo", content, "--encoding", "cp1250")[0])[1] == ["Łódź"]
+    assert "--encoding" in predict("echo", content)[1]
+    assert "not valid utf-8" in predict("echo", content, "--encoding", "utf-8")[1]
+    assert table(predict("echo", "\ufefftext\né", "--encoding", "cp1250")[0])[1] == ["é"]
+    assert "expected an encoding" in predict("echo", content, "--encoding", "base64")[1]
+
+
+def test_a_text_model_embeds_a_column(predict):
+    texts = ["a b", "c", "d d a"] * 30
+    printed, _ = predict("words", "ID;Sentence\n" + "\n".join(f"1;{text}" for text in texts))
+    header, *rows = table(printed)
+    means = [text_models.TABLE[text_models.ids_of(text)].mean(axis=0) for text in texts]
+    assert header == [f"embedding.{at}" for at in range(6)]
+    np.testing.assert_allclose(np.float32(rows), list(map(text_models.unit, means)), atol=1e-6)
+    assert predict("words", "a " * 15, "--truncate")[0] == predict("words", "a " * 14)[0]
+
+
+def test_a_reranker_scores_pairs_in_their_order(predict):
+    printed, _ = predict("scorer", "document,query\na,query\nb,query\na,c")
+    logits = np.float32([7, 8, 7])  # The document's id, and that of [SEP].
+    scores = np.float32(table(printed)[1:]).ravel()
+    np.testing.assert_allclose(scores, 1 / (1 + np.exp(-logits)), rtol=1e-6)
 
 
 def test_a_large_file_keeps_its_order_and_its_digits(predict, tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from onnxserve.cli import values
 from onnxserve.cli.files import arrays, bodies, tables
-from onnxserve.cli.files.job import PredictJob
+from onnxserve.cli.files.job import PredictJob, TableOptions
 from onnxserve.cli.flags import Flag, add_flags, read_flags
 from onnxserve.cli.remote import Remote, model_path
 from onnxserve.core.errors import CommandFailed
@@ -26,6 +26,7 @@ FILE may be:     and the output, of which the first is also printed without --ou
 
 examples:
   onnxserve predict localhost:8001 iris flowers.csv
+  onnxserve predict localhost:8001 all-MiniLM-L6-v2 sentences.csv --output vectors.json
   onnxserve predict localhost:8001 resnet:2 image.npy --output scores.npy
 """
 
@@ -41,6 +42,10 @@ FLAGS = {
              "rows in each request"),
         Flag("decimal", "decimal", values.one_of("point", "comma"), None, "MARK",
              "point or comma, where the file leaves it open"),
+        Flag("encoding", "encoding", values.encoding, None, "NAME",
+             "such as cp1250 or shift_jis (default: Unicode, else Windows-1252)"),
+        Flag("truncate", "truncates", values.switch, "false", None,
+             "cut texts that are too long for a model that embeds or reranks"),
     ],
 }
 # fmt: on
@@ -80,19 +85,11 @@ def run(arguments: argparse.Namespace) -> None:
         metadata = remote.get_json(model_path("/v1", name, version) + "/metadata")
         # One version for all chunks, even if a newer one arrives meanwhile.
         model = name, metadata["model_spec"]["version"]
+        signature = metadata["signature"] | {key: metadata[key] for key in ("aliases", "defaults")}
+        table = TableOptions(**{flag.setting: given[flag.setting] for flag in FLAGS["tables"]})
+        task = metadata["text"]["task"]
         with _output(target) as output:
-            send(
-                PredictJob(
-                    remote,
-                    model,
-                    metadata["signature"] | {key: metadata[key] for key in ("aliases", "defaults")},
-                    source,
-                    output,
-                    suffix,
-                    given["chunk_rows"],
-                    given["decimal"],
-                )
-            )
+            send(PredictJob(remote, model, signature, task, source, output, suffix, table))
     except BrokenPipeError:
         raise
     except OSError as error:

@@ -49,6 +49,14 @@ def one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
+def encoding(text: str) -> str:
+    try:
+        "a".encode(text)  # Unlike a look-up, this refuses codecs such as `base64`.
+    except (LookupError, ValueError):
+        raise ValueError("an encoding such as utf-8, cp1250 or shift_jis") from None
+    return text
+
+
 def route(text: str) -> str:
     if re.fullmatch(r"/[\w./:@~-]*", text):
         return text

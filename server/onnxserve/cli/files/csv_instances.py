@@ -1,7 +1,7 @@
 """Turns the rows of a CSV file into the instances of a plain JSON request."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnxserve.cli.files import csv_numbers
 from onnxserve.cli.files.csv_columns import Column, Layout
@@ -14,11 +14,17 @@ _TRUTHS = {"true": True, "false": False, "1": True, "0": False}
 _LARGEST_FLOATS = {16: 65504.0, 32: 3.4028235e38, 64: 1.7976931348623157e308}
 
 
+class Record(NamedTuple):
+    row: Row
+    values: list[Any]  # One for each column of the layout.
+
+
 class Instances:
-    """Iterates over each row's number and instance. Making it reads the whole file once."""
+    """Making it reads the whole file once."""
 
     def __init__(self, file: CsvFile, layout: Layout, decimal: str | None) -> None:
         self._file, self._layout, self._has_said_empty = file, layout, False
+        self.columns = layout.columns
         shown: set[tuple[int, str | None]] = set()
         self.count = last_number = first_gap = 0
         for row in self._rows():
@@ -36,15 +42,16 @@ class Instances:
         self._mark = decimal or (usual[0] if len(usual) == 1 else None)
         self._is_told = decimal is not None
 
-    def __iter__(self) -> Iterator[tuple[int, Any]]:
-        columns = self._layout.columns
+    def __iter__(self) -> Iterator[Record]:
         for row in self._rows():
-            values = [self._value(row, column) for column in columns]
-            if not columns[0].field.key:
-                yield row.number, values
-            else:
-                pairs = zip(columns, values, strict=True)
-                yield row.number, {c.field.key: value for c, value in pairs if value is not _ABSENT}
+            yield Record(row, [self._value(row, column) for column in self.columns])
+
+    def keyed(self, values: list[Any]) -> Any:
+        """A record's values as an instance: by name, unless the columns go in order."""
+        if not self.columns[0].field.key:
+            return values
+        pairs = zip(self.columns, values, strict=True)
+        return {column.field.key: value for column, value in pairs if value is not _ABSENT}
 
     def _rows(self) -> Iterator[Row]:
         width = self._layout.width

@@ -39,7 +39,7 @@ def find_layout(file: CsvFile, job: PredictJob) -> Layout:
             say(f"row {header.number} is the header, and what stands above it is skipped")
         return _by_name(separator, header, fields, samples[separator])
     if len(inputs) == 1 and "features" not in inputs[0]:
-        return layout_in_order(samples, inputs[0], _width(inputs[0]), job.decimal)
+        return layout_in_order(samples, inputs[0], _width(inputs[0]), job.table.decimal)
     needed = quoted_list([field.key for field in fields if field.is_required] or ["one of its own"])
     rows = max(samples.values(), key=lambda rows: max((len(row.cells) for row in rows), default=0))
     widest = max(rows, key=lambda row: sum(map(bool, row.cells)))

@@ -1,6 +1,5 @@
 """Reads the rows of a CSV file, in whichever encoding and with whichever separator it was saved."""
 
-import codecs
 import csv
 import itertools
 import json
@@ -9,13 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from onnxserve.cli.files.job import say
 from onnxserve.core.errors import CommandFailed
 
 SEPARATORS = ",;\t|"
 NO_SEPARATOR = "\0"  # For a file of one column.
 
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.I)
-_BLOCK_BYTES = 2**20
+_BLOCK_CHARACTERS = 2**20
 _MAX_CELL_CHARACTERS = 16 * 2**20
 
 
@@ -29,9 +29,9 @@ class Row(NamedTuple):
 
 
 class CsvFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, encoding: str | None) -> None:
         self.path = path
-        self.encoding = _encoding_of(path)
+        self.encoding = _encoding_of(path, encoding)
         with path.open(encoding=self.encoding, newline="") as file:
             declared = _SEPARATOR_LINE.fullmatch(file.readline(100))
         self.declared_separator = declared[1] if declared else None
@@ -51,19 +51,28 @@ class CsvFile:
                 raise CommandFailed(f"row {number + 1} has a stray or unclosed quote") from None
 
 
-def _encoding_of(path: Path) -> str:
+def _encoding_of(path: Path, given: str | None) -> str:
     """Excel's plain CSV is in Windows' own code page, which nothing in the file declares."""
     with path.open("rb") as file:
-        if (start := file.read(4)) == b"PK\x03\x04":
-            raise CommandFailed(f"{path} is a workbook; save it as CSV")
-        for encoding in (json.detect_encoding(start), "cp1252"):
-            file.seek(0)
-            decoder = codecs.getincrementaldecoder(encoding)()
-            try:
-                while block := file.read(_BLOCK_BYTES):
-                    decoder.decode(block)
-                decoder.decode(b"", final=True)
-                return encoding
-            except UnicodeError:
-                continue
-    raise CommandFailed(f"{path} is in no known encoding; save it as CSV UTF-8")
+        start = file.read(4)
+    if start == b"PK\x03\x04":
+        raise CommandFailed(f"{path} is a workbook; save it as CSV")
+    unicode = json.detect_encoding(start)
+    # A byte order mark leaves no doubt, whatever the flag says.
+    first_choice = given if given and unicode == "utf-8" else unicode
+    if _decodes(path, first_choice):
+        return first_choice
+    if not given and _decodes(path, "cp1252"):
+        say("the file is not UTF-8, and is read as Windows-1252; --encoding names another")
+        return "cp1252"
+    raise CommandFailed(f"{path} is not valid {first_choice}; name its encoding with --encoding")
+
+
+def _decodes(path: Path, encoding: str) -> bool:
+    try:
+        with path.open(encoding=encoding) as file:
+            while file.read(_BLOCK_CHARACTERS):
+                pass
+    except UnicodeError:
+        return False
+    return True

@@ -10,15 +10,23 @@ from onnxserve.core.errors import printable
 
 
 @dataclass(frozen=True, slots=True)
+class TableOptions:
+    chunk_rows: int
+    decimal: str | None
+    encoding: str | None
+    truncates: bool
+
+
+@dataclass(frozen=True, slots=True)
 class PredictJob:
     remote: Remote
     model: tuple[str, str]  # Its name and version.
     signature: dict[str, Any]  # From its metadata: inputs, outputs, aliases and defaults.
+    text_task: str | None  # "embeddings" or "rerank", if it takes text.
     source: Path
     output: BinaryIO
     output_suffix: str
-    chunk_rows: int
-    decimal: str | None
+    table: TableOptions
 
     @property
     def predict_path(self) -> str:

@@ -1,33 +1,31 @@
 """`.csv` and `.tsv`: sent in chunks, and written as the replies come."""
 
 import csv
+import dataclasses
 import io
-import itertools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import orjson
 
+from onnxserve.cli.files import table_texts
 from onnxserve.cli.files.csv_instances import Instances
 from onnxserve.cli.files.csv_layout import find_layout
 from onnxserve.cli.files.csv_rows import CsvFile
-from onnxserve.cli.files.job import PredictJob, say
-from onnxserve.cli.remote import Refused
+from onnxserve.cli.files.job import PredictJob
+from onnxserve.cli.files.table_requests import Prediction, TableSender
 from onnxserve.core.errors import CommandFailed
-
-Chunk = Sequence[tuple[int, Any]]  # Each row's number, and its instance.
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _BAR_CHARACTERS = 30
 
 
 def predict(job: PredictJob) -> None:
-    file = CsvFile(job.source)
-    if file.encoding == "cp1252":
-        say("the file is not UTF-8, and is read as Windows-1252")
-    layout = find_layout(file, job)
-    instances = Instances(file, layout, job.decimal)
+    if job.text_task:
+        job = dataclasses.replace(job, signature=table_texts.signature(job.text_task))
+    file = CsvFile(job.source, job.table.encoding)
+    instances = Instances(file, find_layout(file, job), job.table.decimal)
     if not instances.count:
         raise CommandFailed(f"{job.source} has no rows under its header")
     predictions = _predictions(job, instances)
@@ -39,20 +37,11 @@ def predict(job: PredictJob) -> None:
     job.output.write(b"\n]\n")
 
 
-def _predictions(job: PredictJob, instances: Instances) -> Iterator[dict[str, Any]]:
-    """For each row in order, its outputs by name."""
-    first_axes = [spec["shape"][0]["size"] for spec in job.main_inputs() if spec["shape"]]
-    limits = [job.remote.get_json(f"{job.v2_path}/config")["max_batch_size"], *first_axes]
-    chunk_rows = min(size for size in (job.chunk_rows, *limits) if size > 0)
-    names = [spec["name"] for spec in job.signature["outputs"]]
-    # An input of one value a row takes no list around it.
-    is_bare = all(len(spec["shape"]) == 1 for spec in job.main_inputs())
-    rows = ((n, each[0] if is_bare and type(each) is list else each) for n, each in instances)
+def _predictions(job: PredictJob, instances: Instances) -> Iterator[Prediction]:
     shows_bar, done = sys.stderr.isatty() and not job.output.isatty(), 0
     try:
-        while chunk := list(itertools.islice(rows, chunk_rows)):
-            for each in _send(job, chunk):
-                yield each if len(names) > 1 else {names[0]: each}
+        for chunk in TableSender(job, instances).chunks():
+            yield from chunk
             done += len(chunk)
             if shows_bar:
                 bar = "#" * (_BAR_CHARACTERS * done // instances.count)
@@ -63,21 +52,7 @@ def _predictions(job: PredictJob, instances: Instances) -> Iterator[dict[str, An
         sys.stderr.write("\n" if shows_bar and done else "")
 
 
-def _send(job: PredictJob, chunk: Chunk) -> list[Any]:
-    """A chunk that is refused is halved, until it is small enough or the guilty row is found."""
-    body = orjson.dumps({"instances": [instance for _, instance in chunk]})
-    try:
-        return list(orjson.loads(job.remote.post(job.predict_path, body).body)["predictions"])
-    except Refused as refusal:
-        if refusal.status not in (400, 413):
-            raise
-        if len(chunk) == 1:
-            raise CommandFailed(f"row {chunk[0][0]} was refused: {refusal.reason}") from None
-    half = len(chunk) // 2
-    return _send(job, chunk[:half]) + _send(job, chunk[half:])
-
-
-def _write_csv(job: PredictJob, predictions: Iterator[dict[str, Any]]) -> None:
+def _write_csv(job: PredictJob, predictions: Iterator[Prediction]) -> None:
     text = io.TextIOWrapper(job.output, "utf-8", newline="")
     # Quoting all text keeps it in one cell, whichever separator a spreadsheet expects.
     writer, header = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC), None
