@@ -13,6 +13,7 @@ from support.raw_http import RawConnection, head
 from support.reference import assert_same, open_session, run_directly
 from support.server import Server, wait_until
 
+CORS = "--cors-origin=*"
 MODEL = zoo.matmul(4)
 ROW = "[1.5, 2, 3e-1, -4]"
 ENVELOPES = {
@@ -53,13 +54,14 @@ def model_file(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def learning(model_file):
-    with Server(model_file, f"other={model_file}", "--demo", "--log-level=verbose") as server:
+    with Server(model_file, f"other={model_file}", "--demo", CORS, "--log-level=verbose") as server:
         yield server
 
 
 @pytest.fixture(scope="module")
 def ordinary(model_file):
-    with Server(model_file, "--demo", "--cors-origin=https://example.com") as server:
+    """An access log follows requests one by one, so none takes a shortcut."""
+    with Server(model_file, "--demo", CORS, "--access-log") as server:
         yield server
 
 
@@ -91,7 +93,7 @@ def test_each_caller_gets_its_own_answer_and_is_counted(learning, name):
 @pytest.mark.parametrize("dialect", ENVELOPES)
 def test_odd_numbers_get_what_the_ordinary_way_gives(learning, ordinary, dialect):
     path, envelope = ENVELOPES[dialect]
-    headers = {"content-type": "application/json", "x-ms-client-request-id": "mine"}
+    headers = {"content-type": "application/json", "x-ms-client-request-id": "mine", "origin": "o"}
     teach(learning, lambda: learning.http.post(path, content=envelope % ROW, headers=headers))
     for numbers in (
         *("[-0, -0, -0, -0]", "[1, 2, 3]", "[1, 2, 3, 4, 5]", "[[1, 2], [3, 4]]", "[1, 2, 3, [4]]"),
@@ -110,7 +112,7 @@ def test_odd_numbers_get_what_the_ordinary_way_gives(learning, ordinary, dialect
             for each in (learning, ordinary)
         )
         assert (actual.status_code, actual.text) == (expected.status_code, expected.text), numbers
-        assert set(actual.headers) | {"vary"} == set(expected.headers)
+        assert set(actual.headers) == set(expected.headers)
 
 
 def test_classifier_rows_that_are_written_together_reach_their_own_callers(learning, ordinary):

@@ -30,8 +30,9 @@ from onnxserve.repository.config_schema import model_config
 from onnxserve.runtime.failures import plain_reason
 from onnxserve.schemas import model_file, parsing
 from onnxserve.schemas.generated import open_inference_pb2, prediction_service_pb2
-from onnxserve.transports.http import compression
+from onnxserve.transports import compression
 from onnxserve.transports.http.connection import Connection, Listener
+from onnxserve.transports.http.shortcut_queue import ShortcutQueue
 
 MAX_VALUES = 100_000
 FLOATS = TensorType(BY_NAME["float32"], ("n", 2))
@@ -242,7 +243,9 @@ def http_connection(data):
         asyncio.get_running_loop().set_exception_handler(lambda _, fault: faults.append(fault))
         state = types.SimpleNamespace(connections=set(), default_headers=[])
         connection, transport = (
-            Connection(Listener(respond, None, limits, budget), state),
+            Connection(
+                Listener(respond, ShortcutQueue(lambda _: None, None), limits, budget), state
+            ),
             _Transport(),
         )
         connection.connection_made(transport)

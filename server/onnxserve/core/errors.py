@@ -83,6 +83,10 @@ def deadline_passed(timeout_s: float) -> DeadlineExceeded:
     return DeadlineExceeded(f"no answer within {timeout_s:.3g} seconds")
 
 
+def request_too_large(max_bytes: int, flag: str) -> TooLarge:
+    return TooLarge(f"the request is over the limit of {max_bytes} bytes ({flag})")
+
+
 def too_many_values(limit: int) -> TooLarge:
     return TooLarge(
         f"the request has more than {limit} values (--max-request-values); "

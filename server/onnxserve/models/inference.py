@@ -25,16 +25,9 @@ class Inference:
     """Decode, run and encode inside its `with` block."""
 
     __slots__ = (
-        *(
-            "_began_ns",
-            "_decoded_ns",
-            "_dialect",
-            "_max_output_bytes",
-            "_model",
-            "_queue_ns",
-            "_ran_ns",
-        ),
-        *("_rows", "_run_ns", "_timeout_s", "info", "output_bytes", "request_count"),
+        *("_began_ns", "_decoded_ns", "_queue_ns", "_ran_ns", "_rows", "_run_ns"),
+        *("_dialect", "_max_output_bytes", "_model", "_timeout_s"),
+        *("info", "output_bytes", "request_count"),
     )
 
     def __init__(self, model: Model, dialect: str, timeout_s: float, max_output_bytes: int) -> None:

@@ -21,7 +21,7 @@ class Sources:
 
 def resolve_sources(settings: Settings) -> Sources:
     """Downloads what is on the hub. Raises StartupFailed."""
-    models, repositories = [], [_folder(Path(each)) for each in settings.repositories]
+    models, repositories = [], [_folder(Path(each).expanduser()) for each in settings.repositories]
     for source in settings.sources:
         name, location = _split(source)
         if location.startswith(hub.SCHEME):
@@ -30,7 +30,7 @@ def resolve_sources(settings: Settings) -> Sources:
         elif place := _place(name, Path(location).expanduser()):
             models.append(place)
         else:
-            repositories.append(Path(location))
+            repositories.append(Path(location).expanduser())
     if settings.model_path:
         name = settings.model_name or DEFAULT_MODEL
         place = _place(name, settings.model_path)

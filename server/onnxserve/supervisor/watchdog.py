@@ -24,9 +24,8 @@ async def watch(
                 await asyncio.sleep(_INTERVAL_S)
                 now = time.monotonic()
                 if now - before > stuck_timeout_s / 2:
-                    awake_since = (
-                        now  # It was the supervisor, or the whole container, that stood still.
-                    )
+                    # It was the supervisor, or the whole container, that stood still.
+                    awake_since = now
                 for worker in fleet.workers:
                     heard_at = worker.last_heard_at or worker.started_at + _IMPORT_ALLOWANCE_S
                     if private_memory_bytes(worker.pid) > max_memory_bytes:

@@ -5,10 +5,9 @@ import struct
 from collections.abc import Awaitable, Callable
 from urllib.parse import quote
 
-from onnxserve.core.errors import InvalidInput
+from onnxserve.core.errors import InvalidInput, request_too_large
 from onnxserve.core.offload import run_sized
-from onnxserve.transports.http.body import too_large
-from onnxserve.transports.http.compression import TYPICAL_BEST_RATIO, decompress
+from onnxserve.transports.compression import TYPICAL_BEST_RATIO, decompress
 
 _PREFIX = struct.Struct(">BI")
 _TIMEOUT = re.compile(r"([0-9]{1,9})([HMSmun])")
@@ -52,7 +51,7 @@ class MessageReader:
             raise InvalidInput("the call ended in the middle of a message")
         is_compressed, missing_bytes = _PREFIX.unpack_from(self._unread)
         if missing_bytes > self._max_bytes:
-            raise too_large(self._max_bytes, "--max-request-bytes")
+            raise request_too_large(self._max_bytes, "--max-request-bytes")
         pieces: list[bytes | memoryview] = []
         rest = self._unread[_PREFIX.size :]
         while len(rest) < missing_bytes:

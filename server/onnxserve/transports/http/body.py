@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable
 
 from onnxserve.core.byte_budget import FREE_BYTES, ByteBudget, over_budget
 from onnxserve.core.endpoints import MAX_SHORTCUT_BYTES
-from onnxserve.core.errors import TooLarge
+from onnxserve.core.errors import request_too_large
 
 # What may pile up before the connection stops reading.
 _UNASKED_BYTES = 256 * 1024
@@ -97,7 +97,7 @@ class IncomingBody:
             if self.is_complete:
                 return self._take()
             await self._wait()
-        raise too_large(max_bytes, flag)
+        raise request_too_large(max_bytes, flag)
 
     async def stream(self, max_bytes: int, flag: str) -> AsyncIterator[bytes]:
         """The body in pieces. The sender is held back while the reader is busy."""
@@ -110,7 +110,7 @@ class IncomingBody:
                 return
             else:
                 await self._wait()
-        raise too_large(max_bytes, flag)
+        raise request_too_large(max_bytes, flag)
 
     def _take(self) -> bytes:
         chunks, self._chunks, self._buffered_bytes = self._chunks, [], 0
@@ -124,7 +124,3 @@ class IncomingBody:
     def _wake(self) -> None:
         if self._arrival is not None and not self._arrival.done():
             self._arrival.set_result(None)
-
-
-def too_large(max_bytes: int, flag: str) -> TooLarge:
-    return TooLarge(f"the request is over the limit of {max_bytes} bytes ({flag})")

@@ -44,7 +44,7 @@ class Listener:
     """What the connections of one server share."""
 
     respond: Responder
-    shortcuts: ShortcutQueue | None
+    shortcuts: ShortcutQueue
     settings: Settings
     budget: ByteBudget
     keeps_alive: bool = True
@@ -268,10 +268,10 @@ class Connection(asyncio.Protocol):
     def _begin(self, turn: _Turn) -> None:
         shortcuts, body = self._listener.shortcuts, turn.body
         is_on_its_way = not (body.is_complete or turn.awaits_continue)
-        if shortcuts and is_on_its_way and shortcuts.may_take(turn.request, body.declared_bytes):
+        if is_on_its_way and shortcuts.may_take(turn.request, body.declared_bytes):
             return  # Many clients write head and body apart. The handler would only wait as well.
         self._is_answering, turn.request.body = True, body.whole_if_small()
-        if not (shortcuts and turn.request.body and shortcuts.offer(turn.request, self._reply)):
+        if not (turn.request.body and shortcuts.offer(turn.request, self._reply)):
             self._reply(None)
 
     async def _handle(self, turn: _Turn) -> None:

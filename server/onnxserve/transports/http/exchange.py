@@ -9,13 +9,14 @@ from onnxserve.core.offload import run_sized
 from onnxserve.core.settings import Settings
 from onnxserve.telemetry.observer import CALLER_HEADERS, Caller, Observer
 from onnxserve.transports.access import Gate
-from onnxserve.transports.http.body import IncomingBody
-from onnxserve.transports.http.compression import (
+from onnxserve.transports.compression import (
     TYPICAL_BEST_RATIO,
     compress,
     decompress,
     reply_encoding,
 )
+from onnxserve.transports.http.body import IncomingBody
+from onnxserve.transports.http.cors import Cors
 from onnxserve.transports.statuses import refusal_for
 
 
@@ -25,8 +26,13 @@ class Exchange:
         self._max_request_bytes = settings.max_request_bytes
         self._max_upload_bytes = settings.max_upload_bytes
         self._gate = gate
+        self._cors = Cors(settings.cors_origins) if settings.cors_origins else None
 
     async def run(self, route: HttpRoute, request: HttpRequest, body: IncomingBody) -> HttpReply:
+        # A preflight carries no key, so it is answered ahead of the gate.
+        if self._cors and (preflight := self._cors.preflight_reply(request)):
+            self._cors.add_headers(request, preflight)
+            return preflight
         request_id, outcome, watch = new_request_id(), "success", None
         if self._observer.is_watching:
             watch = self._observer.watch(_caller(route, request, request_id), route.is_inference)
@@ -64,6 +70,8 @@ class Exchange:
             reply.headers.append((b"www-authenticate", b"Bearer"))
         if route.sends_request_id:
             _add_ids(request, reply, request_id)
+        if self._cors:
+            self._cors.add_headers(request, reply)
         return reply
 
     def lets_through(self, route: HttpRoute, request: HttpRequest, body_bytes: int) -> bool:
@@ -83,6 +91,8 @@ class Exchange:
         if route.compresses_reply and (accepted := request.headers.get(b"accept-encoding")):
             _compress(reply, accepted)
         _add_ids(request, reply, new_request_id())
+        if self._cors:
+            self._cors.add_headers(request, reply)
 
     async def _decompressed(self, data: bytes, encoding: bytes, body: IncomingBody) -> bytes:
         most_bytes = len(data) * TYPICAL_BEST_RATIO

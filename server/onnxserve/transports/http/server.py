@@ -16,7 +16,6 @@ from onnxserve.core.errors import StartupFailed
 from onnxserve.core.settings import Settings
 from onnxserve.transports.http.app import HttpApp
 from onnxserve.transports.http.connection import Connection, Listener
-from onnxserve.transports.http.cors import with_cors
 
 _SWEEP_INTERVAL_S = 0.1
 
@@ -59,9 +58,7 @@ class _EmbeddedServer(uvicorn.Server):
 
 class HttpServer:
     def __init__(self, app: HttpApp, settings: Settings, budget: ByteBudget) -> None:
-        respond = with_cors(app.respond, settings.cors_origins)
-        shortcuts = None if settings.cors_origins else app.shortcuts
-        self._listener = Listener(respond, shortcuts, settings, budget)
+        self._listener = Listener(app.respond, app.shortcuts, settings, budget)
         self._server = _EmbeddedServer(
             uvicorn.Config(
                 app.fastapi,

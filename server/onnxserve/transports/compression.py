@@ -1,11 +1,10 @@
-"""Content-Encoding, in both directions."""
+"""gzip and deflate: HTTP's Content-Encoding in both directions, and gRPC's requests."""
 
 import functools
 import zlib
 
-from onnxserve.core.errors import InvalidInput, quoted
+from onnxserve.core.errors import InvalidInput, quoted, request_too_large
 from onnxserve.core.media_types import parse_qualities
-from onnxserve.transports.http.body import too_large
 
 # Data that deflate shrinks more than this is so regular that it also inflates much faster.
 TYPICAL_BEST_RATIO = 100
@@ -38,7 +37,7 @@ def decompress(body: bytes, encoding: bytes, max_bytes: int) -> bytes:
                     pieces.append(piece)
                 room_bytes -= len(piece)
                 if room_bytes < 0:
-                    raise too_large(max_bytes, "--max-request-bytes, after decompression")
+                    raise request_too_large(max_bytes, "--max-request-bytes, after decompression")
                 data = stream.unused_data
     except zlib.error:
         raise InvalidInput(f"the body is not valid {name.decode()} data") from None
