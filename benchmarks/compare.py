@@ -34,15 +34,17 @@ _POISSON_STEPS = 6
 _MERGING_PEERS = (works.TRITON, works.MLSERVER)
 
 
-def ours(*flags: str) -> Callable[[peers.Models, Path], peers.Started]:
-    return lambda models, _: harness.onnxserve(*(f"{n}={p}" for n, p in models.items()), *flags)
+def ours(*flags: str, **options) -> Callable[[peers.Models, Path], peers.Started]:
+    def start(models: peers.Models, _: Path) -> peers.Started:
+        return harness.onnxserve(*(f"{n}={p}" for n, p in models.items()), *flags, **options)
+
+    return start
 
 
 STARTERS = {
     works.OURS: ours(),
     works.H2CORN: ours("--grpc-engine=h2corn"),
-    # Allowing an origin turns the shortcut off, which h2load's one body cannot otherwise avoid.
-    works.NO_SHORTCUT: ours("--cors-origin=https://example.com"),
+    works.NO_SHORTCUT: ours(env=harness.control("no_shortcut")),
     works.TRITON: peers.pip_triton,
     works.MLSERVER: peers.mlserver,
     works.FASTAPI: peers.fastapi_route,

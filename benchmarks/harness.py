@@ -109,6 +109,14 @@ def onnxserve(*arguments: object, **options) -> contextlib.AbstractContextManage
     return serving(sys.executable, "-m", "onnxserve", *ports, *arguments, **options)
 
 
+def control(name: str) -> dict[str, str]:
+    """The environment in which onnxserve runs as one of those in `controls`."""
+    return {
+        "PYTHONPATH": str(Path(__file__).resolve().with_name("controls")),
+        "BENCHMARK_CONTROL": name,
+    }
+
+
 @contextlib.contextmanager
 def on_server_core() -> Iterator[None]:
     os.sched_setaffinity(0, {SERVER_CORE})

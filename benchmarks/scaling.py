@@ -80,7 +80,7 @@ def metrics(folder: Path) -> None:
     """Against a server that records nothing. The other is also scraped in each round."""
     tiny = workloads.write_tiny(folder / "tiny.onnx")
     call = calls.v2_json("tiny", workloads.tiny_inputs())
-    without = {"PYTHONPATH": str(Path(__file__).resolve().parent / "no_metrics")}
+    without = harness.control("no_metrics")
     with harness.onnxserve(tiny) as usual, harness.onnxserve(tiny, env=without) as bare:
         ratios = []
         for _ in range(5 * ROUNDS):

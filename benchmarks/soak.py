@@ -5,7 +5,6 @@ Exits non-zero on a wrong or failed answer, on growing memory, or if the control
 
 import collections
 import json
-import os
 import random
 import socket
 import statistics
@@ -141,9 +140,6 @@ if __name__ == "__main__":
         print("soak", flush=True)
         is_right, is_level = soak(Path(scratch), {})
         print("control that leaks", flush=True)
-        _, is_control_level = soak(
-            Path(scratch),
-            {"PYTHONPATH": os.pathsep.join([str(Path(__file__).with_name("leak")), *sys.path])},
-        )
+        _, is_control_level = soak(Path(scratch), harness.control("leak"))
     print(f"right: {is_right}; memory level: {is_level}; control caught: {not is_control_level}")
     sys.exit(not (is_right and is_level and not is_control_level))

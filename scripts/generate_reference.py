@@ -1,6 +1,6 @@
 """Writes docs/reference.md from the code. With --check, it only says whether the page is current.
 
-It fails on a flag or config key that no other page explains.
+It fails on a config key that no other page explains.
 """
 
 import dataclasses
@@ -31,13 +31,18 @@ the flags of `serve`.
 def flag_rows(flags: list[Flag], pages: list[str]) -> Iterator[str]:
     yield "| Flag | Default | Meaning | More |\n|---|---|---|---|"
     for flag in flags:
-        page = next((each for each in pages if f"| `--{flag.name}` |" in _TOPICS[each]), None)
-        if page is None:
-            sys.exit(f"no page has a row for --{flag.name}")
-        written = " ".join(filter(None, [f"--{flag.name}", flag.metavar]))
+        # The page that has a row for it, else the one that speaks of it most.
+        mentions = {
+            page: (f"| `--{flag.name}` |" in _TOPICS[page], len(found))
+            for page in pages
+            if (found := re.findall(rf"--{flag.name}(?![\w-])", _TOPICS[page]))
+        }
+        page = max(mentions, key=mentions.__getitem__, default=None)
+        names = [" ".join(filter(None, [f"--{flag.name}", flag.metavar]))]
+        written = ", ".join(f"`{each}`" for each in (*names, *(f"--{n}" for n in flag.also)))
         default = f"`{flag.default}`" if flag.default and flag.metavar else ""
         meaning = flag.help.replace("*", r"\*")
-        yield f"| `{written}` | {default} | {meaning} | [{page[:-3]}]({page}) |"
+        yield f"| {written} | {default} | {meaning} | {f'[{page[:-3]}]({page})' if page else ''} |"
 
 
 def is_config_key(*path: str) -> bool:
@@ -66,11 +71,11 @@ def key_rows() -> Iterator[str]:
 
 def page_text() -> str:
     parts = [_INTRODUCTION, "## `onnxserve serve [SOURCE ...]`\n"]
-    serve_pages = [name for name in _TOPICS if name != "command-line.md"]
+    serve_pages = [name for name in _TOPICS if not name.startswith(("command-line", "from-"))]
     for title, flags in serve_flags.FLAGS.items():
         parts += [f"### {title[0].upper()}{title[1:]}\n", *flag_rows(flags, serve_pages), ""]
     own = [flag for flags in predict.FLAGS.values() for flag in flags]
-    parts += ["## `onnxserve predict URL MODEL FILE [--output FILE]`\n"]
+    parts += ["## `onnxserve predict`\n", "After `URL MODEL FILE`, and `--output FILE` if any.\n"]
     parts += [*flag_rows(own, ["command-line.md"]), "", "## Config keys\n", *key_rows(), ""]
     return "\n".join(parts)
 

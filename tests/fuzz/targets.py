@@ -4,22 +4,32 @@ import asyncio
 import contextlib
 import functools
 import gzip
+import io
 import json
 import tempfile
 import types
+import zlib
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
+
+from onnxserve.cli.files.csv_instances import Instances
+from onnxserve.cli.files.csv_layout import find_layout
+from onnxserve.cli.files.csv_rows import CsvFile
+from onnxserve.cli.files.job import PredictJob, TableOptions
 from onnxserve.core import media_types
 from onnxserve.core.batch_layout import BatchingVerdict
 from onnxserve.core.byte_budget import ByteBudget
 from onnxserve.core.element_types import BY_NAME
 from onnxserve.core.endpoints import HttpReply
-from onnxserve.core.errors import LoadFailed, ServeError
+from onnxserve.core.errors import CommandFailed, LoadFailed, ServeError
 from onnxserve.core.model_config import ModelConfig
 from onnxserve.core.model_info import ModelInfo
 from onnxserve.core.signature import InputSpec, OutputSpec, Signature
 from onnxserve.core.value_types import MapType, OptionalType, SequenceType, TensorType
 from onnxserve.dialects.plain_json import reading, suggestions
+from onnxserve.dialects.shared import json_text, number_lists, templates
 from onnxserve.dialects.shared.json_text import parse_json
 from onnxserve.dialects.tensorproto import binary_format, json_reading
 from onnxserve.dialects.tensorproto import request as tensorproto
@@ -28,9 +38,10 @@ from onnxserve.dialects.v2 import request as v2
 from onnxserve.repository.config_files import read_model_config
 from onnxserve.repository.config_schema import model_config
 from onnxserve.runtime.failures import plain_reason
-from onnxserve.schemas import model_file, parsing
+from onnxserve.schemas import model_file, parsing, raw_fields
 from onnxserve.schemas.generated import open_inference_pb2, prediction_service_pb2
 from onnxserve.transports import compression
+from onnxserve.transports.grpc import framing
 from onnxserve.transports.http.connection import Connection, Listener
 from onnxserve.transports.http.shortcut_queue import ShortcutQueue
 
@@ -157,6 +168,134 @@ def v2_rest(data):
 def v2_grpc(data):
     message = parsing.parse_message(open_inference_pb2.ModelInferRequest, data, MAX_VALUES)
     SIGNATURE.check_inputs(v2.decode_inputs(grpc_format.read_request(message), INFO))
+
+
+def _plain(item):
+    """With an ordinary list in the place of each NumberList."""
+    if isinstance(item, number_lists.NumberList):
+        ordinary = number_lists.unpacked(item)
+        assert np.shape(ordinary) == tuple(item.shape)
+        assert np.array(ordinary, item.flat.dtype).tobytes() == item.flat.tobytes()
+        return ordinary
+    if isinstance(item, dict):
+        return {key: _plain(member) for key, member in item.items()}
+    return list(map(_plain, item)) if isinstance(item, list) else item
+
+
+def _parsed_or_refused(data):
+    try:
+        return repr(_plain(parse_json(data, b"", MAX_VALUES)))
+    except ServeError as error:
+        return str(error)
+
+
+@target(b'{"a": [[1, 2], [3, 4]], "b": {"c": [0.5, -0.0, 1e30]}, "d": "e\\": [1]"}')
+def lifted_number_lists(data):
+    """With every list counted as long, the outcome is still that of an ordinary parse."""
+    ordinary = _parsed_or_refused(data)
+    with (
+        mock.patch.multiple(number_lists, MIN_LIST_BYTES=1, _LIST_TO_REST_BYTES=1),
+        mock.patch.object(json_text, "MIN_LIST_BYTES", 1),
+    ):
+        assert _parsed_or_refused(data) == ordinary
+
+
+def _only_tensor(body):
+    return reading.read_request(parse_json(body, b"", MAX_VALUES), SIGNATURE).inputs["f"]
+
+
+_TAUGHT = b'{"inputs": {"f": [[1, 2], [3, 4]]}}'
+_TEMPLATE = templates.find_template(_TAUGHT, _only_tensor(_TAUGHT), _only_tensor)
+
+
+@target(b"[[1.5, -2e3], [0, 7.038531e-26]]")
+def shortcut_template(data):
+    """Whatever it takes, the dialect reads as the same bits."""
+    body = _TEMPLATE.prefix + data + _TEMPLATE.suffix
+    if (stack := _TEMPLATE.read([body, _TAUGHT])) is not None:
+        try:
+            assert stack[0].tobytes() == _only_tensor(body).tobytes()
+        except ServeError as error:
+            raise AssertionError("it took what the dialect refuses") from error
+
+
+@target(
+    prediction_service_pb2.PredictRequest(
+        inputs={"u": {"dims": [20], "raw_data": bytes(range(20))}},
+        values={"o": {"tensor": {"raw_data": bytes(8)}}},
+    ).SerializeToString()
+)
+def lifted_raw_fields(data):
+    """With every field counted as large, the tensors are still those that protobuf finds."""
+
+    def outcome():
+        try:
+            request = binary_format.read_request(data, MAX_VALUES)
+            request.inputs.sort(key=lambda pair: pair[0])
+            with np.printoptions(threshold=MAX_VALUES, floatmode="unique"):
+                return repr(tensorproto.decode_inputs(request, SIGNATURE))
+        except ServeError as error:
+            return str(error)
+
+    ordinary = outcome()
+    with mock.patch.multiple(raw_fields, INLINE_BYTES=0, _MIN_LIFTED_BYTES=8):
+        assert outcome() == ordinary
+
+
+@target(b"\0\0\0|\0\2a|b\0\0\0\0\0|" + b"\1\0\0\0\x09" + zlib.compress(b"a"))
+def grpc_framing(data):
+    """`|` separates what arrives together, which must make no difference."""
+
+    async def messages(pieces):
+        async def next_piece():
+            return pieces.pop(0), bool(pieces)
+
+        reader, found = framing.MessageReader(next_piece, "deflate", 100), []
+        try:
+            while (message := await reader.read()) is not None:
+                found.append(message)
+        except ServeError as error:
+            found.append(str(error))
+        return found
+
+    apart, together = data.split(b"|"), [data.replace(b"|", b"")]
+    assert asyncio.run(messages(apart)) == asyncio.run(messages(together))
+
+
+def _column(name, element_type, width):
+    shape = [{"size": -1}, {"size": width}]
+    own = {"kind": "tensor", "optional": False, "unknown_rank": False}
+    return own | {"name": name, "element_type": element_type, "shape": shape}
+
+
+_TABLE_INPUTS = (
+    [_column("a", "float32", 1), _column("b", "int8", 1), _column("c", "string", 1)],
+    *([_column("x", "float32", width)] for width in (-1, 1, 3)),
+    [_column("x", "string", 1)],
+)
+
+
+@target(
+    b'\0Title\r\n\r\nA;b;c\r\n"1.234,5";2;d',
+    b"\1,0,1\n0,1.5,NA",
+    b"\2sep=|\nx\n1,5",
+    b"\3a\tb\tc\n1\t2e3\ttrue",
+    b"\4good\nbad, very",
+    allows=CommandFailed,
+)
+def csv_table(data):
+    """Its first byte chooses the model."""
+    inputs = _TABLE_INPUTS[sum(data[:1]) % len(_TABLE_INPUTS)]
+    signature = {"inputs": inputs, "aliases": {}, "defaults": []}
+    with tempfile.NamedTemporaryFile() as file, contextlib.redirect_stderr(io.StringIO()):
+        path, options = Path(file.name), TableOptions(1, None, None, False)
+        path.write_bytes(data[1:])
+        job, table = (
+            PredictJob(None, None, signature, None, path, None, "", options),
+            CsvFile(path, None),
+        )
+        instances = Instances(table, find_layout(table, job), None)
+        assert len([instances.keyed(each.values) for each in instances]) == instances.count
 
 
 @target(gzip.compress(b"abc" * 50, mtime=0) * 2)

@@ -34,12 +34,12 @@ examples:
 FLAGS = {
     "the server": [
         Flag("api-key", "api_key", values.secret, None, "KEY", "the server's key"),
-        Flag("tls-ca", "tls_ca", Path, None, "FILE", "trust this authority"),
+        Flag("tls-ca", "tls_ca", Path, None, "FILE", "an authority to trust for https://"),
         Flag("timeout", "timeout_s", values.positive_seconds, "120", "SECONDS", "for each request"),
     ],
     "tables": [
         Flag("chunk-rows", "chunk_rows", values.positive_count, "1000", "COUNT",
-             "rows in each request"),
+             "rows in each request; fewer if the model or the server takes fewer"),
         Flag("decimal", "decimal", values.one_of("point", "comma"), None, "MARK",
              "point or comma, where the file leaves it open"),
         Flag("encoding", "encoding", values.encoding, None, "NAME",
