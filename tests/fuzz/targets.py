@@ -222,7 +222,7 @@ def shortcut_template(data):
 @target(
     prediction_service_pb2.PredictRequest(
         inputs={"u": {"dims": [20], "raw_data": bytes(range(20))}},
-        values={"o": {"tensor": {"raw_data": bytes(8)}}},
+        values={"o": {"tensor": {"raw_data": bytes(16)}}},
     ).SerializeToString()
 )
 def lifted_raw_fields(data):
@@ -238,7 +238,7 @@ def lifted_raw_fields(data):
             return str(error)
 
     ordinary = outcome()
-    with mock.patch.multiple(raw_fields, INLINE_BYTES=0, _MIN_LIFTED_BYTES=8):
+    with mock.patch.multiple(raw_fields, INLINE_BYTES=0, _MIN_LIFTED_BYTES=11):
         assert outcome() == ordinary
 
 

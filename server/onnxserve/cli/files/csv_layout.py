@@ -17,15 +17,7 @@ _SAMPLE_ROWS = 50
 
 
 def find_layout(file: CsvFile, job: PredictJob) -> Layout:
-    samples = {}
-    for separator in file.declared_separator or SEPARATORS:
-        rows = samples[separator] = list[Row]()
-        # Under the wrong separator quotes look stray. Under the right one, it is said later.
-        with contextlib.suppress(CommandFailed):
-            rows += itertools.islice(file.rows(separator), _SAMPLE_ROWS)
-    if not any(samples.values()):
-        list(file.rows(next(iter(samples))))
-        raise CommandFailed(f"{file.path} is empty")
+    samples = _samples(file)
     fields, inputs = _fields(job), job.main_inputs()
     headers = [
         (rank, separator, row)
@@ -41,12 +33,28 @@ def find_layout(file: CsvFile, job: PredictJob) -> Layout:
     if len(inputs) == 1 and "features" not in inputs[0]:
         return layout_in_order(samples, inputs[0], _width(inputs[0]), job.table.decimal)
     needed = quoted_list([field.key for field in fields if field.is_required] or ["one of its own"])
-    rows = max(samples.values(), key=lambda rows: max((len(row.cells) for row in rows), default=0))
+    rows = max(samples.values(), key=lambda rows: max(len(row.cells) for row in rows))
     widest = max(rows, key=lambda row: sum(map(bool, row.cells)))
     raise CommandFailed(
         f"no row names the model's columns, {needed}; "
         f"row {widest.number} has {quoted_list(widest.cells)}"
     )
+
+
+def _samples(file: CsvFile) -> dict[str, list[Row]]:
+    """The first rows, under each separator that gives any."""
+    samples, separators = {}, file.declared_separator or SEPARATORS
+    for separator in separators:
+        rows = list[Row]()
+        # Under the wrong separator quotes look stray. Under the right one, it is said later.
+        with contextlib.suppress(CommandFailed):
+            rows += itertools.islice(file.rows(separator), _SAMPLE_ROWS)
+        if rows:
+            samples[separator] = rows
+    if not samples:
+        list(file.rows(separators[0]))
+        raise CommandFailed(f"{file.path} is empty")
+    return samples
 
 
 def _rank_as_header(row: Row, above: list[Row], fields: list[Field]) -> tuple[int, ...]:
