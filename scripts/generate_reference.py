@@ -40,8 +40,8 @@ def flag_rows(flags: list[Flag], pages: list[str]) -> Iterator[str]:
         page = max(mentions, key=mentions.__getitem__, default=None)
         names = [" ".join(filter(None, [f"--{flag.name}", flag.metavar]))]
         written = ", ".join(f"`{each}`" for each in (*names, *(f"--{n}" for n in flag.also)))
-        default = f"`{flag.default}`" if flag.default and flag.metavar else ""
-        meaning = flag.help.replace("*", r"\*")
+        meaning, _, in_words = flag.help.replace("*", r"\*").partition(" (default: ")
+        default = f"`{flag.default}`" if flag.default and flag.metavar else in_words[:-1]
         yield f"| {written} | {default} | {meaning} | {f'[{page[:-3]}]({page})' if page else ''} |"
 
 

@@ -9,13 +9,18 @@ import numpy as np
 import pytest
 
 from onnxserve.cli.main import main
+from onnxserve.cli.remote import Remote
 from support import exports, text_models, zoo
-from support.folders import write
+from support.folders import QUICK_POLL, put_model, write
 from support.reference import run_directly
-from support.server import Server
+from support.server import Server, wait_until
 from support.stubs import pb
+from support.traffic import WIDTH, fill_of
 
 CLEAN = "age,city,monthly spend ($)\n31,Oslo,10.5\n,Lima,1234.25\n52,Pune,0.125\n"
+MARGINS = """g (float[n, 1] Margin, float[n, 1] Margin__) => (float[n, 1] y) {
+    y = Sub(Margin, Margin__)
+}"""
 SAVED = {
     "semicolons": "age;city;monthly spend ($)\r\n"
     "31;Oslo;10,5\r\n;Lima;1.234,25\r\n52;Pune;0,125\r\n",
@@ -42,9 +47,12 @@ def served(tmp_path_factory):
     zoo.save(zoo.echo(1, ["n", 1]), folder / "single.onnx")
     zoo.save(zoo.echo(1, ["n", "k"]), folder / "any.onnx")
     zoo.write(folder, "arithmetic")
+    zoo.save(zoo.from_text(MARGINS), folder / "margins.onnx")
     text_models.put_text_model(folder / "words")
     text_models.put_text_model(folder / "scorer", text_models.SCORER)
-    with Server(folder, "--demo", "--api-key=k", "--max-request-bytes=20KB") as server:
+    flags = ("--demo", "--api-key=k", "--max-request-bytes=20KB", QUICK_POLL)
+    with Server(folder, *flags) as server:
+        server.folder, server.http.headers["authorization"] = folder, "Bearer k"
         yield server
 
 
@@ -120,7 +128,7 @@ def test_columns_without_names_go_in_order(predict, content):
         ("churn", CLEAN.replace("Oslo", ""), "row 2, column 2 ('city') is empty, which was"),
         ("churn", "age,city,monthly spend ($)\n1,Rome,2", "row 2 was refused"),
         ("words", "text\n" + "a " * 15, "row 2, column 1 ('text') is 'a a"),
-        ("words", "id,review\n1,a\n2,b", "call it 'text'"),
+        ("words", "id,review\n1,a\n2,b", "--column"),
         ("scorer", "a,b\nc,d", "'query', 'document'"),
         ("echo", b"text\n\x81", "--encoding"),
         ("churn", CLEAN.replace("age", "years"), "no column 'age'"),
@@ -138,12 +146,21 @@ def test_columns_without_names_go_in_order(predict, content):
         ("single", "id,price\n1,50\n2,75", "has 2 columns"),
         ("single", "1,50\n2,75", "has 2 columns"),
         ("single", "price\n12 kg\n13", "row 2, column 1 ('price')"),
-        ("echo", "review,label\ngood,1\nbad,0", "call it 'text'"),
-        ("echo", "id,body\n1,hello\n2,Text\n3,bye", "call it 'text'"),
+        ("echo", "review,label\ngood,1\nbad,0", "--column"),
+        ("echo", "id,body\n1,hello\n2,Text\n3,bye", "--column"),
         ("whole", "x\n1.23457E+11", "rounded"),
         ("whole", "x\n1.5", "row 2, column 1 ('x') is '1.5'; expected a whole number"),
         ("arithmetic", "a,b\n1,2", "`features`"),
         ("nothing", "1", "404"),
+        ("models/sums.onnx", "1", "such as 'sums'"),
+        ("churn", "Ref;age;city;monthly spend ($)\n1.1;31;Oslo;37.327", "--decimal"),
+        ("churn", "age\tcity\tmonthly spend ($)\n31\tOslo\t37.327", "--decimal"),
+        ("churn", "age,city,monthly spend ($),\n31,Oslo,37,327", "row 2, column 4 is '327'"),
+        ("sums", "$1.5,$2,$3\n1,2,3", "row 1, column 1 is '$1.5'"),
+        ("single", "12 kg\n13", "row 1, column 1 is '12 kg'"),
+        ("margins", "Margin\n1", "no column 'Margin__'"),
+        ("words", "text\n" + "a " * 15, "the text has 17 tokens"),
+        ("words", "text\n" + "a " * 15, "add --truncate"),
     ],
 )
 def test_a_fault_names_its_place_and_costs_no_earlier_result(
@@ -163,12 +180,64 @@ def test_a_fault_names_its_place_and_costs_no_earlier_result(
         ("any", "Report,2026,\nx,y,z\n1,2,3", [["1.0", "2.0", "3.0"]], "from row 3"),
         ("echo", "good\nText!\nbad, very", [["good"], ["Text!"], ["bad, very"]], "scored too"),
         ("echo", "Text\n\nid,text\n1,hello", [["hello"]], "row 3 is the header"),
+        ("single", 'x\n""\n1.5', [["1.5"]], "row 2 is empty"),
+        ("any", "a,b\n1,2\n,", [["1.0", "2.0"]], "row 3 is empty"),
+        ("any", "a,b\n1,2\n3", [["1.0", "2.0"], ["3.0", "NaN"]], "row 3 ends before column 2"),
+        ("echo", "a\nb\nText, c\nd", [["a"], ["b"], ["Text, c"], ["d"]], "scored too"),
+        ("echo", "a\n" * 60 + "b, c", [["a"]] * 60 + [["b, c"]], "scored too"),
+        ("echo", "text\n" + "a\n" * 60 + "b, c", [["a"]] * 60 + [["b, c"]], ""),
+        ("echo", "text\nZu\u0308rich", [["Zu\u0308rich"]], "loose accents"),
+        ("margins", "margin %,Margin\n1,5", [["4.0"]], ""),
+        ("single", "x (kg)\n2", [["2.0"]], ""),
     ],
 )
 def test_tables_with_little_to_go_by(predict, model, content, rows, note):
     printed, notes = predict(model, content)
     assert note in notes
     assert table(printed)[1:] == rows
+
+
+def test_columns_are_picked_and_kept_by_name(predict, tmp_path):
+    content = "Id;b;a;Note\n-7;1;5;=é"
+    flags = ("--column=a", "--column=B", "--keep=id", "--keep=note")
+    assert table(predict("margins", content, *flags)[0]) == [
+        ["Id", "Note", "y"],
+        ["-7", "'=é", "4.0"],
+    ]
+    predict("any", content, *flags, "-o", "out.json")
+    saved = json.loads((tmp_path / "out.json").read_text())
+    assert saved == [{"Id": "-7", "Note": "=é", "x": [5, 1]}]
+    predict("any", content, *flags, "-o", "out.csv")
+    assert (tmp_path / "out.csv").read_text().startswith('\ufeff"Id"')
+    predict("any", content, *flags[:2], "-o", "out.csv")
+    assert (tmp_path / "out.csv").read_text().startswith('"x.0"')
+    assert table(predict("echo", "review\ngood", "--column=review", name="in.txt")[0])[1:] == [
+        ["good"]
+    ]
+    assert "takes 3" in predict("sums", content, *flags)[1]
+    assert "'Margin', 'Margin__'" in predict("margins", content, "--column=a")[1]
+    assert "must name one column" in predict("any", content, *flags, "--keep=name")[1]
+
+
+@pytest.mark.parametrize(
+    ("version", "words"), [("2", "replaced or removed"), ("1", "other answers")]
+)
+def test_a_model_that_changes_between_chunks_is_noticed(
+    predict, served, monkeypatch, version, words
+):
+    name, post = f"changing{version}", Remote.post
+    put_model(served.folder / name / "1/model.onnx", 1)
+    wait_until(lambda: served.http.get(f"/v2/models/{name}/ready").is_success)
+
+    def post_then_update(*arguments):
+        reply = post(*arguments)
+        if fill_of(served, name) == 1:
+            put_model(served.folder / name / version / "model.onnx", 2)
+            wait_until(lambda: fill_of(served, name) == 2)
+        return reply
+
+    monkeypatch.setattr(Remote, "post", post_then_update)
+    assert words in predict(name, ("1," * WIDTH + "\n") * 2, "--chunk-rows=1")[1]
 
 
 def test_another_code_page_is_named(predict):
@@ -180,13 +249,15 @@ def test_another_code_page_is_named(predict):
     assert "expected an encoding" in predict("echo", content, "--encoding", "base64")[1]
 
 
-def test_a_text_model_embeds_a_column(predict):
+def test_a_text_model_embeds_a_column(predict, tmp_path):
     texts = ["a b", "c", "d d a"] * 30
     printed, _ = predict("words", "ID;Sentence\n" + "\n".join(f"1;{text}" for text in texts))
     header, *rows = table(printed)
     means = [text_models.TABLE[text_models.ids_of(text)].mean(axis=0) for text in texts]
     assert header == [f"embedding.{at}" for at in range(6)]
     np.testing.assert_allclose(np.float32(rows), list(map(text_models.unit, means)), atol=1e-6)
+    predict("words", None, "-o", "out.npy")
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), np.float32(rows), strict=True)
     assert predict("words", "a " * 15, "--truncate")[0] == predict("words", "a " * 14)[0]
 
 
@@ -223,6 +294,9 @@ def test_arrays(predict, tmp_path):
     np.savez(tmp_path / "two.npz", a=np.float32([[1, 2, 3]]), b=np.float32([[2, 2, 2]]))
     predict("arithmetic", None, "-o", "out.npz", name="two.npz")
     assert np.load(tmp_path / "out.npz")["product"].tolist() == [[2, 4, 6]]
+    np.savez(tmp_path / "own.npz", **{"Margin": [5, np.nan, np.inf], "Margin %": [1, 1, 1]})
+    printed, _ = predict("margins", None, name="own.npz")
+    assert json.loads(printed) == {"y": [[4], ["NaN"], ["Infinity"]]}
     np.save(tmp_path / "half.npy", [[1.5]])
     assert "[0][0] is 1.5, which is no int64" in predict("whole", None, name="half.npy")[1]
     np.save(tmp_path / "objects.npy", np.array([None]))
@@ -240,3 +314,4 @@ def test_bodies(predict, tmp_path):
         predict("sums", message.SerializeToString(), "-o", "out.pb", name="in.pb")
         reply = pb.PredictResponse.FromString((tmp_path / "out.pb").read_bytes())
         assert list(reply.outputs["y"].float_data) == [6, 6, 6]
+        assert json.loads(predict("sums", None, name="in.pb")[0]) == {"y": [[6, 6, 6]]}

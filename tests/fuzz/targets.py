@@ -288,7 +288,7 @@ def csv_table(data):
     inputs = _TABLE_INPUTS[sum(data[:1]) % len(_TABLE_INPUTS)]
     signature = {"inputs": inputs, "aliases": {}, "defaults": []}
     with tempfile.NamedTemporaryFile() as file, contextlib.redirect_stderr(io.StringIO()):
-        path, options = Path(file.name), TableOptions(1, None, None, False)
+        path, options = Path(file.name), TableOptions((), (), 1, None, None, False)
         path.write_bytes(data[1:])
         job, table = (
             PredictJob(None, None, signature, None, path, None, "", options),

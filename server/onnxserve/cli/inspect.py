@@ -29,7 +29,7 @@ _MAX_PROPERTIES = 30
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print a list with all of each model")
-    serve.add_arguments(parser, shown_groups=("defaults for every model",))
+    serve.add_arguments(parser, shown_groups=("defaults for every model",), noun="MODEL")
 
 
 def run(arguments: argparse.Namespace) -> NoReturn:

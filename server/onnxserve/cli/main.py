@@ -33,6 +33,8 @@ class _ShowVersion(argparse.Action):
 
 def main() -> None:
     words = sys.argv[1:]
+    if words[:1] == ["help"] and not os.path.lexists("help"):
+        words = [*words[1:2], "--help"]
     # ONNX Runtime Server's command lines have no subcommand.
     is_named = bool(words) and words[0] in _SUBCOMMANDS
     name = words.pop(0) if is_named else "serve"

@@ -1,32 +1,29 @@
 """`onnxserve predict`."""
 
 import argparse
-import contextlib
 import os
-import sys
-import tempfile
-from collections.abc import Iterator
+import re
 from pathlib import Path
-from typing import BinaryIO
 
 from onnxserve.cli import values
 from onnxserve.cli.files import arrays, bodies, tables
 from onnxserve.cli.files.job import PredictJob, TableOptions
+from onnxserve.cli.files.saving import output_to
 from onnxserve.cli.flags import Flag, add_flags, read_flags
 from onnxserve.cli.remote import Remote, model_path
-from onnxserve.core.errors import CommandFailed
+from onnxserve.core.errors import CommandFailed, quoted
 
 USAGE = "URL MODEL FILE [--output FILE] [flags]"
 EPILOG = """\
 FILE may be:     and the output, of which the first is also printed without --output:
-  .csv .tsv        .csv .json
+  .csv .tsv .txt   .csv .json .npy
   .npy .npz        .json .npz .npy
   .json            .json
-  .pb              .json .pb
+  .pb              .json .npz .npy .pb
 
 examples:
-  onnxserve predict localhost:8001 iris flowers.csv
-  onnxserve predict localhost:8001 all-MiniLM-L6-v2 sentences.csv --output vectors.json
+  onnxserve predict localhost:8001 iris flowers.csv --keep id --output scored.csv
+  onnxserve predict localhost:8001 all-MiniLM-L6-v2 reviews.csv --column review -o vectors.npy
   onnxserve predict localhost:8001 resnet:2 image.npy --output scores.npy
 """
 
@@ -38,6 +35,11 @@ FLAGS = {
         Flag("timeout", "timeout_s", values.positive_seconds, "120", "SECONDS", "for each request"),
     ],
     "tables": [
+        Flag("column", "columns", str, None, "NAME",
+             "send this column; repeat it for each that the model takes, in the model's order",
+             repeats=True),
+        Flag("keep", "kept_columns", str, None, "NAME",
+             "copy this column into the output; may be repeated", repeats=True),
         Flag("chunk-rows", "chunk_rows", values.positive_count, "1000", "COUNT",
              "rows in each request; fewer if the model or the server takes fewer"),
         Flag("decimal", "decimal", values.one_of("point", "comma"), None, "MARK",
@@ -51,12 +53,10 @@ FLAGS = {
 # fmt: on
 # By the suffix of the input: what sends it, and the suffixes that it can write.
 _KINDS = {
-    ".csv": (tables.predict, (".csv", ".json")),
-    ".tsv": (tables.predict, (".csv", ".json")),
-    ".npy": (arrays.predict, (".json", ".npz", ".npy")),
-    ".npz": (arrays.predict, (".json", ".npz", ".npy")),
+    **dict.fromkeys((".csv", ".tsv", ".txt"), (tables.predict, tuple(tables.WRITERS))),
+    **dict.fromkeys((".npy", ".npz"), (arrays.predict, (".json", ".npz", ".npy"))),
     ".json": (bodies.predict_json, (".json",)),
-    ".pb": (bodies.predict_protobuf, (".json", ".pb")),
+    ".pb": (bodies.predict_protobuf, (".json", ".npz", ".npy", ".pb")),
 }
 
 
@@ -71,6 +71,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     given = read_flags([flag for group in FLAGS.values() for flag in group], arguments, os.environ)
     source, target = arguments.file, arguments.output
+    if source.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise CommandFailed(f"{source} is a workbook; save it as CSV")
     if source.suffix.lower() not in _KINDS:
         raise CommandFailed(f"{source} is of no known kind; expected one of {', '.join(_KINDS)}")
     send, suffixes = _KINDS[source.suffix.lower()]
@@ -78,7 +80,7 @@ def run(arguments: argparse.Namespace) -> None:
     if suffix not in suffixes:
         raise CommandFailed(f"the outputs for {source} can be saved as {' or '.join(suffixes)}")
     remote = Remote(arguments.url, given["api_key"], given["timeout_s"], given["tls_ca"])
-    name, _, version = arguments.model.partition(":")
+    name, version = _model_named(arguments.model, arguments.url)
     try:
         if target and target.exists() and target.samefile(source):
             raise CommandFailed(f"--output would overwrite {source}")
@@ -88,7 +90,7 @@ def run(arguments: argparse.Namespace) -> None:
         signature = metadata["signature"] | {key: metadata[key] for key in ("aliases", "defaults")}
         table = TableOptions(**{flag.setting: given[flag.setting] for flag in FLAGS["tables"]})
         task = metadata["text"]["task"]
-        with _output(target) as output:
+        with output_to(target) as output:
             send(PredictJob(remote, model, signature, task, source, output, suffix, table))
     except BrokenPipeError:
         raise
@@ -96,16 +98,13 @@ def run(arguments: argparse.Namespace) -> None:
         raise CommandFailed(f"{error.filename or source}: {error.strerror}") from None
 
 
-@contextlib.contextmanager
-def _output(target: Path | None) -> Iterator[BinaryIO]:
-    """A file appears whole or not at all, so a failure costs no earlier result."""
-    if target is None:
-        yield sys.stdout.buffer
-        sys.stdout.buffer.flush()
-        return
-    if not target.parent.is_dir():
-        raise CommandFailed(f"the folder of {target} does not exist")
-    with tempfile.TemporaryDirectory(prefix=".onnxserve-", dir=target.parent) as scratch:
-        with Path(scratch, "output").open("wb") as file:
-            yield file
-        Path(file.name).replace(target)
+def _model_named(text: str, url: str) -> tuple[str, str]:
+    """Catches the two things that are at hand after `inspect`: its route, and the model's file."""
+    if re.search(r"/v[12]/", url):
+        raise CommandFailed("URL is the server's address alone, such as localhost:8001")
+    if "/" in text:
+        raise CommandFailed(
+            f"MODEL is the name that it is served under, such as {quoted(Path(text).stem)}"
+        )
+    name, _, version = text.partition(":")
+    return name, version

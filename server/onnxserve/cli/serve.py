@@ -36,12 +36,14 @@ examples:
 """
 
 
-def add_arguments(parser: argparse.ArgumentParser, shown_groups: Collection[str] = FLAGS) -> None:
+def add_arguments(
+    parser: argparse.ArgumentParser, shown_groups: Collection[str] = FLAGS, noun: str = "SOURCE"
+) -> None:
     parser.add_argument(
         "sources",
         nargs="*",
-        metavar="SOURCE",
-        help="a model file, a folder or hf://ORG/REPO; NAME=SOURCE names one model",
+        metavar=noun,
+        help=f"a model file, a folder or hf://ORG/REPO; NAME={noun} names one model",
     )
     add_flags(parser, FLAGS, hidden=FLAGS.keys() - shown_groups)
 

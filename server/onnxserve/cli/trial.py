@@ -11,6 +11,7 @@ from typing import NamedTuple, NoReturn
 
 from onnxserve.cli import serve
 from onnxserve.cli.remote import Remote
+from onnxserve.core.errors import CommandFailed
 from onnxserve.repository.cache import Cache
 from onnxserve.repository.catalog import Catalog
 from onnxserve.repository.sources import resolve_sources
@@ -46,6 +47,8 @@ def run_trial(arguments: argparse.Namespace, examine: Callable[[Trial], bool]) -
         has_tracing=False,
         log_format="text",
     )
+    if not (settings.sources or settings.repositories or settings.model_path or settings.demo):
+        raise CommandFailed("name a model file, a folder or hf://ORG/REPO; or try --demo")
     configure_logging(settings.log_level, settings.log_format)
     catalog, ports = Catalog(resolve_sources(settings), settings), claim_ports(settings)
     remote = Remote(host_and_port(ports.http), key, _TIMEOUT_S)

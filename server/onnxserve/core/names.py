@@ -1,10 +1,14 @@
-"""The rules for model names and versions, wherever they come from."""
+"""The rules for the names of models, versions and columns, wherever they come from."""
+
+import re
 
 from onnxserve.core.errors import quoted
 
 DEFAULT_MODEL = "default"
 _MAX_NAME_BYTES = 200
 _MAX_VERSION_DIGITS = 18
+_MAX_COLUMN_CHARACTERS = 1024
+_NOT_AN_IDENTIFIER = re.compile(r"[^\w+]")
 
 
 def check_model_name(name: str) -> str:
@@ -18,6 +22,12 @@ def check_model_name(name: str) -> str:
     else:
         return name
     raise ValueError(f"the model name {quoted(name)} {problem}")
+
+
+def as_skl2onnx_spells(column: str) -> str:
+    """The name that it gives the input for a table's column."""
+    name = _NOT_AN_IDENTIFIER.sub("_", column[:_MAX_COLUMN_CHARACTERS])
+    return f"_{name}" if name[:1].isdigit() else name
 
 
 def parse_version(text: str) -> int | None:

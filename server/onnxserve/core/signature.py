@@ -1,7 +1,6 @@
 """A model's inputs and outputs, and the check of a request against them."""
 
 import itertools
-import re
 from collections.abc import Iterable, KeysView, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 from onnxserve.core.batch_axis import BatchAxis
 from onnxserve.core.element_types import FLOAT32, INT64, STRING
 from onnxserve.core.errors import InvalidInput, printable, quoted, quoted_list
+from onnxserve.core.names import as_skl2onnx_spells
 from onnxserve.core.tensors import Value, size_bytes
 from onnxserve.core.value_types import (
     MapType,
@@ -19,8 +19,6 @@ from onnxserve.core.value_types import (
     innermost_type,
 )
 
-_NOT_AN_IDENTIFIER = re.compile(r"[^\w+]")
-_MAX_MANGLED_CHARACTERS = 1024
 _MAX_REMEMBERED_FORMS = 1024
 
 
@@ -119,8 +117,7 @@ class Signature:
         """The model's own name for an input: this one, an alias's, or skl2onnx's spelling of it."""
         if name in self.inputs or name in self.aliases:
             return self.aliases.get(name, name)
-        mangled = _NOT_AN_IDENTIFIER.sub("_", name[:_MAX_MANGLED_CHARACTERS])
-        mangled = f"_{mangled}" if mangled[:1].isdigit() else mangled
+        mangled = as_skl2onnx_spells(name)
         # Where two columns mangle alike it numbers the second, and nothing tells which is which.
         return mangled if mangled in self.inputs and f"{mangled}1" not in self.inputs else None
 

@@ -1,14 +1,13 @@
-"""`.json` and `.pb`: files that are requests already, and whose replies are kept as they come."""
+"""`.json` and `.pb`: files that are requests already."""
 
 import json
 
 from google.protobuf.message import DecodeError
 
+from onnxserve.cli.files.array_outputs import PROTOBUF, is_array, post_and_save
 from onnxserve.cli.files.job import PredictJob
 from onnxserve.core.errors import CommandFailed
 from onnxserve.schemas.generated import prediction_service_pb2 as pb
-
-_PROTOBUF = "application/x-protobuf"
 
 
 def predict_json(job: PredictJob) -> None:
@@ -41,11 +40,13 @@ def predict_protobuf(job: PredictJob) -> None:
             body = pb.PredictRequest(inputs={name: tensor}).SerializeToString()
     except DecodeError:
         raise CommandFailed(f"{job.source} is neither a PredictRequest nor a TensorProto") from None
-    is_binary = job.output_suffix == ".pb"
-    headers = {"content-type": _PROTOBUF, "accept": _PROTOBUF if is_binary else "application/json"}
-    job.output.write(
-        job.remote.post(job.predict_path, body, headers).body + (b"" if is_binary else b"\n")
-    )
+    if job.output_suffix == ".pb":
+        job.output.write(job.remote.post(job.predict_path, body, PROTOBUF).body)
+    elif job.output_suffix == ".json" and not all(map(is_array, job.signature["outputs"])):
+        headers = PROTOBUF | {"accept": "application/json"}
+        job.output.write(job.remote.post(job.predict_path, body, headers).body + b"\n")
+    else:
+        post_and_save(job, body)
 
 
 def _is_request(body: bytes) -> bool:

@@ -1,10 +1,11 @@
 """Where a table lies in a CSV file, and which of its columns feed which input."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnxserve.cli.files.csv_rows import Row
-from onnxserve.core.element_types import ElementType
-from onnxserve.core.errors import quoted
+from onnxserve.cli.files.job import PredictJob
+from onnxserve.core.element_types import BY_NAME, ElementType
+from onnxserve.core.errors import CommandFailed, quoted, quoted_list
 
 
 class Field(NamedTuple):
@@ -13,8 +14,8 @@ class Field(NamedTuple):
     key: str  # Its name in a request; empty for a column that goes by its place.
     names: tuple[str, ...]  # What a header may call it.
     element: ElementType
-    has_default: bool
-    is_required: bool
+    has_default: bool = False
+    is_required: bool = True
 
 
 class Column(NamedTuple):
@@ -25,6 +26,7 @@ class Column(NamedTuple):
 
 class Layout(NamedTuple):
     separator: str
+    header: Row | None
     first_row: int  # The number of the row from which on all are data.
     width: int
     columns: list[Column]
@@ -33,3 +35,65 @@ class Layout(NamedTuple):
 def column_label(header: Row | None, index: int) -> str:
     name = header.cells[index].strip() if header and index < len(header.cells) else ""
     return f"column {index + 1}" + (f" ({quoted(name)})" if name else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def fields_of(job: PredictJob) -> list[Field]:
+    """Under the names of `--column`, if there are any, and else under the model's own."""
+    fields, chosen = _own_fields(job), job.table.columns
+    if not chosen:
+        return fields
+    if spec := unnamed_input(job):
+        width = row_width(spec)
+        if width not in (None, len(chosen)):
+            raise CommandFailed(
+                f"--column names {counted(len(chosen), 'column')}, "
+                f"and {quoted(spec['name'])} takes {width}"
+            )
+        return [Field("", (name,), BY_NAME[spec["element_type"]]) for name in chosen]
+    if len(chosen) != len(fields):
+        fields = [field for field in fields if field.is_required]
+    if len(chosen) != len(fields):
+        keys = quoted_list([field.key for field in fields])
+        raise CommandFailed(f"give --column once for each of {keys}, in that order")
+    pairs = zip(fields, chosen, strict=True)
+    return [field._replace(names=(name,), is_required=True) for field, name in pairs]
+
+
+def unnamed_input(job: PredictJob) -> dict[str, Any] | None:
+    """The model's only input, if it has no features: one that can take columns in order."""
+    inputs = job.main_inputs()
+    return inputs[0] if len(inputs) == 1 and "features" not in inputs[0] else None
+
+
+def row_width(spec: dict[str, Any]) -> int | None:
+    """How many cells one row of it takes, if that is fixed."""
+    if spec["kind"] not in ("tensor", "optional") or len(spec["shape"]) > 2:
+        if spec["optional"]:
+            return 0
+        raise CommandFailed(f"input {quoted(spec['name'])} is {spec['type']}, which is no table")
+    size = spec["shape"][1]["size"] if len(spec["shape"]) == 2 else 1
+    return None if size < 0 or spec["unknown_rank"] else int(size)
+
+
+def _own_fields(job: PredictJob) -> list[Field]:
+    fields, defaults = [], job.signature["defaults"]
+    main_inputs = job.main_inputs()
+    for spec in job.signature["inputs"]:
+        if "features" not in spec and row_width(spec) != 1:
+            if len(main_inputs) > 1 and spec in main_inputs:
+                raise CommandFailed(
+                    f"input {quoted(spec['name'])} is {spec['type']}; name its columns under "
+                    "`features` in the model's config"
+                )
+            continue
+        aliases = [alias for alias, own in job.signature["aliases"].items() if own == spec["name"]]
+        element = BY_NAME[spec["element_type"]]
+        for key in spec.get("features") or [spec["name"]]:
+            names = (key,) if "features" in spec else (key, *aliases)
+            is_required = key not in defaults and not spec["optional"]
+            fields.append(Field(key, names, element, key in defaults, is_required))
+    return fields

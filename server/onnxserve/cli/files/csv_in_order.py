@@ -1,15 +1,17 @@
 """The layout of a CSV file for a model that names no columns. In doubt, a row is data."""
 
+import re
 from typing import Any
 
-from onnxserve.cli.files.csv_columns import Column, Field, Layout, column_label
+from onnxserve.cli.files.csv_columns import Column, Field, Layout, column_label, counted
 from onnxserve.cli.files.csv_numbers import MISSING, is_number
 from onnxserve.cli.files.csv_rows import NO_SEPARATOR, Row
 from onnxserve.cli.files.job import say
 from onnxserve.core.element_types import BY_NAME
-from onnxserve.core.errors import CommandFailed, quoted
+from onnxserve.core.errors import CommandFailed, quoted, quoted_list
 
 _PLAIN_WORDS = (*MISSING, "true", "false")
+_AMOUNT = re.compile(r"[^\w\s]? ?[0-9][0-9.,]* ?[^\d\s]{0,3}")  # As in $1.50 and 12 kg.
 
 
 def layout_in_order(
@@ -25,45 +27,42 @@ def layout_in_order(
         separator = NO_SEPARATOR
     start = 0 if is_text else _first_data_row(rows)
     if start == len(rows):
-        raise CommandFailed(f"the first {len(rows)} rows have no numbers for {name}")
+        raise CommandFailed(f"no row up to row {rows[-1].number} has numbers for {name}")
     header = rows[start - 1] if start else None
     skipped = int(header is not None and not header.cells[0].strip())  # The index of pandas.
-    found = max(_extent(each) for each in rows[max(start - 1, 0) : start + 1])
+    found = max(each.extent for each in rows[max(start - 1, 0) : start + 1])
     if width and not header:
         found = max(found, min(width, len(rows[start].cells)))
     if found - skipped != (width or found - skipped):
-        advice = f"call it {name} in the header" if width == 1 else "list them under `features`"
         raise CommandFailed(
-            f"row {rows[start].number} has {found - skipped} columns, and {name} takes {width}; "
-            f"to pick by name, {advice}"
+            f"row {rows[start].number} has {counted(found - skipped, 'column')}, and {name} "
+            f"takes {width}; pick {'it' if width == 1 else 'each'} with --column NAME"
         )
+    if header:
+        say(f"row {header.number} is taken for a header: {quoted_list(header.cells)}")
     say(
         f"the model names no columns, so {'all but the first' if skipped else 'they'} go to "
         f"{name} in order, from row {rows[start].number} on"
     )
     if is_text:
-        say(f"{quoted(rows[0].cells[0])} is scored too; if it is a header, change it to {name}")
-    field = Field("", (), element, has_default=False, is_required=True)
+        say(f"{quoted(rows[0].cells[0])} is scored too; if it is a header, name it with --column")
+    field = Field("", (), element)
     columns = [Column(at, column_label(header, at), field) for at in range(skipped, found)]
-    return Layout(separator, rows[start].number, found, columns)
-
-
-def _extent(row: Row) -> int:
-    """Up to its last cell that has something in it."""
-    return max(at for at, cell in enumerate(row.cells, 1) if cell.strip())
+    first_row = rows[start - 1].number + 1 if start else 1
+    return Layout(separator, header, first_row, found, columns)
 
 
 def _fit(rows: list[Row], width: int | None) -> tuple[int, ...]:
     """A separator that is in the file goes before one that leaves every row whole."""
     split = [row for row in rows if len(row.cells) > 1]
     readable = sum(all(is_number(cell) or not cell.strip() for cell in row.cells) for row in split)
-    return sum(_extent(row) == width for row in split), readable, len(split)
+    return sum(row.extent == width for row in split), readable, len(split)
 
 
 def _is_one_column(rows: list[Row], separator: str, is_text: bool, decimal: str | None) -> bool:
     """Whether what looks like a separator belongs to the text, or is a decimal comma."""
-    if all(_extent(row) == 1 for row in rows):
-        return False
+    if all(row.extent == 1 for row in rows):
+        return is_text and all(len(row.cells) == 1 for row in rows)
     if is_text:
         return len({len(row.cells) for row in rows}) > 1
     has_lone_header = len(rows[0].cells) == 1 and all(map(_has_values, rows[1:]))
@@ -72,7 +71,8 @@ def _is_one_column(rows: list[Row], separator: str, is_text: bool, decimal: str 
 
 def _has_values(row: Row) -> bool:
     cells = [cell.strip().lower() for cell in row.cells]
-    return any(map(is_number, cells)) or all(cell in _PLAIN_WORDS for cell in cells)
+    are_plain = all(cell in _PLAIN_WORDS or _AMOUNT.fullmatch(cell) for cell in cells)
+    return are_plain or any(map(is_number, cells))
 
 
 def _first_data_row(rows: list[Row]) -> int:

@@ -1,10 +1,11 @@
 """Turns the rows of a CSV file into the instances of a plain JSON request."""
 
+import unicodedata
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from onnxserve.cli.files import csv_numbers
-from onnxserve.cli.files.csv_columns import Column, Layout
+from onnxserve.cli.files.csv_columns import Column, Layout, counted
 from onnxserve.cli.files.csv_rows import CsvFile, Row
 from onnxserve.cli.files.job import say
 from onnxserve.core.errors import CommandFailed, quoted
@@ -19,26 +20,28 @@ class Record(NamedTuple):
     values: list[Any]  # One for each column of the layout.
 
 
+def place_of(row: Row, column: Column) -> str:
+    """Where a cell is, and what it holds."""
+    cell = row.cells[column.place]
+    return f"row {row.number}, {column.label} is {quoted(cell) if cell.strip() else 'empty'}"
+
+
 class Instances:
     """Making it reads the whole file once."""
 
     def __init__(self, file: CsvFile, layout: Layout, decimal: str | None) -> None:
-        self._file, self._layout, self._has_said_empty = file, layout, False
+        self._file, self._layout, self._said = file, layout, set[str]()
         self.columns = layout.columns
-        shown: set[tuple[int, str | None]] = set()
-        self.count = last_number = first_gap = 0
+        self.count = 0
+        numeric = [each.place for each in self.columns if each.field.element.family != "string"]
+        self._shown: set[tuple[int, str | None]] = set()
         for row in self._rows():
             self.count += 1
-            shown.update(enumerate(map(csv_numbers.mark_shown_by, row.cells)))
-            if last_number and row.number > last_number + 1:
-                first_gap = first_gap or last_number + 1
-            last_number = row.number
-        if first_gap:
-            say(f"row {first_gap} is empty; empty rows are skipped, and get no row in the output")
-        self._shown = shown
-        marks = [mark for mark in csv_numbers.MARKS if any(mark == each for _, each in shown)]
-        # With no sign either way, only semicolons suggest that 1.234 could be a thousand and more.
-        usual = ["point"] if layout.separator != ";" and not marks else marks
+            self._shown.update((at, csv_numbers.mark_shown_by(row.cells[at])) for at in numeric)
+        marks = list({mark for _, mark in self._shown if mark})
+        # With no sign either way, 1.234 could be a thousand and more where such people's
+        # spreadsheets save it: between semicolons or tabs.
+        usual = ["point"] if layout.separator not in ";\t" and not marks else marks
         self._mark = decimal or (usual[0] if len(usual) == 1 else None)
         self._is_told = decimal is not None
 
@@ -53,16 +56,33 @@ class Instances:
         pairs = zip(self.columns, values, strict=True)
         return {column.field.key: value for column, value in pairs if value is not _ABSENT}
 
+    def _say_once(self, kind: str, note: str) -> None:
+        if kind not in self._said:
+            self._said.add(kind)
+            say(note)
+
     def _rows(self) -> Iterator[Row]:
-        width = self._layout.width
-        for number, cells in self._file.rows(self._layout.separator):
-            if number < self._layout.first_row:
+        width, next_number = self._layout.width, self._layout.first_row
+        last = max(self.columns, key=lambda column: column.place)
+        for row in self._file.rows(self._layout.separator):
+            number, cells = row
+            if number < next_number:
                 continue
-            if extra := next((at for at in range(width, len(cells)) if cells[at].strip()), None):
+            is_empty = not any(map(str.strip, cells))
+            if is_empty or number > next_number:
+                note = "empty rows are skipped, and get no row in the output"
+                self._say_once("gap", f"row {next_number} is empty; {note}")
+            next_number = number + 1
+            if is_empty:
+                continue
+            if len(cells) > width and (extent := row.extent) > width:
                 raise CommandFailed(
-                    f"row {number}, column {extra + 1} is {quoted(cells[extra])}, "
-                    f"but the table has {width} columns"
+                    f"row {number}, column {extent} is {quoted(cells[extent - 1])}, "
+                    f"but the table has {counted(width, 'column')}"
                 )
+            if len(cells) <= last.place:
+                note = "cells that are missing count as empty"
+                self._say_once("short", f"row {number} ends before {last.label}; {note}")
             yield Row(number, cells + [""] * (width - len(cells)))
 
     def _value(self, row: Row, column: Column) -> Any:
@@ -72,17 +92,18 @@ class Instances:
         if is_missing and column.field.has_default:
             return _ABSENT
         if element.family == "string":
+            if not unicodedata.is_normalized("NFC", cell):
+                note = "it is sent so, and may not match the same word in the model"
+                self._say_once("accents", f"{place_of(row, column)}, with loose accents; {note}")
             return cell.strip(" \u00a0")  # They are hard to see, and make an unknown category.
         if is_missing and element.family == "float":
-            if not self._has_said_empty:
-                self._has_said_empty = True
-                say(f"row {row.number}, {column.label} is empty; empty numbers are sent as NaN")
+            note = "it and any other missing numbers are sent as NaN"
+            self._say_once("missing", f"{place_of(row, column)}; {note}")
             return None
         try:
             return self._number(word, column)
         except ValueError as problem:
-            found = quoted(cell) if word else "empty"
-            raise CommandFailed(f"row {row.number}, {column.label} is {found}; {problem}") from None
+            raise CommandFailed(f"{place_of(row, column)}; {problem}") from None
 
     def _number(self, word: str, column: Column) -> bool | int | float:
         """Raises ValueError that says what was expected."""

@@ -27,6 +27,11 @@ class Row(NamedTuple):
     def filled(self) -> int:
         return sum(bool(cell.strip()) for cell in self.cells)
 
+    @property
+    def extent(self) -> int:
+        """Up to its last cell that has something in it."""
+        return max((at for at, cell in enumerate(self.cells, 1) if cell.strip()), default=0)
+
 
 class CsvFile:
     def __init__(self, path: Path, encoding: str | None) -> None:
@@ -38,14 +43,14 @@ class CsvFile:
         csv.field_size_limit(_MAX_CELL_CHARACTERS)
 
     def rows(self, separator: str) -> Iterator[Row]:
-        """Those that have something in them."""
+        """All but lines with nothing on them."""
         with self.path.open(encoding=self.encoding, newline="") as file:
             lines = itertools.islice(file, int(self.declared_separator is not None), None)
             reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
             number = 0
             try:
                 for number, cells in enumerate(reader, 1):
-                    if any(cell.strip() for cell in cells):
+                    if cells:
                         yield Row(number, cells)
             except csv.Error:
                 raise CommandFailed(f"row {number + 1} has a stray or unclosed quote") from None

@@ -11,6 +11,8 @@ from onnxserve.core.errors import printable
 
 @dataclass(frozen=True, slots=True)
 class TableOptions:
+    columns: tuple[str, ...]
+    kept_columns: tuple[str, ...]
     chunk_rows: int
     decimal: str | None
     encoding: str | None

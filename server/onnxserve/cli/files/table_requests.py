@@ -2,20 +2,23 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import orjson
 
 from onnxserve.cli.files import table_texts
-from onnxserve.cli.files.csv_instances import Instances, Record
-from onnxserve.cli.files.job import PredictJob
+from onnxserve.cli.files.csv_instances import Instances, Record, place_of
+from onnxserve.cli.files.csv_rows import Row
+from onnxserve.cli.files.job import PredictJob, say
 from onnxserve.cli.remote import Refused
-from onnxserve.core.errors import CommandFailed, quoted
+from onnxserve.core.errors import CommandFailed
 
 Prediction = dict[str, Any]  # One row's outputs, by name.
 
-_BAD_REQUEST, _TOO_LARGE = 400, 413
+_BAD_REQUEST, _NOT_FOUND, _TOO_LARGE = 400, 404, 413
+_ROUNDING = 1e-3
 _MAX_ROWS_TRIED_FOR_COMPARISON = 20
 
 
@@ -32,11 +35,25 @@ class TableSender:
             limits.append(job.remote.get_json(f"{job.v2_path}/config")["max_batch_size"])
         self._chunk_rows = min(size for size in (job.table.chunk_rows, *limits) if size > 0)
 
-    def chunks(self) -> Iterator[list[Prediction]]:
+    def chunks(self) -> Iterator[list[tuple[Row, Prediction]]]:
         """In the order of the rows."""
-        records = iter(self._instances)
-        while chunk := list(itertools.islice(records, self._chunk_rows)):
-            yield self._send(chunk)
+        records, first = iter(self._instances), None
+        try:
+            while chunk := list(itertools.islice(records, self._chunk_rows)):
+                predictions = self._send(chunk)
+                first = first or (chunk, predictions)
+                yield list(zip((each.row for each in chunk), predictions, strict=True))
+            # A model whose file is overwritten keeps its version number.
+            is_long = self._instances.count > self._chunk_rows
+            if first and is_long and not _agree(first[1], self._send(first[0])):
+                say("the first rows now get other answers: the model was changed, or is random")
+        except Refused as refusal:
+            if refusal.status != _NOT_FOUND:
+                raise
+            raise CommandFailed(
+                f"the model was replaced or removed meanwhile ({refusal.reason}); "
+                "run this again, so that one version scores all rows"
+            ) from None
 
     def _send(self, chunk: Sequence[Record]) -> list[Prediction]:
         """One that is refused is halved, until it is small enough or the guilty row is found."""
@@ -54,10 +71,7 @@ class TableSender:
         at = self._guilty_column(bad)
         if at is None:
             return f"row {bad.row.number} was refused"
-        column = self._instances.columns[at]
-        cell = bad.row.cells[column.place]
-        found = quoted(cell) if cell.strip() else "empty"
-        return f"row {bad.row.number}, {column.label} is {found}, which was refused"
+        return f"{place_of(bad.row, self._instances.columns[at])}, which was refused"
 
     def _guilty_column(self, bad: Record) -> int | None:
         """The runtime names a node, not an input. So this finds a cell that spoils a good row."""
@@ -85,6 +99,17 @@ class TableSender:
                 raise
             return False
         return True
+
+
+def _agree(one: Any, other: Any) -> bool:
+    """But for the rounding of a merged run."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        one, other = list(one.items()), list(other.items())
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(_agree, one, other))
+    if isinstance(one, float) and isinstance(other, float):
+        return math.isclose(one, other, rel_tol=_ROUNDING, abs_tol=_ROUNDING)
+    return bool(one == other)
 
 
 def _post_instances(job: PredictJob, instances: list[Any]) -> list[Prediction]:

@@ -2,15 +2,18 @@
 
 import itertools
 import operator
+import re
 from typing import Any
 
 import orjson
 
 from onnxserve.cli.files.job import PredictJob
+from onnxserve.cli.remote import Refused
 
 MAX_CHUNK_ROWS = 64  # A long text takes tens of milliseconds, and a request has a deadline.
 
 _COLUMNS = {"embeddings": ("text",), "rerank": ("query", "document")}
+_OUTPUTS = {"embeddings": "embedding", "rerank": "relevance_score"}
 _ALIASES = {
     "embeddings": {"input": "text", "sentence": "text"},
     "rerank": {"question": "query", "text": "document", "passage": "document"},
@@ -27,7 +30,8 @@ def signature(task: str) -> dict[str, Any]:
         "optional": False,
     }
     inputs = [column | {"name": name} for name in _COLUMNS[task]]
-    return {"inputs": inputs, "aliases": _ALIASES[task], "defaults": []}
+    output = {"name": _OUTPUTS[task], "kind": "tensor", "element_type": "float32"}
+    return {"inputs": inputs, "outputs": [output], "aliases": _ALIASES[task], "defaults": []}
 
 
 def post(job: PredictJob, instances: list[Any]) -> list[dict[str, Any]]:
@@ -43,4 +47,10 @@ def post(job: PredictJob, instances: list[Any]) -> list[dict[str, Any]]:
 
 def _call(job: PredictJob, request: dict[str, Any]) -> Any:
     request |= {"model": ":".join(job.model), "truncate": job.table.truncates or None}
-    return orjson.loads(job.remote.post(f"/v1/{job.text_task}", orjson.dumps(request)).body)
+    try:
+        return orjson.loads(job.remote.post(f"/v1/{job.text_task}", orjson.dumps(request)).body)
+    except Refused as refusal:
+        # The user has never seen the request, whose members the server speaks of.
+        reason = re.sub(r"(?:input|documents)\[0\]", "the text", refusal.reason)
+        refusal.reason = reason.replace('send "truncate": true', "add --truncate")
+        raise

@@ -1,0 +1,78 @@
+"""Writes a table's predictions, as they come."""
+
+import csv
+import io
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
+
+from onnxserve.cli.files.array_outputs import is_array
+from onnxserve.cli.files.csv_numbers import is_number
+from onnxserve.cli.files.job import PredictJob
+from onnxserve.core.errors import CommandFailed
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_UNEVEN = "the outputs differ in size from row to row; save them as .json"
+
+
+class ScoredRow(NamedTuple):
+    kept: dict[str, str]  # Cells of the table itself, by header.
+    outputs: dict[str, Any]
+
+
+def write_json(job: PredictJob, rows: Iterator[ScoredRow]) -> None:
+    for index, row in enumerate(rows):
+        job.output.write((b",\n" if index else b"[\n") + orjson.dumps(row.kept | row.outputs))
+    job.output.write(b"\n]\n")
+
+
+def write_npy(job: PredictJob, rows: Iterator[ScoredRow]) -> None:
+    first, *others = job.signature["outputs"]
+    is_numbers = is_array(first) and first["element_type"] != "string"
+    if others or not is_numbers or job.table.kept_columns:
+        raise CommandFailed("an .npy holds one output of numbers alone; save as .csv or .json")
+    values = (row.outputs[first["name"]] for row in rows)
+    listed = (list(each.values()) if isinstance(each, dict) else each for each in values)
+    arrays = [np.array(each, first["element_type"]) for each in listed]
+    if len({each.shape for each in arrays}) > 1:
+        raise CommandFailed(_UNEVEN)
+    np.save(job.output, np.stack(arrays))
+
+
+def write_csv(job: PredictJob, rows: Iterator[ScoredRow]) -> None:
+    text = io.TextIOWrapper(job.output, "utf-8", newline="")
+    # Quoting all text keeps it in one cell, whichever separator a spreadsheet expects.
+    writer, header = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC), None
+    try:
+        for kept, outputs in rows:
+            pairs = [pair for name, value in outputs.items() for pair in _cells(name, value)]
+            if header is None:
+                header = [name for name, _ in pairs]
+                writer.writerow(map(_inert, [*kept, *header]))
+            if len(pairs) != len(header):
+                raise CommandFailed(_UNEVEN)
+            own = [cell if is_number(cell) else _inert(cell) for cell in kept.values()]
+            writer.writerow([*own, *(_inert(value) for _, value in pairs)])
+    finally:
+        text.detach()
+
+
+def _cells(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list) and len(value) == 1:
+        yield from _cells(name, value[0])
+    elif isinstance(value, list | dict):
+        for key, member in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _cells(f"{name}.{key}", member)
+    else:
+        yield name, value
+
+
+def _inert(value: Any) -> Any:
+    """An apostrophe is how spreadsheets are told that a cell is text."""
+    if isinstance(value, str) and (
+        value.lstrip().startswith(_FORMULA_STARTS) or value[:1] in ("\t", "\r")
+    ):
+        return f"'{value}"
+    return value
