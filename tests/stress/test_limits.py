@@ -53,6 +53,18 @@ def serves_afterwards(request):
         assert_serves(request.getfixturevalue("tight"))
 
 
+def test_a_burst_of_grpc_calls_is_answered_or_refused_but_never_cancelled(start_server):
+    server = start_server("--demo")
+    infer = InferenceStub(server.channel).ModelInfer
+    request = v2.grpc_request("iris", {"measurements": np.ones((1, 4), np.float32)})
+    assert infer(request)
+    (worker,) = server.workers()
+    worker.suspend()  # So that they pile up.
+    calls = [infer.future(request, timeout=60) for _ in range(3500)]
+    worker.resume()
+    assert {call.code().name for call in calls} - {"UNAVAILABLE"} == {"OK"}
+
+
 def test_a_full_queue_refuses_and_starves_nobody_and_departed_callers_leave_it(tight):
     stub, endless = InferenceStub(tight.channel), v2.grpc_request("loop", zoo.ENDLESS)
     calls = []

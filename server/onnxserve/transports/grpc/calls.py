@@ -26,6 +26,9 @@ Read = Callable[[], Awaitable[object]]
 Write = Callable[[bytes], Awaitable[None]]
 Result = TypeVar("Result")
 
+# Calls past it wait in their client. Our own limits should be the ones that speak.
+MAX_CALLS_PER_CONNECTION = 4096
+
 _MAX_ARRIVING_PROBES = 16
 _LONGEST_SWEEP_INTERVAL_S = 1.0
 

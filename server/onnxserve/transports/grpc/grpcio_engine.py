@@ -15,11 +15,12 @@ from onnxserve.core.byte_budget import FREE_BYTES
 from onnxserve.core.endpoints import GrpcCall, GrpcMethod, StreamMethod, UnaryMethod
 from onnxserve.core.errors import StartupFailed
 from onnxserve.core.settings import Settings
-from onnxserve.transports.grpc.calls import Calls, id_metadata
+from onnxserve.transports.grpc.calls import MAX_CALLS_PER_CONNECTION, Calls, id_metadata
 from onnxserve.transports.grpc.gathering import Gathering
 from onnxserve.transports.statuses import refusal_for
 
 _INT_MAX = 2**31 - 1
+_MAX_UNTAKEN_CALLS = 8 * MAX_CALLS_PER_CONNECTION
 
 # grpcio logs a traceback when a caller leaves just as its reply is sent, which is nobody's fault.
 logging.getLogger("grpc._cython.cygrpc").addFilter(
@@ -58,6 +59,10 @@ def _options(settings: Settings) -> list[tuple[str, int]]:
         "grpc.max_metadata_size": settings.max_header_bytes,
         "grpc.absolute_max_metadata_size": settings.max_header_bytes,
         "grpc.max_allowed_incoming_connections": settings.max_connections,
+        # By default, past 1,000 calls that wait to be taken, it cancels some without a word.
+        "grpc.server.max_pending_requests": _MAX_UNTAKEN_CALLS,
+        "grpc.server.max_pending_requests_hard_limit": _MAX_UNTAKEN_CALLS,
+        "grpc.max_concurrent_streams": MAX_CALLS_PER_CONNECTION,
         "grpc.server_handshake_timeout_ms": settings.receive_timeout_s * 1000,
         "grpc.max_connection_idle_ms": settings.idle_timeout_s * 1000,
     }

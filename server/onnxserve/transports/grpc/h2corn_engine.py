@@ -13,7 +13,7 @@ from onnxserve.core.endpoints import GrpcMethod, UnaryMethod
 from onnxserve.core.errors import DeadlineExceeded, StartupFailed, TooLarge, quoted
 from onnxserve.core.settings import Settings
 from onnxserve.transports.grpc import framing
-from onnxserve.transports.grpc.calls import Calls, id_metadata
+from onnxserve.transports.grpc.calls import MAX_CALLS_PER_CONNECTION, Calls, id_metadata
 from onnxserve.transports.statuses import refusal_for
 
 _HEADERS = [
@@ -23,8 +23,6 @@ _HEADERS = [
 _OK = [(b"grpc-status", b"0")]
 # What a connection may send ahead of what has been read.
 _WINDOW_BYTES = 2**20
-# Calls past it wait in their client. Our own limits should be the ones that speak.
-_MAX_STREAMS_PER_CONNECTION = 4096
 
 
 class H2cornServer:
@@ -120,7 +118,7 @@ def _config(settings: Settings, target: str) -> h2corn.Config:
         cert_reqs="required" if settings.tls_client_ca else "none",
         limit_connections=settings.max_connections,
         limit_request_fields=0,
-        max_concurrent_streams=_MAX_STREAMS_PER_CONNECTION,
+        max_concurrent_streams=MAX_CALLS_PER_CONNECTION,
         # Its own refusal is an HTTP status, which gRPC clients report as UNKNOWN.
         h2_max_header_list_size=4 * settings.max_header_bytes,
         h2_initial_stream_window_size=_WINDOW_BYTES,
