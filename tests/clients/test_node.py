@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, numpy_helper
 
+from onnxserve.core.element_types import BY_NUMBER
 from support import zoo
 from support.folders import write
 from support.programs import program, run
@@ -45,7 +46,7 @@ def test_every_element_type(check, fragile):
     numbers = {name: n for name, n in zoo.RUNNABLE_TYPES.items() if n != TensorProto.STRING}
     tensors = {
         name: {
-            "type": {"float": "float32", "double": "float64"}.get(name, name),
+            "type": BY_NUMBER[number].name,
             "shape": [3, 5],
             "array": ARRAYS.get(name, "Uint8Array"),
             "hex": numpy_helper.from_array(zoo.sample(number, (3, 5))).raw_data.hex(),
@@ -92,13 +93,16 @@ def test_keys_tls_and_embeddings(check, guarded, certificates):
 
 
 def test_a_users_code_is_type_checked(node_project):
-    code = """import { Client, tensor } from "onnxserve-client";
+    code = """import { Client, type Tensor, type Tls, tensor } from "onnxserve-client";
         const client = new Client("grpc://localhost:50051");
         const { y } = await client.predict("m", { x: tensor(Float32Array.of(1)) });
         if (y.type === "int64") y.data[0] satisfies bigint;
         (await client.metadata("m")).inputs[0].labels satisfies string[];
         (await client.metadata("m")).inputs[0].lables;
-        client.predict("m", { x: { type: "float32", shape: [1], data: Float64Array.of(1) } });"""
+        client.predict("m", { x: { type: "float32", shape: [1], data: Float64Array.of(1) } });
+        const own: Tensor<"float32"> = tensor(Float32Array.of(1));
+        interface Outputs { y: Tensor<"int64"> }
+        (await client.predict<Outputs>("m", { own })).y.data[0] satisfies bigint;"""
     write(node_project / "user.ts", code)
     modules = node_project / "clients/node/node_modules"
     options = "--noEmit --strict --skipLibCheck --lib es2022 --module nodenext".split()

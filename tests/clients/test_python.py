@@ -100,7 +100,7 @@ def test_layouts_keep_their_values(server):
     with api.Client(server.url) as client:
         for given in (rows.T, rows[:, ::2], rows[0, ::2], rows.astype(">f4")):
             assert client.predict("echo_float", {"x": given})["x"].tolist() == given.tolist()
-        for given in (np.array(["é", ""]), np.array(["é".encode(), b""])):
+        for given in (np.array(["é", ""]), np.array(["é".encode(), b""]), ["é", ""]):
             assert client.predict("echo_string", {"x": given})["x"].tolist() == ["é", ""]
 
 
@@ -143,6 +143,8 @@ def test_refusals_are_typed(server, connect):
     with pytest.raises(api.InvalidInput, match=r"^input 'x'.*float64") as caught:
         client.predict("scalar", {"x": np.float64(2)})
     assert caught.value.request_id
+    with pytest.raises(api.InvalidInput, match="empty map"):
+        client.predict("vectorizer", {"features": {}})
     with pytest.raises(api.NotFound, match=r"^[^{]*'what\?'"):
         client.metadata("what?")
     with pytest.raises(api.NotFound):
@@ -158,10 +160,19 @@ def test_only_the_servers_size_limits_apply(server, connect):
 
 def test_a_deadline_ends_the_call_and_its_run(fragile, connect):
     client, started = connect(fragile), time.monotonic()
-    with pytest.raises(api.DeadlineExceeded):
+    with pytest.raises(api.DeadlineExceeded, match="no answer within"):
         client.predict("loop", zoo.ENDLESS, timeout_s=0.2)
     assert 0.19 < time.monotonic() - started < 5
-    assert client.predict("loop", ONE_STEP)["total"] == 1
+    assert client.predict("loop", ONE_STEP, timeout_s=1e10)["total"] == 1
+
+
+def test_a_burst_of_calls_is_answered(server, scheme):
+    async def burst(count):
+        async with api.AsyncClient(f"{scheme}://{getattr(server, f'{scheme}_address')}") as client:
+            calls = (client.predict("scalar", {"x": np.float32(n)}) for n in range(count))
+            return [each["y"] for each in await asyncio.gather(*calls)]
+
+    assert asyncio.run(burst(1000)) == [-n for n in range(1000)]
 
 
 def test_cancelling_ends_the_run(fragile, scheme):

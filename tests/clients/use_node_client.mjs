@@ -57,6 +57,9 @@ const cases = {
     ]) {
       await assert.rejects(echo(x), { name: "TypeError", message: /input 'x'/ });
     }
+    await assert.rejects(echo(double, { timeoutMs: NaN }), { name: "TypeError" });
+    await assert.rejects(client.predict("echo_float", double), { message: /by input name/ });
+    await echo(tensor(Float32Array.of(1)), { timeoutMs: Number.MAX_SAFE_INTEGER, outputs: "x" });
     const endless = { steps: tensor(BigInt64Array.of(2n ** 62n)) };
     await assert.rejects(client.predict("loop", endless, { timeoutMs: 200 }), {
       code: "DEADLINE_EXCEEDED",

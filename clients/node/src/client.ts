@@ -32,6 +32,7 @@ export type ModelMetadata = GetModelMetadataResponse__Output;
 
 const FIRST_PAUSE_MS = 250;
 const LONGEST_PAUSE_MS = 8000;
+const LONGEST_TIMEOUT_MS = 20 * 24 * 3600_000; // Timers overflow not far beyond.
 
 /** Tensors go to a grpc:// or grpcs:// address, and text to an http:// or https:// one. */
 export class Client {
@@ -60,16 +61,19 @@ export class Client {
   }
 
   /** The named outputs, or all. `Outputs` is the caller's word for their types, and is not checked. */
-  async predict<Outputs extends Record<string, Value> = Record<string, Tensor>>(
+  async predict<Outputs extends { [Name in keyof Outputs]: Value } = Record<string, Tensor>>(
     model: string,
     inputs: Record<string, Value>,
-    options: CallOptions & { outputs?: string[] } = {},
+    options: CallOptions & { outputs?: string | string[] } = {},
   ): Promise<Outputs> {
     const stub = this.#grpcStub();
+    if (Array.isArray(inputs) || typeof inputs?.type === "string") {
+      throw new TypeError("inputs must be an object of tensors by input name, which metadata() lists");
+    }
     const written = Object.entries(mapValues(inputs, writeValue));
     const request = {
       ...modelChoice(model, options),
-      outputFilter: options.outputs,
+      outputFilter: [options.outputs ?? []].flat(),
       inputs: Object.fromEntries(
         written.flatMap(([name, { tensor }]) => (tensor ? [[name, tensor]] : [])),
       ),
@@ -134,7 +138,10 @@ export class Client {
 
   /** A broken connection is not retried: the request itself may be what crashed the worker. */
   async #retrying<T>(options: CallOptions, attempt: (deadline: number) => Promise<T>): Promise<T> {
-    const deadline = Date.now() + (options.timeoutMs ?? this.#timeoutMs);
+    const timeoutMs = options.timeoutMs ?? this.#timeoutMs;
+    // gRPC would throw where no caller can catch it.
+    if (!(timeoutMs > 0)) throw new TypeError(`timeoutMs is ${timeoutMs}; expected a number above 0`);
+    const deadline = Date.now() + Math.min(timeoutMs, LONGEST_TIMEOUT_MS);
     for (let retried = 0; ; retried++) {
       try {
         return await attempt(deadline);

@@ -53,12 +53,19 @@ export type Tensor<T extends ElementType = ElementType> = {
 /** A tensor, a sequence, a map, or an absent optional. */
 export type Value = Tensor | Value[] | { keys: Tensor; values: Tensor } | null;
 
+/** Those whose array is theirs by name. */
+type PlainType = `${"u" | ""}int${8 | 16 | 32 | 64}` | "float32" | "float64" | "string";
+type TypeOf<D> = { [T in PlainType]: D extends Data<T> ? T : never }[PlainType];
+
 const NUMERIC_TYPES = Object.keys(ELEMENTS) as NumericType[];
 
 /** The type is the array's own, and the shape is one axis unless given. */
-export function tensor(data: Data<ElementType>, shape: number[] = [data.length]): Tensor {
+export function tensor<D extends Data<ElementType>>(
+  data: D,
+  shape: number[] = [data.length],
+): Tensor<TypeOf<D>> {
   const type = NUMERIC_TYPES.find((each) => data instanceof ELEMENTS[each][1]) ?? "string";
-  return { type, shape, data } as Tensor;
+  return { type, shape, data } as unknown as Tensor<TypeOf<D>>;
 }
 
 export function writeValue(value: Value, name: string): WireValue {

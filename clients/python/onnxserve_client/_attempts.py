@@ -8,13 +8,14 @@ from onnxserve_client._errors import DeadlineExceeded, Unavailable
 
 _FIRST_PAUSE_S = 0.25
 _LONGEST_PAUSE_S = 8.0
+_LONGEST_TIMEOUT_S = 20 * 24 * 3600  # Timers overflow not far beyond.
 
 
 class Attempts:
     def __init__(self, timeout_s: float, retries: int) -> None:
         if not 0 < timeout_s < math.inf:
             raise ValueError(f"timeout_s is {timeout_s}; expected a finite number above 0")
-        self._timeout_s = timeout_s
+        self._timeout_s = timeout_s = min(timeout_s, _LONGEST_TIMEOUT_S)
         self._deadline = time.monotonic() + timeout_s
         self._retries_left = retries
         self._backoff_s = _FIRST_PAUSE_S

@@ -39,6 +39,8 @@ def parse_endpoint(url: str, api_key: str | None, tls: Tls | None) -> Endpoint:
     is_grpc, is_secure = parts.scheme.startswith("grpc"), parts.scheme.endswith("s")
     if is_grpc and parts.path.strip("/"):
         raise ValueError(f"{url!r} has a path, which a gRPC address cannot have")
+    if not isinstance(tls, Tls | None):
+        raise TypeError('tls must be a Tls, as in Tls(ca="ca.pem")')
     if tls and not is_secure:
         raise ValueError(f"tls is given, but {url!r} is plain text; use {parts.scheme}s://")
     # The transports' own complaint about a bad header would quote the key.

@@ -13,6 +13,7 @@ from onnxserve_client._endpoint import Endpoint
 from onnxserve_client._errors import (
     REQUEST_ID,
     ConnectionFailed,
+    DeadlineExceeded,
     Unavailable,
     error_class,
     retry_after_s,
@@ -33,7 +34,7 @@ class GrpcTransport:
         self._channel = _open_channel(grpc, endpoint)
 
     def send(self, call: Call[Any], attempts: Attempts) -> bytes:
-        with _typed_errors(self._endpoint):
+        with _typed_errors(self._endpoint, attempts):
             reply: bytes = _invoke(self._channel, self._endpoint, call, attempts)
         return reply
 
@@ -49,7 +50,7 @@ class AsyncGrpcTransport:
 
     async def send(self, call: Call[Any], attempts: Attempts) -> bytes:
         self._channel = self._channel or _open_channel(grpc.aio, self._endpoint)
-        with _typed_errors(self._endpoint):
+        with _typed_errors(self._endpoint, attempts):
             reply: bytes = await _invoke(self._channel, self._endpoint, call, attempts)
         return reply
 
@@ -73,12 +74,14 @@ def _invoke(channel: Any, endpoint: Endpoint, call: Call[Any], attempts: Attempt
 
 
 @contextlib.contextmanager
-def _typed_errors(endpoint: Endpoint) -> Iterator[None]:
+def _typed_errors(endpoint: Endpoint, attempts: Attempts) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
         metadata = dict([*(error.initial_metadata() or ()), *(error.trailing_metadata() or ())])
         kind, message = error_class(error.code().name), error.details() or error.code().name
+        if kind is DeadlineExceeded and "deadline exceeded" in message.lower():  # gRPC's words.
+            message = str(attempts.expired())
         # gRPC has one status for a refusal and for a broken connection. Only a refusal has this.
         pause_s = retry_after_s(metadata.get("retry-after", ""))
         if kind is Unavailable and pause_s is None:

@@ -15,6 +15,7 @@ from onnxserve_client._endpoint import Endpoint
 from onnxserve_client._errors import REQUEST_ID, ConnectionFailed, error_class, retry_after_s
 
 _MAX_QUOTED_BYTES = 200
+_MAX_CONNECTIONS = 64
 
 
 class RestTransport:
@@ -41,10 +42,12 @@ class AsyncRestTransport:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._http = httpx.AsyncClient(**_client_options(endpoint))
+        # httpx's own queue takes time with the square of its length.
+        self._turns = asyncio.Semaphore(_MAX_CONNECTIONS)
 
     async def send(self, call: Call[Any], attempts: Attempts) -> bytes:
         with _typed_errors(self._endpoint, attempts):
-            async with asyncio.timeout(attempts.remaining_s()):
+            async with asyncio.timeout(attempts.remaining_s()), self._turns:
                 reply = await self._http.request(**_request(call, attempts))
         return _checked(reply, reply.content)
 

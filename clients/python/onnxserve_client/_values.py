@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from onnxserve_client._generated import prediction_service_pb2 as pb
 
 Array: TypeAlias = NDArray[Any]
-Input: TypeAlias = "Array | np.generic | Sequence[Input] | Mapping[Any, np.generic] | None"
+Input: TypeAlias = "Array | np.generic | str | Sequence[Input] | Mapping[Any, np.generic] | None"
 
 
 class _Element(NamedTuple):
@@ -60,7 +60,9 @@ def write_inputs(request: pb.PredictRequest, inputs: Mapping[str, Input]) -> Non
             "which metadata() lists"
         )
     for name, value in inputs.items():
-        if isinstance(value, np.ndarray | np.generic):
+        if _is_text(value):
+            _write_tensor(request.inputs[name], np.array(value, object), name)
+        elif isinstance(value, np.ndarray | np.generic):
             _write_tensor(request.inputs[name], value, name)
         else:
             _write_value(request.values[name], value, name)
@@ -69,6 +71,13 @@ def write_inputs(request: pb.PredictRequest, inputs: Mapping[str, Input]) -> Non
 def read_outputs(reply: pb.PredictResponse) -> dict[str, Any]:
     outputs = {name: _read_tensor(tensor) for name, tensor in reply.outputs.items()}
     return outputs | {name: _read_value(value) for name, value in reply.values.items()}
+
+
+def _is_text(value: object) -> bool:
+    """Unlike numbers, text has only one element type, so it needs no array to state it."""
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(_is_text, value))
+    return isinstance(value, str)
 
 
 def _write_value(target: pb.Value, value: Input, name: str) -> None:
@@ -98,7 +107,8 @@ def _write_map(target: pb.Value.Map, entries: Mapping[Any, np.generic], name: st
     if len(kinds) > 1 or not all(issubclass(kind, np.generic) for kind in kinds):
         raise TypeError(f"the values of input {name!r} need one numpy type, as in np.float32(1)")
     _write_tensor(target.keys, keys, name)
-    _write_tensor(target.values, np.array(list(entries.values())), name)
+    values = np.array(list(entries.values())) if entries else np.zeros(0, np.float32)
+    _write_tensor(target.values, values, name)
 
 
 def _write_tensor(target: pb.TensorProto, value: Array | np.generic, name: str) -> None:
