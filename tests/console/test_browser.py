@@ -17,7 +17,7 @@ from playwright.sync_api import Error, expect, sync_playwright
 from support import zoo
 from support.folders import QUICK_POLL, write
 from support.programs import program, run
-from support.server import Server
+from support.server import Server, wait_until
 from support.text_models import SCORER, put_text_model
 
 pytestmark = pytest.mark.full
@@ -250,6 +250,28 @@ def test_an_older_version_is_named_in_its_calls(page, visit):
     assert run_copied(page, "grpcurl")["outputs"]["y"]["floatData"] == [3, 3]
 
 
+def test_an_open_page_follows_an_update_and_keeps_what_is_typed(page, visit, folder, guarded):
+    zoo.save(zoo.matmul(2, 1), folder / "moving/1/model.onnx")
+    visit("moving")
+    send(page, {"instances": [[1, 2]]})
+    page.get_by_label("Request body").focus()
+    (folder / "moving/1").rename(folder / "moving/2")
+    expect(page.locator("#heading")).to_contain_text("Version 1 is not there")
+    expect(page.locator("#heading .title")).to_contain_text("version 2ready")
+    expect(page.get_by_label("Request body")).to_have_value('{"instances": [[1, 2]]}')
+    page.goto(f"{guarded.url}/ui#/nothing")
+    expect(page.locator("#heading")).to_contain_text("no such model")
+
+
+def test_leaving_a_model_ends_its_request(page, visit, guarded):
+    visit("loop")
+    page.get_by_label("Request body").fill(json.dumps({"inputs": {"steps": [2**62]}}))
+    press(page, "Send")
+    guarded.wait_until_busy()
+    page.get_by_role("link", name="All models").click()
+    wait_until(lambda: "cancelled" in guarded.http.get("/metrics", headers=WITH_KEY).text)
+
+
 def test_a_large_input_is_made_up_and_still_fits_a_command(page, visit):
     visit("picture")
     expect(region(page, "Try it")).to_contain_text("made up from the signature")
@@ -315,16 +337,19 @@ def test_rates_and_percentiles_come_from_the_difference_of_two_readings(page, vi
         return "".join(f"onnxserve_{line}\n" for line in lines)
 
     visit("iris")
-    (point,) = page.evaluate(
+    point, after_outage = page.evaluate(
         """async (readings) => {
             const history = new (await import("./ui/metrics.js")).History();
             readings.forEach((text, at) => history.add(text, 2000 * at));
+            history.noteOutage();
+            history.add(readings[1], 9000);
             return history.points({ name: 'a"b', version: "1" });
         }""",
         [reading(900, 1, (900, 900, 900)), reading(1000, 7, (925, 975, 1000))],
     )
     rates = {"time": 2000, "requests": 53, "errors": 3, "queued": 0, "rows": 4}
     assert point == rates | {"p50": 15, "p95": 20, "p99": 20}
+    assert after_outage == {"time": 9000}
 
 
 def test_the_keyboard_is_enough(page, visit):

@@ -4,7 +4,9 @@ import { card, element, table } from "./dom.js";
 
 const OVERVIEW = "#/";
 
-const addressOf = ({ name, version }) => `#/${encodeURIComponent(name)}/${version}`;
+// The newest ready version's address names none, so that a link and an open page follow updates.
+const addressOf = ({ name, version, isNewest }) =>
+  `#/${encodeURIComponent(name)}${isNewest ? "" : `/${version}`}`;
 
 /** The index calls both a failed and an unloaded version UNAVAILABLE. */
 function stateOf({ state, reason }) {
@@ -13,21 +15,27 @@ function stateOf({ state, reason }) {
 }
 
 /** By name, and then newest first. Versions may be too long for a Number. */
-export const versionsOf = (index) =>
-  index
-    .map((entry) => ({ ...entry, state: stateOf(entry) }))
-    .sort((a, b) => a.name.localeCompare(b.name) || Number(BigInt(b.version) - BigInt(a.version)));
+export function versionsOf(index) {
+  const namesSeenReady = new Set();
+  return [...index]
+    .sort((a, b) => a.name.localeCompare(b.name) || Number(BigInt(b.version) - BigInt(a.version)))
+    .map((entry) => {
+      const state = stateOf(entry);
+      const isNewest = state === "ready" && !namesSeenReady.has(entry.name);
+      if (isNewest) namesSeenReady.add(entry.name);
+      return { ...entry, state, isNewest };
+    });
+}
 
-export const newestReady = (versions, name) =>
-  versions.find((each) => each.name === name && each.state === "ready");
-
-/** Undefined stands for the overview. With no address, a lone model opens by itself. */
+/** No `model` stands for the overview. With no address, a lone model opens by itself. */
 export function chosen(versions, hash) {
-  const [first] = versions;
-  if (!hash && first && versions.every((each) => each.name === first.name)) {
-    return newestReady(versions, first.name) ?? first;
-  }
-  return versions.find((each) => addressOf(each) === hash);
+  const isLone = !hash && versions.every((each) => each.name === versions[0].name);
+  const [, name, version] = hash.split("/");
+  const own = versions.filter((each) => isLone || encodeURIComponent(each.name) === name);
+  const named = own.find((each) => each.version === version);
+  const model = named ?? own.find((each) => each.isNewest) ?? own[0];
+  if (name && !model) return { notice: "The server has no such model." };
+  return { model, notice: version && !named && `Version ${version} is not there.` };
 }
 
 export const badge = (state) => element("span", { class: `state ${state}` }, state);

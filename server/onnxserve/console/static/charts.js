@@ -58,7 +58,7 @@ function chart(parent, { title, keys, format = number }) {
 function unbroken(points, key) {
   const runs = [[]];
   for (const point of points) {
-    if (point[key] === null) runs.push([]);
+    if ((point[key] ?? null) === null) runs.push([]);
     else runs.at(-1).push(point);
   }
   return runs.filter((run) => run.length);

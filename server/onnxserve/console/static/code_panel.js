@@ -5,6 +5,9 @@ import { choice, element } from "./dom.js";
 import { shortened } from "./format.js";
 import { KEY_VARIABLE, curl, grpcurl, python } from "./snippets.js";
 
+const PRIVATE_AUTHORITY =
+  "For a private authority, set CURL_CA_BUNDLE and SSL_CERT_FILE to its certificate's file.";
+
 /** `currentCall` gives the path and body; call `update` when they change. */
 export function codePanel(server, target, currentCall) {
   const writers = {
@@ -56,6 +59,7 @@ export function codePanel(server, target, currentCall) {
     listing,
     problem,
     server.needs_key && element("p", { class: "quiet" }, `Set ${KEY_VARIABLE} to your key first.`),
+    server.has_tls && element("p", { class: "quiet" }, PRIVATE_AUTHORITY),
   );
   return { node, update };
 }

@@ -44,6 +44,8 @@ export function show(parent, data, build) {
   if (shownFrom.get(parent) === text) return;
   shownFrom.set(parent, text);
   const href = parent.querySelector("a:focus")?.href;
+  const wasEditing = parent.querySelector("textarea:focus");
   parent.replaceChildren(...[build()].flat().filter(Boolean));
   [...parent.querySelectorAll("a")].find((link) => link.href === href)?.focus();
+  if (wasEditing) parent.querySelector("textarea")?.focus();
 }

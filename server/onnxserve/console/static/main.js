@@ -7,7 +7,7 @@ import { details } from "./details.js";
 import { byId, element, show } from "./dom.js";
 import { count } from "./format.js";
 import { History } from "./metrics.js";
-import { tryPanel } from "./try_panel.js";
+import { cancelRequest, tryPanel } from "./try_panel.js";
 
 const POLL_MS = 1000;
 const MAX_POLL_MS = 10_000;
@@ -31,6 +31,7 @@ async function refresh() {
     setConnection("ready", "Live");
   } catch (error) {
     if (own !== round) return;
+    traffic.noteOutage();
     if (error.status === 401) return lock(hasKey() ? "The server refused that key." : "");
     setConnection("failed", error instanceof Refusal ? error.message : "No answer; trying again");
   }
@@ -43,9 +44,9 @@ async function fetchView() {
   const server = await readJson("/ui/api/server");
   const [index] = await Promise.all([readJson("/v2/repository/index", "{}"), sample()]);
   const versions = catalog.versionsOf(index);
-  const model = catalog.chosen(versions, location.hash);
+  const { model, notice } = catalog.chosen(versions, location.hash);
   const metadata = model?.state === "ready" ? await metadataOf(model) : null;
-  return { server, versions, model, metadata };
+  return { server, versions, model, notice, metadata };
 }
 
 async function sample() {
@@ -64,7 +65,7 @@ async function metadataOf(model) {
   }
 }
 
-function render({ server, versions, model, metadata }) {
+function render({ server, versions, model, notice, metadata }) {
   byId("lock").hidden = true;
   byId("console").hidden = false;
   byId("forget").hidden = !hasKey();
@@ -78,16 +79,20 @@ function render({ server, versions, model, metadata }) {
 
   const listed = versions.filter((each) => !model || each.name === model.name);
   const about = metadata?.properties.description;
-  show(byId("heading"), [model, listed, about], () => heading(model, listed, about));
+  show(byId("heading"), [model, listed, about, notice], () =>
+    [heading(model, listed, about), notice && element("p", { class: "problem" }, notice)].flat(),
+  );
   show(byId("versions"), listed, () => catalog.versionTable(listed));
   show(byId("details"), metadata, () => metadata && details(metadata));
   drawCharts(traffic.points(model));
 
   // Calls to the newest version name none, so that copied code follows updates.
-  const isNewest = model && model === catalog.newestReady(versions, model.name);
-  const target = model && { name: model.name, version: isNewest ? "" : model.version };
+  const target = model && { name: model.name, version: model.isNewest ? "" : model.version };
   const inputs = [server, target, metadata?.signature, metadata?.example];
-  show(byId("try"), inputs, () => metadata && tryPanel(server, target, metadata));
+  show(byId("try"), inputs, () => {
+    cancelRequest();
+    return metadata && tryPanel(server, target, metadata);
+  });
 }
 
 function heading(model, versions, about) {

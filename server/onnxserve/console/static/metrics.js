@@ -70,16 +70,23 @@ function point(before, after, time, seconds) {
 
 export class History {
   #readings = [];
+  #hasMissedOne = false;
+
+  noteOutage() {
+    this.#hasMissedOne = true;
+  }
 
   add(text, time) {
     this.#readings = this.#readings.filter((each) => each.time >= time - WINDOW_MS);
-    this.#readings.push({ time, totals: totalsByScope(text) });
+    this.#readings.push({ time, totals: totalsByScope(text), followsOutage: this.#hasMissedOne });
+    this.#hasMissedOne = false;
   }
 
   /** Of one version, or without one, of the whole server. */
   points(model) {
     const totals = (reading) => reading.totals.get(scopeOf(model)) ?? noTotals();
     return this.#readings.slice(1).map((after, at) => {
+      if (after.followsOutage) return { time: after.time };
       const before = this.#readings[at];
       return point(totals(before), totals(after), after.time, (after.time - before.time) / 1000);
     });

@@ -7,7 +7,8 @@ const MAX_ROWS = 4;
 const MAX_BARS = 8;
 
 const isObject = (value) => value instanceof Object && !Array.isArray(value);
-const isNumbers = (value) => Array.isArray(value) && value.every(Number.isFinite);
+const isNumber = (item) => Number.isFinite(item) || ["NaN", "Infinity", "-Infinity"].includes(item);
+const isNumbers = (value) => Array.isArray(value) && value.every(isNumber);
 
 function parsed(json) {
   try {
@@ -53,7 +54,8 @@ function scoresOf({ labels, element_type: type }, row) {
   return isDistribution && row.map((score, at) => [`class ${at}`, score]);
 }
 
-function bars(title, scores) {
+function bars(title, all) {
+  const scores = all.filter(([, score]) => Number.isFinite(score));
   const best = scores.sort((a, b) => b[1] - a[1]).slice(0, MAX_BARS);
   // Probabilities fill their share of the track; logits are spread over it.
   const [low, high] = [Math.min(0, scores.at(-1)?.[1]), Math.max(1, best[0]?.[1])];

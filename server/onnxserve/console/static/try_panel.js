@@ -9,6 +9,9 @@ import { scoreBars } from "./scores.js";
 
 // Edits outlive the panel, which is rebuilt when another model is chosen or this one changes.
 const drafts = new Map();
+let sending;
+
+export const cancelRequest = () => sending?.abort();
 
 export function tryPanel(server, target, metadata) {
   const forms = examples(target, metadata);
@@ -19,11 +22,12 @@ export function tryPanel(server, target, metadata) {
   const sender = element("button", { class: "primary", "aria-keyshortcuts": "Control+Enter" }, "Send");
   const reset = element("button", { type: "button" }, "Reset");
   const code = codePanel(server, target, () => ({ ...form, body: editor.value }));
-  const draftKey = () => `${target.name}/${target.version}${form.path}`;
-  let form, sending;
+  // A text route's body names the version itself.
+  const draftKey = () => (form.isText ? `${target.name}/${target.version}` : target.name);
+  let form;
 
   function open(name) {
-    sending?.abort();
+    cancelRequest();
     form = forms[name];
     editor.value = drafts.get(draftKey()) ?? form.body;
     route.textContent = `POST ${form.path}`;
@@ -35,7 +39,7 @@ export function tryPanel(server, target, metadata) {
 
   async function submit(event) {
     event.preventDefault();
-    sending?.abort();
+    cancelRequest();
     const { signal } = (sending = new AbortController());
     const body = editor.value;
     const cancel = element("button", { type: "button" }, "Cancel");
