@@ -16,9 +16,9 @@ def test_inspect_gives_curl_lines_that_work_and_says_where_it_cannot(start_serve
     large = zoo.from_text(LARGE)
     large.metadata_props.add(key="notes", value="\x1b[2J" + "x" * 5000)
     zoo.save(large, tmp_path / "it's large.onnx")
-    zoo.write(tmp_path, "category")
-    zoo.save(zoo.MODELS["category"], tmp_path / "sampled.onnx")
-    write(tmp_path / "sampled.yaml", "samples: [{x: [a]}]")
+    zoo.save(zoo.PICKY, tmp_path / "picky.onnx")
+    zoo.save(zoo.PICKY, tmp_path / "sampled.onnx")
+    write(tmp_path / "sampled.yaml", "samples: [{x: ['1']}]")
 
     text = run_cli("inspect", tmp_path).stdout
     assert "float32[n, 3, 20, 20]" in text and "ai.onnx 21" in text and "batching o" in text
@@ -34,18 +34,18 @@ def test_inspect_gives_curl_lines_that_work_and_says_where_it_cannot(start_serve
     for name, model in models.items():
         command = model["example"]["command"].replace("localhost:8001", server.http_address)
         works = "error" not in json.loads(run("sh", "-c", command))
-        assert works == model["example"]["works"] == (name != "category")
+        assert works == model["example"]["works"] == (name != "picky")
 
 
 def test_check_reports_every_problem(tmp_path):
     zoo.write(tmp_path, "scalar")
-    zoo.write(tmp_path, "category")
+    zoo.save(zoo.PICKY, tmp_path / "picky.onnx")
     good = run_cli("check", tmp_path)
     assert (good.returncode, good.stdout.splitlines()[-1]) == (0, "2 ready, 0 failed")
     assert good.stdout.count("has not been seen to run") == 1
 
     write(tmp_path / "broken.onnx", "nothing")
-    write(tmp_path / "category.yaml", "samples: [{x: [unseen]}]")
+    write(tmp_path / "picky.yaml", "samples: [{x: [unseen]}]")
     zoo.save(zoo.MODELS["scalar"], tmp_path / "scalar/model.onnx")
     bad = run_cli("check", tmp_path)
     assert (bad.returncode, bad.stdout.splitlines()[-1]) == (1, "1 ready, 3 failed")
@@ -56,11 +56,10 @@ def test_nothing_to_look_at_is_a_failure(tmp_path):
     for command in ("check", "inspect"):
         result = run_cli(command, tmp_path)
         assert result.returncode == 1 and "no model was found" in result.stdout + result.stderr
+    assert "name a model file" in run_cli("inspect").stderr
 
 
 def test_version_and_help():
     version = run_cli("--version").stdout
     assert f"onnxruntime {onnxruntime.__version__}" in version and "CPUExecutionProvider" in version
-    assert all(
-        f"\n  {name} " in run_cli("--help").stdout for name in ("inspect", "check", "predict")
-    )
+    assert all(f"\n  {name} " in run_cli("help").stdout for name in ("inspect", "check", "predict"))

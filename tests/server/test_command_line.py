@@ -46,7 +46,7 @@ def test_the_curl_line_survives_awkward_names(start_server, tmp_path):
 
 
 def test_where_made_up_input_fails_the_curl_line_asks_for_metadata(start_server, tmp_path):
-    assert "signature" in paste_curl_line(start_server(zoo.write(tmp_path, "category")))
+    assert "signature" in paste_curl_line(start_server(zoo.save(zoo.PICKY, tmp_path / "m.onnx")))
 
 
 def test_external_weights_are_found_beside_the_model(start_server, tmp_path):

@@ -184,3 +184,7 @@ def write(folder, name):
 
 def write_all(folder):
     return [write(folder, name) for name in MODELS]
+
+
+# It takes only text that spells a number, which made-up input does not.
+PICKY = from_text("g (string[n] x) => (float[n] y) { y = Cast<to = 1>(x) }")

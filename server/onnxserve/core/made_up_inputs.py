@@ -1,6 +1,8 @@
 """Inputs made from a signature alone. Healthy models often reject them."""
 
+import contextlib
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -15,6 +17,18 @@ _MAX_ELEMENTS = 16 * 1024 * 1024
 def made_up_inputs(signature: Signature, max_elements: int = _MAX_ELEMENTS) -> dict[str, Value]:
     """Ones, with every variable size 1: a valid mask, divisor and size, where zeros are none."""
     return {spec.name: _made_up(spec.type, max_elements) for spec in signature.required_inputs}
+
+
+def with_known_values(
+    inputs: dict[str, Value], known: Mapping[tuple[str, int], str | int]
+) -> dict[str, Value]:
+    """`known` is by input and place along its last axis."""
+    for (name, place), value in known.items():
+        array = inputs[name]
+        if isinstance(array, np.ndarray) and place < array.size:
+            with contextlib.suppress(ValueError, TypeError, OverflowError):
+                array.flat[place] = str(value) if array.dtype.hasobject else value
+    return inputs
 
 
 def _made_up(declared: ValueType, max_elements: int) -> Value:

@@ -1,0 +1,54 @@
+"""Finds a value that a one-hot encoder knows, for each column of an input that reaches one.
+
+It is a guess, for made-up inputs: running them shows whether it was right.
+"""
+
+from collections.abc import Mapping
+
+from onnxserve.analysis.rows.constants import tensor_fact
+from onnxserve.core.signature import Signature
+from onnxserve.core.value_types import TensorType
+from onnxserve.schemas.onnx_messages import onnx_pb
+
+Column = tuple[str, int]  # An input's name, and a place along its last axis.
+
+_MAX_COLUMNS = 1024
+
+
+def known_categories(model: onnx_pb.ModelProto, signature: Signature) -> dict[Column, str | int]:
+    found: dict[Column, str | int] = {}
+    if not any(node.op_type == "OneHotEncoder" for node in model.graph.node):
+        return found
+    # For each value, the columns of the inputs that its own come from.
+    origins: dict[str, list[Column]] = {}
+    for spec in signature.required_inputs:
+        shape = spec.type.shape if isinstance(spec.type, TensorType) else None
+        width = shape[-1] if shape and shape[1:] and isinstance(shape[-1], int) else 1
+        origins[spec.name] = [(spec.name, at) for at in range(min(width, _MAX_COLUMNS))]
+    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in model.graph.node:
+        columns = _columns_of(node, origins, constants)[:_MAX_COLUMNS]
+        if node.op_type != "OneHotEncoder":
+            origins.update(dict.fromkeys(node.output[:1], columns))
+            continue
+        for attribute in node.attribute:
+            first: list[str | int] = [
+                each.decode(errors="replace") for each in attribute.strings[:1]
+            ]
+            for value in first or attribute.ints[:1]:
+                found.update(dict.fromkeys(columns, value))
+    return found
+
+
+def _columns_of(
+    node: onnx_pb.NodeProto,
+    origins: Mapping[str, list[Column]],
+    constants: Mapping[str, onnx_pb.TensorProto],
+) -> list[Column]:
+    given = [origins[name] for name in node.input if origins.get(name)]
+    if node.op_type == "Concat":
+        return [column for columns in given for column in columns]
+    if given and node.op_type in ("Gather", "ArrayFeatureExtractor") and node.input[1] in constants:
+        places = tensor_fact(constants[node.input[1]]).items or ()
+        return [given[0][at.factor] for at in places if 0 <= at.factor < len(given[0])]
+    return given[0] if given else []
