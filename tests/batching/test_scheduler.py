@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from onnxserve.core.batch_layout import BatchLayout
-from onnxserve.core.errors import InvalidInput
+from onnxserve.core.errors import InvalidInput, Unavailable
 from onnxserve.core.signature import InputForm
 from onnxserve.runtime.pool import Pool
 from onnxserve.scheduling.admission import Admission
@@ -47,7 +47,7 @@ class Rig:
             raise InvalidInput("13 is refused")
         return dict.fromkeys(output_names, -x[x[:, 0] != 99])
 
-    async def submit(self, x, outputs=("y",), rate=1, mask=None):
+    async def submit(self, x, outputs=("y",), rate=1, mask=None, timeout_s=60):
         x = np.array(x, np.int64)
         inputs = {
             "x": x,
@@ -55,7 +55,7 @@ class Rig:
             "rate": np.array(rate),
         }
         form = InputForm(len(x), sum(each.nbytes for each in inputs.values()), hash(x.shape))
-        task = asyncio.create_task(self.scheduler.run(inputs, outputs, 60, form))
+        task = asyncio.create_task(self.scheduler.run(inputs, outputs, timeout_s, form))
         await asyncio.sleep(0)
         return task
 
@@ -149,6 +149,23 @@ def test_a_run_is_terminated_only_when_every_member_has_left(leavers):
         assert (await rig.answers(*tasks))[leavers:] == [[[-2]], [[-3]]][leavers:]
 
     asyncio.run(test())
+
+
+@scenario
+async def test_a_backlog_spends_no_run_on_requests_whose_time_would_end_in_it():
+    rig = Rig(max_rows=1)
+
+    def take_ten_seconds(_):
+        rig.now_ns += 10 * 10**9
+
+    rig.during_run = take_ten_seconds
+    for _ in range(8):
+        await rig.answers(await rig.submit([[1]]))
+    timeouts_s = (60, 70, 70, 90, 72)
+    tasks = [await rig.submit([[n]], timeout_s=each) for n, each in enumerate(timeouts_s)]
+    rig.now_ns += 55 * 10**9  # The machine has stalled.
+    # The first found a free slot. The last is late too, but has nobody to make way for.
+    assert await rig.answers(*tasks) == [[[0]], Unavailable, Unavailable, [[-3]], [[-4]]]
 
 
 @scenario

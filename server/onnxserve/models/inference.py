@@ -50,6 +50,10 @@ class Inference:
         if self.request_count:
             self._record(error, time.monotonic_ns())
 
+    def check_room(self) -> None:
+        """Raises Unavailable, so that no time goes into decoding what would be refused."""
+        self._model.scheduler.check_room(self._timeout_s)
+
     async def run(
         self,
         inputs: Mapping[str, Value],

@@ -23,7 +23,7 @@ from onnxserve.core.tensors import Array, Value
 from onnxserve.runtime.memory import RunMemory
 from onnxserve.runtime.pool import Pool
 from onnxserve.runtime.session import RunControl, Session
-from onnxserve.scheduling.admission import Admission
+from onnxserve.scheduling.admission import Admission, too_busy
 from onnxserve.scheduling.brief_runs import BriefRuns
 from onnxserve.scheduling.grouping import BatchPlan, choose, most_alike
 from onnxserve.scheduling.job import Job, Run, RunResult
@@ -151,6 +151,10 @@ class Scheduler:
             self.brief_runs.note_run_on_loop(form, count, run_ns)
         return results
 
+    def check_room(self, timeout_s: float) -> None:
+        """Raises Unavailable if even the smallest request would be refused now."""
+        self._admission.check(0, timeout_s)
+
     def depth(self) -> int:
         with self._lock:
             return sum(not job.is_taken for job in self._waiting)
@@ -212,12 +216,13 @@ class Scheduler:
                 self._loop.call_later(left_s + watch.grace_s, lambda: run.is_over or watch.report())
 
     def _run_lane(self, session: Session) -> None:
-        while self._run_next(session):
-            pass
+        has_backlog = False  # The job for which a lane starts has not waited.
+        while self._run_next(session, has_backlog):
+            has_backlog = True
         if self._is_closing:
             self._loop.call_soon_threadsafe(self._lane_ended.set)
 
-    def _run_next(self, session: Session) -> bool:
+    def _run_next(self, session: Session, has_backlog: bool) -> bool:
         """False once nothing waits, and the slot has been given back."""
         plan = self.plan
         with self._lock:
@@ -226,10 +231,26 @@ class Scheduler:
             if not _drop_taken(self._waiting):
                 self._free_slots.append(session)
                 return False
+            if has_backlog:
+                self._refuse_the_late()
             jobs = _take(self._waiting, plan)
             requests = [job.inputs for job in jobs]
         self._in_thread.run(session, plan and plan.merger, jobs, requests)
         return True
+
+    def _refuse_the_late(self) -> None:
+        """Passes over the oldest jobs if their time would end during a run, and others wait.
+
+        Otherwise, after one slow run, each next one is of jobs that are just as late.
+        """
+        waiting, done_at_ns = self._waiting, self._clock_ns() + self._admission.typical_run_ns
+        while waiting[0].queued_ns + waiting[0].timeout_s * 1e9 < done_at_ns:
+            late = waiting.popleft()
+            if not _drop_taken(waiting):
+                waiting.append(late)
+                return
+            late.is_taken = True
+            self._finish(Finished((late,), (too_busy(late.timeout_s),), 0))
 
     def _wait_for_company(self, plan: BatchPlan) -> None:
         while _drop_taken(self._waiting) and self._waiting[0].form is not None:
@@ -268,7 +289,7 @@ class Scheduler:
             rows += job.form.rows if job.form else 0
         if not isinstance(first := outcomes[0], RunResult) or jobs[0].form is None:
             return None
-        self._admission.note_run(first.run_ns // len(jobs))
+        self._admission.note_run(first.run_ns, len(jobs))
         self.statistics.add_run(rows, first.run_ns)
         return first
 

@@ -40,6 +40,7 @@ async def answer(
     """`timeout_s` is what the transport's own deadline leaves, if it has one."""
     model = reading.model_name, reading.model_version
     with service.inference(*model, reading.dialect, timeout_s) as inference:
+        inference.check_room()
         info = inference.info
         work_bytes = reading.size_bytes if info.signature.takes_text else reading.work_bytes
         decoded = await run_sized(work_bytes, reading.decode, info)
