@@ -1,5 +1,6 @@
 """`onnxserve predict`, run in this process against a real server."""
 
+import copy
 import csv
 import io
 import json
@@ -48,6 +49,9 @@ def served(tmp_path_factory):
     zoo.save(zoo.echo(1, ["n", "k"]), folder / "any.onnx")
     zoo.write(folder, "arithmetic")
     zoo.save(zoo.from_text(MARGINS), folder / "margins.onnx")
+    lenient = copy.deepcopy(zoo.MODELS["category"])
+    next(each for each in lenient.graph.node[0].attribute if each.name == "zeros").i = 1
+    zoo.save(lenient, folder / "lenient.onnx")
     text_models.put_text_model(folder / "words")
     text_models.put_text_model(folder / "scorer", text_models.SCORER)
     flags = ("--demo", "--api-key=k", "--max-request-bytes=20KB", QUICK_POLL)
@@ -126,7 +130,7 @@ def test_columns_without_names_go_in_order(predict, content):
         ("churn", CLEAN.replace("10.5", "10,5"), "row 2, column 4 is '5'"),
         ("churn", CLEAN.replace("Pune", "Rome"), "row 4, column 2 ('city') is 'Rome', which was"),
         ("churn", CLEAN.replace("Oslo", ""), "row 2, column 2 ('city') is empty, which was"),
-        ("churn", "age,city,monthly spend ($)\n1,Rome,2", "row 2 was refused"),
+        ("churn", "age,city,monthly spend ($)\n1,Rome,2", "row 2, column 2 ('city') is 'Rome'"),
         ("words", "text\n" + "a " * 15, "row 2, column 1 ('text') is 'a a"),
         ("words", "id,review\n1,a\n2,b", "--column"),
         ("scorer", "a,b\nc,d", "'query', 'document'"),
@@ -152,6 +156,7 @@ def test_columns_without_names_go_in_order(predict, content):
         ("whole", "x\n1.5", "row 2, column 1 ('x') is '1.5'; expected a whole number"),
         ("arithmetic", "a,b\n1,2", "`features`"),
         ("nothing", "1", "404"),
+        ("echo", "Title\nid,Review,stars\n1,Good,3\n2,Bad,1", "row 2 has 3 columns"),
         ("models/sums.onnx", "1", "such as 'sums'"),
         ("churn", "Ref;age;city;monthly spend ($)\n1.1;31;Oslo;37.327", "--decimal"),
         ("churn", "age\tcity\tmonthly spend ($)\n31\tOslo\t37.327", "--decimal"),
@@ -188,6 +193,9 @@ def test_a_fault_names_its_place_and_costs_no_earlier_result(
         ("echo", "text\n" + "a\n" * 60 + "b, c", [["a"]] * 60 + [["b, c"]], ""),
         ("echo", "text\nZu\u0308rich", [["Zu\u0308rich"]], "loose accents"),
         ("margins", "margin %,Margin\n1,5", [["4.0"]], ""),
+        ("echo", "Title\nid,text\n1,a\n2,b\nEnd", [["a"], ["b"], [""]], "row 2 is the header"),
+        ("echo", "Title\nMore\nText\na", [["a"]], "row 3 is the header"),
+        ("single", "id,x\n1,2\nTotal,2", [["2.0"], ["2.0"]], "row 3 may be a total"),
         ("single", "x (kg)\n2", [["2.0"]], ""),
     ],
 )
@@ -200,7 +208,8 @@ def test_tables_with_little_to_go_by(predict, model, content, rows, note):
 def test_columns_are_picked_and_kept_by_name(predict, tmp_path):
     content = "Id;b;a;Note\n-7;1;5;=é"
     flags = ("--column=a", "--column=B", "--keep=id", "--keep=note")
-    assert table(predict("margins", content, *flags)[0]) == [
+    renames = ("--column=margin=a", "--column=Margin %=B")
+    assert table(predict("margins", content, *renames, *flags[2:])[0]) == [
         ["Id", "Note", "y"],
         ["-7", "'=é", "4.0"],
     ]
@@ -240,6 +249,32 @@ def test_a_model_that_changes_between_chunks_is_noticed(
     assert words in predict(name, ("1," * WIDTH + "\n") * 2, "--chunk-rows=1")[1]
 
 
+def test_kept_columns_are_not_sent_in_order(predict):
+    assert table(predict("sums", "a,id,b,c\n1,70,2,3", "--keep=id")[0])[1] == ["70", *["6.0"] * 3]
+    assert "has 2 columns" in predict("sums", "id,a,b\n70,1,2", "--keep=id")[1]
+    printed, _ = predict("echo", "Title\nid,review\n+47 123,good", "--keep=id")
+    assert table(printed)[1:] == [["'+47 123", "good"]]
+
+
+def test_one_column_is_renamed_or_found_under_titles(predict):
+    renamed = predict("churn", CLEAN.replace("age", "years"), "--column=age=Years")[0]
+    assert renamed == predict("churn", CLEAN)[0]
+    printed, _ = predict("echo", "Export,2026\nBy us\nReview\ngood", "--column=review")
+    assert table(printed)[1:] == [["good"]]
+
+
+def test_a_text_file_has_a_text_on_each_line(predict):
+    lines = ['"Hello," she said.', "Well, then", "Yes, 1,000"]
+    assert table(predict("echo", "\r\n".join(lines), name="in.txt")[0])[1:] == [[n] for n in lines]
+    assert table(predict("echo", "id,text\n1,a", name="in.txt")[0])[1:] == [["a"]]
+
+
+def test_a_category_that_the_model_ignores_is_remarked_on(predict):
+    printed, notes = predict("lenient", "x\na\nB")
+    assert table(printed)[1:] == [["1.0", "0.0"], ["0.0", "0.0"]]
+    assert "row 3, column 1 ('x') is 'B'; the model knows 'a', 'b'" in notes
+
+
 def test_another_code_page_is_named(predict):
     content = "text\nŁódź".encode("cp1250")
     assert table(predict("echo", content, "--encoding", "cp1250")[0])[1] == ["Łódź"]
@@ -258,6 +293,10 @@ def test_a_text_model_embeds_a_column(predict, tmp_path):
     np.testing.assert_allclose(np.float32(rows), list(map(text_models.unit, means)), atol=1e-6)
     predict("words", None, "-o", "out.npy")
     np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), np.float32(rows), strict=True)
+    assert [row[0] for row in table(predict("words", "id,text\n1,\n2,a", "--keep=id")[0])] == [
+        "id",
+        "2",
+    ]
     assert predict("words", "a " * 15, "--truncate")[0] == predict("words", "a " * 14)[0]
 
 

@@ -253,12 +253,14 @@ def test_an_older_version_is_named_in_its_calls(page, visit):
 def test_an_open_page_follows_an_update_and_keeps_what_is_typed(page, visit, folder, guarded):
     zoo.save(zoo.matmul(2, 1), folder / "moving/1/model.onnx")
     visit("moving")
+    expect(page.locator("[data-series=requests]")).to_have_text("0")
     send(page, {"instances": [[1, 2]]})
     page.get_by_label("Request body").focus()
     (folder / "moving/1").rename(folder / "moving/2")
     expect(page.locator("#heading")).to_contain_text("Version 1 is not there")
     expect(page.locator("#heading .title")).to_contain_text("version 2ready")
     expect(page.get_by_label("Request body")).to_have_value('{"instances": [[1, 2]]}')
+    expect(page.locator("g.requests").locator("xpath=../..")).to_contain_text("peak")
     page.goto(f"{guarded.url}/ui#/nothing")
     expect(page.locator("#heading")).to_contain_text("no such model")
 

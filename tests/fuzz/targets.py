@@ -64,7 +64,7 @@ SIGNATURE = Signature(
     [OutputSpec("f", FLOATS)],
     defaults={"s": "none"},
 )
-INFO = ModelInfo("m", 1, SIGNATURE, {}, {}, ModelConfig(), BatchingVerdict("off"), None)
+INFO = ModelInfo("m", 1, SIGNATURE, {}, {}, ModelConfig(), BatchingVerdict("off"), None, {})
 TARGETS = {}
 
 
@@ -286,7 +286,7 @@ _TABLE_INPUTS = (
 def csv_table(data):
     """Its first byte chooses the model."""
     inputs = _TABLE_INPUTS[sum(data[:1]) % len(_TABLE_INPUTS)]
-    signature = {"inputs": inputs, "aliases": {}, "defaults": []}
+    signature = {"inputs": inputs, "aliases": {}, "defaults": [], "categories": []}
     with tempfile.NamedTemporaryFile() as file, contextlib.redirect_stderr(io.StringIO()):
         path, options = Path(file.name), TableOptions((), (), 1, None, None, False)
         path.write_bytes(data[1:])

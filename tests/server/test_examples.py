@@ -7,7 +7,7 @@ from skl2onnx import to_onnx
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
 
 from support import exports, zoo
 from support.server import Server
@@ -39,6 +39,9 @@ MODELS = {
         (OneHotEncoder(), ["floor"]),
     ),
     "imputed": lambda: exported(FRAME[["city", "plan"]], (FILLED, ["city", "plan"])),
+    "ordinal": lambda: exported(
+        FRAME[["city"]], (make_pipeline(OrdinalEncoder(), OneHotEncoder()), ["city"])
+    ),
     "matrix": lambda: exported(MATRIX, (StandardScaler(), [0]), (OneHotEncoder(), [2, 1])),
 }
 
@@ -56,3 +59,11 @@ def served(tmp_path_factory):
 def test_the_example_works_with_no_samples(served, name):
     example = served.http.get(f"/v1/models/{name}/metadata").json()["example"]
     assert served.http.post(example["path"], content=example["body"]).is_success
+
+
+def test_the_metadata_lists_the_categories_of_each_column(served):
+    listed = served.http.get("/v1/models/imputed/metadata").json()["categories"]
+    assert {(each["input"], each["column"]): each["values"] for each in listed} == {
+        ("city", 0): ["Lima", "Oslo"],
+        ("plan", 0): ["free", "pro"],
+    }

@@ -77,7 +77,7 @@ def _is_text(value: object) -> bool:
     """Unlike numbers, text has only one element type, so it needs no array to state it."""
     if isinstance(value, list | tuple):
         return bool(value) and all(map(_is_text, value))
-    return isinstance(value, str)
+    return isinstance(value, str) and not isinstance(value, np.generic)
 
 
 def _write_value(target: pb.Value, value: Input, name: str) -> None:

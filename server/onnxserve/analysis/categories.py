@@ -1,11 +1,12 @@
-"""Finds a value that a one-hot encoder knows, for each column of an input that reaches one.
+"""Finds the categories that a graph's encoders know, for each input column that reaches one.
 
-It is a guess, for made-up inputs: running them shows whether it was right.
+It is a guess, fit for made-up inputs and for advice. No request is judged by it.
 """
 
 from collections.abc import Mapping
 
 from onnxserve.analysis.rows.constants import tensor_fact
+from onnxserve.core.made_up_inputs import Categories
 from onnxserve.core.signature import Signature
 from onnxserve.core.value_types import TensorType
 from onnxserve.schemas.onnx_messages import onnx_pb
@@ -13,11 +14,13 @@ from onnxserve.schemas.onnx_messages import onnx_pb
 Column = tuple[str, int]  # An input's name, and a place along its last axis.
 
 _MAX_COLUMNS = 1024
+_ENCODERS = ("OneHotEncoder", "LabelEncoder")
+_CATEGORY_ATTRIBUTES = ("cats_strings", "cats_int64s", "keys_strings")
 
 
-def known_categories(model: onnx_pb.ModelProto, signature: Signature) -> dict[Column, str | int]:
-    found: dict[Column, str | int] = {}
-    if not any(node.op_type == "OneHotEncoder" for node in model.graph.node):
+def known_categories(model: onnx_pb.ModelProto, signature: Signature) -> Categories:
+    found: dict[Column, tuple[str | int, ...]] = {}
+    if not any(node.op_type in _ENCODERS for node in model.graph.node):
         return found
     # For each value, the columns of the inputs that its own come from.
     origins: dict[str, list[Column]] = {}
@@ -28,16 +31,20 @@ def known_categories(model: onnx_pb.ModelProto, signature: Signature) -> dict[Co
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
     for node in model.graph.node:
         columns = _columns_of(node, origins, constants)[:_MAX_COLUMNS]
-        if node.op_type != "OneHotEncoder":
+        if categories := _categories_of(node):
+            found.update(dict.fromkeys(columns, categories))
+        else:
             origins.update(dict.fromkeys(node.output[:1], columns))
-            continue
-        for attribute in node.attribute:
-            first: list[str | int] = [
-                each.decode(errors="replace") for each in attribute.strings[:1]
-            ]
-            for value in first or attribute.ints[:1]:
-                found.update(dict.fromkeys(columns, value))
     return found
+
+
+def _categories_of(node: onnx_pb.NodeProto) -> tuple[str | int, ...]:
+    for attribute in node.attribute if node.op_type in _ENCODERS else ():
+        # A LabelEncoder with a single key is part of an imputer.
+        is_imputer = node.op_type == "LabelEncoder" and len(attribute.strings) < 2
+        if attribute.name in _CATEGORY_ATTRIBUTES and not is_imputer:
+            return (*(each.decode(errors="replace") for each in attribute.strings), *attribute.ints)
+    return ()
 
 
 def _columns_of(

@@ -36,7 +36,7 @@ FLAGS = {
     ],
     "tables": [
         Flag("column", "columns", str, None, "NAME",
-             "send this column; repeat it for each that the model takes, in the model's order",
+             "send this column, or with INPUT=NAME as that input; may be repeated",
              repeats=True),
         Flag("keep", "kept_columns", str, None, "NAME",
              "copy this column into the output; may be repeated", repeats=True),
@@ -51,6 +51,7 @@ FLAGS = {
     ],
 }
 # fmt: on
+_ABOUT_INPUTS = ("aliases", "defaults", "categories")
 # By the suffix of the input: what sends it, and the suffixes that it can write.
 _KINDS = {
     **dict.fromkeys((".csv", ".tsv", ".txt"), (tables.predict, tuple(tables.WRITERS))),
@@ -87,7 +88,7 @@ def run(arguments: argparse.Namespace) -> None:
         metadata = remote.get_json(model_path("/v1", name, version) + "/metadata")
         # One version for all chunks, even if a newer one arrives meanwhile.
         model = name, metadata["model_spec"]["version"]
-        signature = metadata["signature"] | {key: metadata[key] for key in ("aliases", "defaults")}
+        signature = metadata["signature"] | {key: metadata[key] for key in _ABOUT_INPUTS}
         table = TableOptions(**{flag.setting: given[flag.setting] for flag in FLAGS["tables"]})
         task = metadata["text"]["task"]
         with output_to(target) as output:

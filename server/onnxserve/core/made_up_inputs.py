@@ -11,6 +11,9 @@ from onnxserve.core.signature import Signature
 from onnxserve.core.tensors import Value
 from onnxserve.core.value_types import MapType, SequenceType, TensorType, ValueType
 
+# The values that a column takes, by input and place along its last axis.
+Categories = Mapping[tuple[str, int], tuple[str | int, ...]]
+
 _MAX_ELEMENTS = 16 * 1024 * 1024
 
 
@@ -19,11 +22,8 @@ def made_up_inputs(signature: Signature, max_elements: int = _MAX_ELEMENTS) -> d
     return {spec.name: _made_up(spec.type, max_elements) for spec in signature.required_inputs}
 
 
-def with_known_values(
-    inputs: dict[str, Value], known: Mapping[tuple[str, int], str | int]
-) -> dict[str, Value]:
-    """`known` is by input and place along its last axis."""
-    for (name, place), value in known.items():
+def with_categories(inputs: dict[str, Value], known: Categories) -> dict[str, Value]:
+    for (name, place), (value, *_) in known.items():
         array = inputs[name]
         if isinstance(array, np.ndarray) and place < array.size:
             with contextlib.suppress(ValueError, TypeError, OverflowError):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from onnxserve.core.batch_layout import BatchingVerdict
+from onnxserve.core.made_up_inputs import Categories
 from onnxserve.core.model_config import ModelConfig
 from onnxserve.core.signature import Signature
 
@@ -32,3 +33,4 @@ class ModelInfo:
     config: ModelConfig
     batching: BatchingVerdict
     text: TextSupport
+    categories: Categories

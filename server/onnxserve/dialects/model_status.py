@@ -21,6 +21,7 @@ _STATE_NAMES = {
     State.FAILED: "END",
     State.UNLOADED: "END",
 }
+_MAX_LISTED_CATEGORIES = 1000
 _TENSORFLOW_TYPE_NAMES = {"float32": "FLOAT", "float64": "DOUBLE", "float16": "HALF"}
 
 
@@ -93,6 +94,11 @@ def _metadata_body(info: ModelInfo) -> dict[str, Any]:
         "signature": {"inputs": inputs, "outputs": outputs},
         "aliases": info.signature.aliases,
         "defaults": sorted(info.signature.defaults),
+        "categories": [
+            {"input": name, "column": place, "values": values}
+            for (name, place), values in info.categories.items()
+            if len(values) <= _MAX_LISTED_CATEGORIES
+        ],
         "properties": info.properties,
         "session": info.session,
         "batching": dataclasses.asdict(info.batching),

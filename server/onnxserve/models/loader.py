@@ -16,7 +16,7 @@ from onnxserve.analysis.steady_cost import cost_follows_from_shapes
 from onnxserve.core.batch_layout import BatchLayout
 from onnxserve.core.control import Build
 from onnxserve.core.errors import InvalidInput, LoadFailed, ServeError
-from onnxserve.core.made_up_inputs import made_up_inputs, with_known_values
+from onnxserve.core.made_up_inputs import made_up_inputs, with_categories
 from onnxserve.core.model_config import ModelConfig, TextConfig
 from onnxserve.core.model_info import ModelInfo, TextSupport
 from onnxserve.core.signature import Signature
@@ -87,7 +87,7 @@ class Loader:
         try:
             model = await asyncio.to_thread(self._assemble, build, outline, pool, scheduler)
             if build.config.warmup:
-                await self._warm_up(model, outline, len(pool.sessions))
+                await self._warm_up(model, len(pool.sessions))
                 await model.batcher.probe_with_synthetic_rows()
         except Exception:
             await scheduler.wait_until_idle()
@@ -124,10 +124,11 @@ class Loader:
             config,
             batcher.verdict,
             self.load_text(build.path, signature, config.text),
+            known_categories(outline, signature),
         )
         return Model(info, adapter, pool, scheduler, batcher)
 
-    async def _warm_up(self, model: Model, outline: onnx_pb.ModelProto, session_count: int) -> None:
+    async def _warm_up(self, model: Model, session_count: int) -> None:
         signature, config = model.info.signature, model.info.config
         for number, sample in enumerate(config.samples, 1):
             try:
@@ -137,8 +138,7 @@ class Loader:
                 raise LoadFailed(f"sample {number} failed: {error}") from None
         if not config.samples:
             try:
-                known = await asyncio.to_thread(known_categories, outline, signature)
-                inputs = with_known_values(made_up_inputs(signature), known)
+                inputs = with_categories(made_up_inputs(signature), model.info.categories)
                 await self._try(model, inputs, session_count, _MADE_UP_TIMEOUT_S)
             except Exception as error:  # Whatever it is, real input may still work.
                 model.warm_up_doubt = f"made-up input fails, so give it `samples` ({error})"

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from onnxserve.cli.files.csv_names import find_places
 from onnxserve.cli.files.csv_rows import Row
 from onnxserve.cli.files.job import PredictJob
 from onnxserve.core.element_types import BY_NAME, ElementType
@@ -16,6 +17,7 @@ class Field(NamedTuple):
     element: ElementType
     has_default: bool = False
     is_required: bool = True
+    categories: frozenset[object] = frozenset()  # Those that the model knows, if that is known.
 
 
 class Column(NamedTuple):
@@ -42,25 +44,31 @@ def counted(count: int, noun: str) -> str:
 
 
 def fields_of(job: PredictJob) -> list[Field]:
-    """Under the names of `--column`, if there are any, and else under the model's own."""
+    """Under the model's own names, but for those that `--column` gives."""
     fields, chosen = _own_fields(job), job.table.columns
-    if not chosen:
-        return fields
-    if spec := unnamed_input(job):
-        width = row_width(spec)
-        if width not in (None, len(chosen)):
-            raise CommandFailed(
-                f"--column names {counted(len(chosen), 'column')}, "
-                f"and {quoted(spec['name'])} takes {width}"
-            )
+    spec = unnamed_input(job)
+    if chosen and spec and row_width(spec) != 1:
+        require_width(spec, len(chosen), "--column names")
         return [Field("", (name,), BY_NAME[spec["element_type"]]) for name in chosen]
-    if len(chosen) != len(fields):
-        fields = [field for field in fields if field.is_required]
-    if len(chosen) != len(fields):
-        keys = quoted_list([field.key for field in fields])
-        raise CommandFailed(f"give --column once for each of {keys}, in that order")
-    pairs = zip(fields, chosen, strict=True)
-    return [field._replace(names=(name,), is_required=True) for field, name in pairs]
+    for choice in chosen:
+        own, has_sign, name = choice.partition("=")
+        places = find_places([field.names for field in fields], [own]) if has_sign else []
+        at = next((at for at, found in enumerate(places) if found), None)
+        if at is None and spec and len(chosen) == 1:
+            at, name = [field.key for field in fields].index(spec["name"]), choice
+        if at is None:
+            keys = quoted_list([field.key for field in fields])
+            raise CommandFailed(f"--column {quoted(choice)} must be INPUT=NAME, for one of {keys}")
+        fields[at] = fields[at]._replace(names=(name,), is_required=True)
+    return fields
+
+
+def require_width(spec: dict[str, Any], count: int, subject: str) -> None:
+    if (width := row_width(spec)) != count and (width is not None or not count):
+        raise CommandFailed(
+            f"{subject} {counted(count, 'column')}, and {quoted(spec['name'])} takes "
+            f"{width or 'some'}; pick {'it' if width == 1 else 'each'} with --column NAME"
+        )
 
 
 def unnamed_input(job: PredictJob) -> dict[str, Any] | None:
@@ -82,6 +90,9 @@ def row_width(spec: dict[str, Any]) -> int | None:
 def _own_fields(job: PredictJob) -> list[Field]:
     fields, defaults = [], job.signature["defaults"]
     main_inputs = job.main_inputs()
+    known = {
+        (each["input"], each["column"]): each["values"] for each in job.signature["categories"]
+    }
     for spec in job.signature["inputs"]:
         if "features" not in spec and row_width(spec) != 1:
             if len(main_inputs) > 1 and spec in main_inputs:
@@ -92,8 +103,9 @@ def _own_fields(job: PredictJob) -> list[Field]:
             continue
         aliases = [alias for alias, own in job.signature["aliases"].items() if own == spec["name"]]
         element = BY_NAME[spec["element_type"]]
-        for key in spec.get("features") or [spec["name"]]:
+        for at, key in enumerate(spec.get("features") or [spec["name"]]):
             names = (key,) if "features" in spec else (key, *aliases)
             is_required = key not in defaults and not spec["optional"]
-            fields.append(Field(key, names, element, key in defaults, is_required))
+            categories = frozenset(known.get((spec["name"], at), ()))
+            fields.append(Field(key, names, element, key in defaults, is_required, categories))
     return fields

@@ -3,7 +3,14 @@
 import re
 from typing import Any
 
-from onnxserve.cli.files.csv_columns import Column, Field, Layout, column_label, counted
+from onnxserve.cli.files.csv_columns import (
+    Column,
+    Field,
+    Layout,
+    column_label,
+    require_width,
+    row_width,
+)
 from onnxserve.cli.files.csv_numbers import MISSING, is_number
 from onnxserve.cli.files.csv_rows import NO_SEPARATOR, Row
 from onnxserve.cli.files.job import say
@@ -15,14 +22,17 @@ _AMOUNT = re.compile(r"[^\w\s]? ?[0-9][0-9.,]* ?[^\d\s]{0,3}")  # As in $1.50 an
 
 
 def layout_in_order(
-    samples: dict[str, list[Row]], spec: dict[str, Any], width: int | None, decimal: str | None
+    samples: dict[str, list[Row]], spec: dict[str, Any], is_prose: bool, decimal: str | None
 ) -> Layout:
-    """`samples` are the first rows under each separator. `width` is None if any will do."""
+    """`samples` are the first rows under each separator."""
+    width = row_width(spec)
     element, name = BY_NAME[spec["element_type"]], quoted(spec["name"])
     is_text = element.family == "string"
     separator = max(samples, key=lambda each: _fit(samples[each], width))
     rows = samples[separator]
-    if width == 1 and _is_one_column(rows, separator, is_text, decimal):
+    if width == 1 and (
+        _is_one_text(rows, is_prose) if is_text else _is_one_number(rows, separator, decimal)
+    ):
         rows = [Row(each.number, [separator.join(each.cells)]) for each in rows]
         separator = NO_SEPARATOR
     start = 0 if is_text else _first_data_row(rows)
@@ -30,14 +40,14 @@ def layout_in_order(
         raise CommandFailed(f"no row up to row {rows[-1].number} has numbers for {name}")
     header = rows[start - 1] if start else None
     skipped = int(header is not None and not header.cells[0].strip())  # The index of pandas.
-    found = max(each.extent for each in rows[max(start - 1, 0) : start + 1])
+    # For text, nothing tells a title from data, so the widest row speaks.
+    widest = max(
+        rows if is_text else rows[max(start - 1, 0) : start + 1], key=lambda row: row.extent
+    )
+    found = widest.extent
     if width and not header:
         found = max(found, min(width, len(rows[start].cells)))
-    if found - skipped != (width or found - skipped):
-        raise CommandFailed(
-            f"row {rows[start].number} has {counted(found - skipped, 'column')}, and {name} "
-            f"takes {width}; pick {'it' if width == 1 else 'each'} with --column NAME"
-        )
+    require_width(spec, found - skipped, f"row {widest.number} has")
     if header:
         say(f"row {header.number} is taken for a header: {quoted_list(header.cells)}")
     say(
@@ -59,12 +69,16 @@ def _fit(rows: list[Row], width: int | None) -> tuple[int, ...]:
     return sum(row.extent == width for row in split), readable, len(split)
 
 
-def _is_one_column(rows: list[Row], separator: str, is_text: bool, decimal: str | None) -> bool:
-    """Whether what looks like a separator belongs to the text, or is a decimal comma."""
+def _is_one_text(rows: list[Row], is_prose: bool) -> bool:
+    """Whether what looks like a separator belongs to the text."""
+    counts = {len(row.cells) for row in rows}
+    return counts == {1} or (is_prose and len(counts) > 1)
+
+
+def _is_one_number(rows: list[Row], separator: str, decimal: str | None) -> bool:
+    """Whether what looks like a separator is a decimal comma."""
     if all(row.extent == 1 for row in rows):
-        return is_text and all(len(row.cells) == 1 for row in rows)
-    if is_text:
-        return len({len(row.cells) for row in rows}) > 1
+        return False
     has_lone_header = len(rows[0].cells) == 1 and all(map(_has_values, rows[1:]))
     return separator == "," and (has_lone_header or decimal == "comma")
 

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from onnxserve.cli.files import csv_numbers
-from onnxserve.cli.files.csv_columns import Column, Layout, counted
+from onnxserve.cli.files.csv_columns import Column, Field, Layout, counted
 from onnxserve.cli.files.csv_rows import CsvFile, Row
 from onnxserve.cli.files.job import say
-from onnxserve.core.errors import CommandFailed, quoted
+from onnxserve.core.errors import CommandFailed, quoted, quoted_list
 
 _ABSENT = object()
+_TOTALS = ("total", "totals", "grand total", "sum")
 _TRUTHS = {"true": True, "false": False, "1": True, "0": False}
 _LARGEST_FLOATS = {16: 65504.0, 32: 3.4028235e38, 64: 1.7976931348623157e308}
 
@@ -26,10 +27,18 @@ def place_of(row: Row, column: Column) -> str:
     return f"row {row.number}, {column.label} is {quoted(cell) if cell.strip() else 'empty'}"
 
 
+def is_unknown_category(value: object, field: Field) -> bool:
+    return isinstance(value, str) and bool(field.categories) and value not in field.categories
+
+
 class Instances:
     """Making it reads the whole file once."""
 
-    def __init__(self, file: CsvFile, layout: Layout, decimal: str | None) -> None:
+    def __init__(
+        self, file: CsvFile, layout: Layout, decimal: str | None, needs_text: bool = False
+    ) -> None:
+        """With `needs_text`, a row is empty if its cell for the model is."""
+        self._needs_text = needs_text
         self._file, self._layout, self._said = file, layout, set[str]()
         self.columns = layout.columns
         self.count = 0
@@ -68,7 +77,8 @@ class Instances:
             number, cells = row
             if number < next_number:
                 continue
-            is_empty = not any(map(str.strip, cells))
+            own = cells[last.place : last.place + 1] if self._needs_text else cells
+            is_empty = not any(map(str.strip, own))
             if is_empty or number > next_number:
                 note = "empty rows are skipped, and get no row in the output"
                 self._say_once("gap", f"row {next_number} is empty; {note}")
@@ -80,6 +90,8 @@ class Instances:
                     f"row {number}, column {extent} is {quoted(cells[extent - 1])}, "
                     f"but the table has {counted(width, 'column')}"
                 )
+            if cells[0].strip().lower() in _TOTALS:
+                self._say_once("total", f"row {number} may be a total; it is scored like any other")
             if len(cells) <= last.place:
                 note = "cells that are missing count as empty"
                 self._say_once("short", f"row {number} ends before {last.label}; {note}")
@@ -95,7 +107,11 @@ class Instances:
             if not unicodedata.is_normalized("NFC", cell):
                 note = "it is sent so, and may not match the same word in the model"
                 self._say_once("accents", f"{place_of(row, column)}, with loose accents; {note}")
-            return cell.strip(" \u00a0")  # They are hard to see, and make an unknown category.
+            text = cell.strip(" \u00a0")  # They are hard to see, and make an unknown category.
+            if text and is_unknown_category(text, column.field):
+                known = quoted_list(sorted(map(str, column.field.categories)))
+                self._say_once(column.label, f"{place_of(row, column)}; the model knows {known}")
+            return text
         if is_missing and element.family == "float":
             note = "it and any other missing numbers are sent as NaN"
             self._say_once("missing", f"{place_of(row, column)}; {note}")

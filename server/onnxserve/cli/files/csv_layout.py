@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from typing import Any
 
 from onnxserve.cli.files.csv_columns import (
     Column,
@@ -9,6 +10,7 @@ from onnxserve.cli.files.csv_columns import (
     Layout,
     column_label,
     fields_of,
+    require_width,
     row_width,
     unnamed_input,
 )
@@ -16,31 +18,32 @@ from onnxserve.cli.files.csv_in_order import layout_in_order
 from onnxserve.cli.files.csv_names import find_places
 from onnxserve.cli.files.csv_rows import NO_SEPARATOR, SEPARATORS, CsvFile, Row
 from onnxserve.cli.files.job import PredictJob, say
+from onnxserve.core.element_types import BY_NAME, STRING
 from onnxserve.core.errors import CommandFailed, quoted, quoted_list
 
 _SAMPLE_ROWS = 50
-_ADVICE = "--column picks them by other names"
+_MAX_TITLE_ROWS = 3
+_ADVICE = "--column INPUT=NAME takes one by another name"
 
 
 def find_layout(file: CsvFile, job: PredictJob) -> Layout:
-    samples, fields = _samples(file), fields_of(job)
-    headers = [
-        (rank, separator, row)
-        for separator, rows in samples.items()
-        for at, row in enumerate(rows)
-        if fields and (rank := _rank_as_header(rows, at, fields))
-    ]
-    if headers:
-        _, separator, header = max(headers, key=lambda each: each[0])
-        if header is not samples[separator][0]:
-            say(f"row {header.number} is the header, and what stands above it is skipped")
-        layout = _by_name(separator, header, fields)
-        used = {column.place for column in layout.columns} | set(kept_places(layout, job))
-        if unused := [c for at, c in enumerate(header.cells) if at not in used and c.strip()]:
+    fields, spec, options = fields_of(job), unnamed_input(job), job.table
+    takes_one_text = spec and spec["element_type"] == "string" and row_width(spec) == 1
+    is_text_file = file.path.suffix.lower() == ".txt" and file.is_prose
+    if takes_one_text and is_text_file and not options.kept_columns:
+        file.read_as_plain_lines()
+    samples = _samples(file)
+    if found := _find_header(samples, fields, is_told=bool(options.columns)):
+        layout = _by_name(*found, fields)
+        used = {column.place for column in layout.columns} | set(kept_places(found[1], job))
+        if unused := [c for at, c in enumerate(found[1].cells) if at not in used and c.strip()]:
             say(f"the model has no use for the columns {quoted_list(unused)}")
         return layout
-    if not job.table.columns and (spec := unnamed_input(job)):
-        return layout_in_order(samples, spec, row_width(spec), job.table.decimal)
+    if spec and not options.columns:
+        kept = [Field("", (name,), STRING) for name in options.kept_columns]
+        if found := _find_header(samples, kept, is_told=True):
+            return _all_but_the_kept(*found, spec, job)
+        return layout_in_order(samples, spec, file.is_prose, options.decimal)
     needed = [field.names[0] for field in fields if field.is_required] or ["one of its own"]
     rows = max(samples.values(), key=lambda rows: max(len(row.cells) for row in rows))
     widest = max(rows, key=lambda row: row.filled)
@@ -50,9 +53,9 @@ def find_layout(file: CsvFile, job: PredictJob) -> Layout:
     )
 
 
-def kept_places(layout: Layout, job: PredictJob) -> list[int]:
+def kept_places(header: Row | None, job: PredictJob) -> list[int]:
     """Of the columns that `--keep` copies into the output."""
-    names, cells = job.table.kept_columns, layout.header.cells if layout.header else []
+    names, cells = job.table.kept_columns, header.cells if header else []
     found = find_places([(name,) for name in names], cells)
     for name, places in zip(names, found, strict=True):
         if len(places) != 1:
@@ -78,17 +81,51 @@ def _samples(file: CsvFile) -> dict[str, list[Row]]:
     return samples
 
 
-def _rank_as_header(rows: list[Row], at: int, fields: list[Field]) -> tuple[int, ...]:
+def _find_header(
+    samples: dict[str, list[Row]], fields: list[Field], is_told: bool
+) -> tuple[str, Row] | None:
+    """With its separator. `is_told` says that the user has named the columns, so there is one."""
+    headers = [
+        (rank, separator, row)
+        for separator, rows in samples.items()
+        for at, row in enumerate(rows)
+        if fields and (rank := _rank_as_header(rows, at, fields, is_told))
+    ]
+    if not headers:
+        return None
+    _, separator, header = max(headers, key=lambda each: each[0])
+    if header is not samples[separator][0]:
+        say(f"row {header.number} is the header, and what stands above it is skipped")
+    return separator, header
+
+
+def _rank_as_header(
+    rows: list[Row], at: int, fields: list[Field], is_told: bool
+) -> tuple[int, ...]:
     """Empty if it is none. Under a wrong separator, a header is one cell that matches nothing."""
     above, row, below = rows[:at], rows[at], rows[at + 1 :]
     count = sum(map(bool, find_places([field.names for field in fields], row.cells)))
     follows_gap = bool(above) and above[-1].number < row.number - 1
     is_wider = all(each.filled < row.filled for each in above)
-    if count == 1 and above:
+    if count == 1 and above and not is_told:
         # One name may just be a word in the data. Under titles, a table is wider, and even.
-        is_even = bool(below) and all(len(each.cells) == len(row.cells) for each in below)
-        count = (is_wider and is_even) or (follows_gap and len(above) == 1)
+        is_even = 2 * sum(len(each.cells) == len(row.cells) for each in below) > len(below)
+        names = {name.casefold() for field in fields for name in field.names}
+        stands_alone = len(row.cells) == 1 and row.cells[0].strip().casefold() in names
+        is_near_top = len(above) <= _MAX_TITLE_ROWS
+        count = (is_wider and is_even) or (is_near_top and (follows_gap or stands_alone))
     return (count, follows_gap and is_wider, -row.number) if count else ()
+
+
+def _all_but_the_kept(separator: str, header: Row, spec: dict[str, Any], job: PredictJob) -> Layout:
+    kept = kept_places(header, job)
+    places = [at for at, cell in enumerate(header.cells) if cell.strip() and at not in kept]
+    require_width(spec, len(places), f"beside those that are kept, row {header.number} has")
+    names = quoted_list([header.cells[at] for at in places])
+    say(f"the model names no columns, so {names} go to {quoted(spec['name'])} in order")
+    field = Field("", (), BY_NAME[spec["element_type"]])
+    columns = [Column(at, column_label(header, at), field) for at in places]
+    return Layout(separator, header, header.number + 1, header.extent, columns)
 
 
 def _by_name(separator: str, header: Row, fields: list[Field]) -> Layout:

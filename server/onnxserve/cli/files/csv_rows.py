@@ -15,6 +15,8 @@ SEPARATORS = ",;\t|"
 NO_SEPARATOR = "\0"  # For a file of one column.
 
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.I)
+_TIGHT_SEPARATOR = re.compile(r'\t|[,;|](?!\s|"\s|"?$|[0-9]{3}\b)')
+_HEAD_CHARACTERS = 2**16
 _BLOCK_CHARACTERS = 2**20
 _MAX_CELL_CHARACTERS = 16 * 2**20
 
@@ -38,15 +40,28 @@ class CsvFile:
         self.path = path
         self.encoding = _encoding_of(path, encoding)
         with path.open(encoding=self.encoding, newline="") as file:
-            declared = _SEPARATOR_LINE.fullmatch(file.readline(100))
+            lines = file.read(_HEAD_CHARACTERS).splitlines()
+        declared = _SEPARATOR_LINE.fullmatch(lines[0]) if lines else None
         self.declared_separator = declared[1] if declared else None
+        # Sentences have a space after a comma, where tables have none.
+        tabular_count = sum(bool(_TIGHT_SEPARATOR.search(line)) for line in lines)
+        self.is_prose = not declared and 2 * tabular_count < sum(map(bool, lines))
+        self._is_plain = False
         csv.field_size_limit(_MAX_CELL_CHARACTERS)
+
+    def read_as_plain_lines(self) -> None:
+        """From now on each line is one cell, whatever commas and quotes it holds."""
+        self._is_plain = True
 
     def rows(self, separator: str) -> Iterator[Row]:
         """All but lines with nothing on them."""
         with self.path.open(encoding=self.encoding, newline="") as file:
             lines = itertools.islice(file, int(self.declared_separator is not None), None)
-            reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+            reader = (
+                csv.reader(lines, delimiter=NO_SEPARATOR, quoting=csv.QUOTE_NONE)
+                if self._is_plain
+                else csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+            )
             number = 0
             try:
                 for number, cells in enumerate(reader, 1):

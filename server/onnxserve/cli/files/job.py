@@ -23,7 +23,7 @@ class TableOptions:
 class PredictJob:
     remote: Remote
     model: tuple[str, str]  # Its name and version.
-    signature: dict[str, Any]  # From its metadata: inputs, outputs, aliases and defaults.
+    signature: dict[str, Any]  # From its metadata: inputs, outputs, and more of the inputs.
     text_task: str | None  # "embeddings" or "rerank", if it takes text.
     source: Path
     output: BinaryIO

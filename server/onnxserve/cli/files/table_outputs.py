@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,11 +10,11 @@ import numpy as np
 import orjson
 
 from onnxserve.cli.files.array_outputs import is_array
-from onnxserve.cli.files.csv_numbers import is_number
 from onnxserve.cli.files.job import PredictJob
 from onnxserve.core.errors import CommandFailed
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
+_NEGATIVE_NUMBER = re.compile(r"-[0-9][0-9.,]*")
 _UNEVEN = "the outputs differ in size from row to row; save them as .json"
 
 
@@ -53,7 +54,9 @@ def write_csv(job: PredictJob, rows: Iterator[ScoredRow]) -> None:
                 writer.writerow(map(_inert, [*kept, *header]))
             if len(pairs) != len(header):
                 raise CommandFailed(_UNEVEN)
-            own = [cell if is_number(cell) else _inert(cell) for cell in kept.values()]
+            own = [
+                cell if _NEGATIVE_NUMBER.fullmatch(cell) else _inert(cell) for cell in kept.values()
+            ]
             writer.writerow([*own, *(_inert(value) for _, value in pairs)])
     finally:
         text.detach()

@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 
 from onnxserve.cli.files import table_texts
-from onnxserve.cli.files.csv_instances import Instances, Record, place_of
+from onnxserve.cli.files.csv_instances import Instances, Record, is_unknown_category, place_of
 from onnxserve.cli.files.csv_rows import Row
 from onnxserve.cli.files.job import PredictJob, say
 from onnxserve.cli.remote import Refused
@@ -80,8 +80,10 @@ class TableSender:
         others = itertools.islice(self._instances, _MAX_ROWS_TRIED_FOR_COMPARISON)
         try:
             good = next(each.values for each in others if self._accepts(each.values))
-        except (StopIteration, CommandFailed):
-            return None
+        except (StopIteration, CommandFailed):  # As where a whole column is misspelt.
+            fields = (column.field for column in self._instances.columns)
+            unknown = list(map(is_unknown_category, bad.values, fields))
+            return unknown.index(True) if any(unknown) else None
         low, high = 0, len(good) - 1
         while low < high:
             middle = (low + high) // 2

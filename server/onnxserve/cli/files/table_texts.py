@@ -31,7 +31,8 @@ def signature(task: str) -> dict[str, Any]:
     }
     inputs = [column | {"name": name} for name in _COLUMNS[task]]
     output = {"name": _OUTPUTS[task], "kind": "tensor", "element_type": "float32"}
-    return {"inputs": inputs, "outputs": [output], "aliases": _ALIASES[task], "defaults": []}
+    about_inputs = {"aliases": _ALIASES[task], "defaults": [], "categories": []}
+    return {"inputs": inputs, "outputs": [output], **about_inputs}
 
 
 def post(job: PredictJob, instances: list[Any]) -> list[dict[str, Any]]:

@@ -27,10 +27,10 @@ def predict(job: PredictJob) -> None:
     file = CsvFile(job.source, job.table.encoding)
     layout = find_layout(file, job)
     names = layout.header.cells if layout.header else []
-    kept = {names[at].strip(): at for at in kept_places(layout, job)}
+    kept = {names[at].strip(): at for at in kept_places(layout.header, job)}
     if shared := [spec["name"] for spec in job.signature["outputs"] if spec["name"] in kept]:
         raise CommandFailed(f"--keep {quoted_list(shared)} is the name of an output too")
-    instances = Instances(file, layout, job.table.decimal)
+    instances = Instances(file, layout, job.table.decimal, job.text_task == "embeddings")
     if not instances.count:
         raise CommandFailed(f"{job.source} has no rows under its header")
     WRITERS[job.output_suffix](job, _scored(job, instances, kept))

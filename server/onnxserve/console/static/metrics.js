@@ -24,7 +24,9 @@ const ADDERS = {
   },
 };
 
-const scopeOf = (model) => (model ? `${model.name}/${model.version}` : WHOLE_SERVER);
+// The page of the newest version follows updates, so it counts the model's earlier ones too.
+const scopeOf = (model) =>
+  !model ? WHOLE_SERVER : model.isNewest ? model.name : `${model.name}/${model.version}`;
 
 function totalsByScope(text) {
   const totals = new Map();
@@ -33,7 +35,7 @@ function totalsByScope(text) {
     if (!ADDERS[metric]) continue;
     const labels = {};
     for (const [, key, quoted] of pairs.matchAll(LABEL)) labels[key] = quoted.replace(/\\(.)/g, "$1");
-    const own = labels.model ? [scopeOf({ name: labels.model, version: labels.version })] : [];
+    const own = labels.model ? [labels.model, `${labels.model}/${labels.version}`] : [];
     for (const scope of [WHOLE_SERVER, ...own]) {
       if (!totals.has(scope)) totals.set(scope, noTotals());
       ADDERS[metric](totals.get(scope), Number(value), labels);
@@ -82,7 +84,7 @@ export class History {
     this.#hasMissedOne = false;
   }
 
-  /** Of one version, or without one, of the whole server. */
+  /** Without a model, of the whole server. */
   points(model) {
     const totals = (reading) => reading.totals.get(scopeOf(model)) ?? noTotals();
     return this.#readings.slice(1).map((after, at) => {

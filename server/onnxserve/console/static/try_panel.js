@@ -64,7 +64,7 @@ export function tryPanel(server, target, metadata) {
     const size = bytes(new Blob([text]).size);
     outcome.replaceChildren(
       element("span", { class: `state ${isGood ? "ready" : "failed"}` }, `HTTP ${status}`),
-      element("span", { class: "quiet" }, `${duration(ms)} round trip, ${size}`),
+      element("span", { class: "quiet" }, `${duration(ms)} round trip, ${size}, at ${new Date().toLocaleTimeString()}`),
     );
     if (!isGood) return reply.replaceChildren(element("p", { class: "problem" }, messageOf(text)));
     const listing = { tabindex: 0, role: "region", "aria-label": "Reply" };
