@@ -189,6 +189,7 @@ def test_a_fault_names_its_place_and_costs_no_earlier_result(
         ("any", "a,b\n1,2\n,", [["1.0", "2.0"]], "row 3 is empty"),
         ("any", "a,b\n1,2\n3", [["1.0", "2.0"], ["3.0", "NaN"]], "row 3 ends before column 2"),
         ("echo", "a\nb\nText, c\nd", [["a"], ["b"], ["Text, c"], ["d"]], "scored too"),
+        ("echo", "a\nText, too.\nb, c", [["a"], ["Text, too."], ["b, c"]], "scored too"),
         ("echo", "a\n" * 60 + "b, c", [["a"]] * 60 + [["b, c"]], "scored too"),
         ("echo", "text\n" + "a\n" * 60 + "b, c", [["a"]] * 60 + [["b, c"]], ""),
         ("echo", "text\nZu\u0308rich", [["Zu\u0308rich"]], "loose accents"),
@@ -196,6 +197,7 @@ def test_a_fault_names_its_place_and_costs_no_earlier_result(
         ("echo", "Title\nid,text\n1,a\n2,b\nEnd", [["a"], ["b"], [""]], "row 2 is the header"),
         ("echo", "Title\nMore\nText\na", [["a"]], "row 3 is the header"),
         ("single", "id,x\n1,2\nTotal,2", [["2.0"], ["2.0"]], "row 3 may be a total"),
+        ("single", "x\n-inf", [["'-Infinity"]], ""),
         ("single", "x (kg)\n2", [["2.0"]], ""),
     ],
 )

@@ -11,6 +11,7 @@ from onnxserve.cli.files.job import say
 from onnxserve.core.errors import CommandFailed, quoted, quoted_list
 
 _ABSENT = object()
+_INFINITIES = {"inf": "Infinity", "-inf": "-Infinity"}  # As pandas writes them, and as JSON does.
 _TOTALS = ("total", "totals", "grand total", "sum")
 _TRUTHS = {"true": True, "false": False, "1": True, "0": False}
 _LARGEST_FLOATS = {16: 65504.0, 32: 3.4028235e38, 64: 1.7976931348623157e308}
@@ -116,6 +117,8 @@ class Instances:
             note = "it and any other missing numbers are sent as NaN"
             self._say_once("missing", f"{place_of(row, column)}; {note}")
             return None
+        if word in _INFINITIES and element.family == "float":
+            return _INFINITIES[word]
         try:
             return self._number(word, column)
         except ValueError as problem:

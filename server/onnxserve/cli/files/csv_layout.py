@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from typing import Any
 
 from onnxserve.cli.files.csv_columns import (
@@ -23,6 +24,7 @@ from onnxserve.core.errors import CommandFailed, quoted, quoted_list
 
 _SAMPLE_ROWS = 50
 _MAX_TITLE_ROWS = 3
+_SENTENCE = re.compile(r"(?: [^ ]+){4}|[.!?] *$")
 _ADVICE = "--column INPUT=NAME takes one by another name"
 
 
@@ -113,7 +115,8 @@ def _rank_as_header(
         names = {name.casefold() for field in fields for name in field.names}
         stands_alone = len(row.cells) == 1 and row.cells[0].strip().casefold() in names
         is_near_top = len(above) <= _MAX_TITLE_ROWS
-        count = (is_wider and is_even) or (is_near_top and (follows_gap or stands_alone))
+        is_placed = (is_wider and is_even) or (is_near_top and (follows_gap or stands_alone))
+        count = is_placed and not any(map(_SENTENCE.search, row.cells))
     return (count, follows_gap and is_wider, -row.number) if count else ()
 
 
