@@ -5,6 +5,7 @@ import json
 import onnxruntime
 
 from support import zoo
+from support.doc_examples import aimed_at
 from support.folders import write
 from support.programs import run
 from support.server import run_cli
@@ -32,7 +33,7 @@ def test_inspect_gives_curl_lines_that_work_and_says_where_it_cannot(start_serve
     assert models["sampled"]["size_bytes"] == (tmp_path / "sampled.onnx").stat().st_size
     server = start_server(tmp_path)
     for name, model in models.items():
-        command = model["example"]["command"].replace("localhost:8001", server.http_address)
+        command = aimed_at(server, model["example"]["command"])
         works = "error" not in json.loads(run("sh", "-c", command))
         assert works == model["example"]["works"] == (name != "picky")
 

@@ -4,9 +4,9 @@ import shutil
 import sys
 
 import pytest
-import trustme
 
 from support import zoo
+from support.certificates import write_certificates
 from support.folders import write
 from support.programs import program, run
 from support.server import ROOT, Server, wait_until
@@ -18,18 +18,13 @@ sys.path.insert(0, str(ROOT / "clients/python"))
 
 @pytest.fixture(scope="session")
 def certificates(tmp_path_factory):
-    folder, authority = tmp_path_factory.mktemp("certificates"), trustme.CA()
-    authority.cert_pem.write_to_path(folder / "ca.pem")
-    issued = authority.issue_cert("127.0.0.1")
-    issued.cert_chain_pems[0].write_to_path(folder / "cert.pem")
-    issued.private_key_pem.write_to_path(folder / "key.pem")
-    return folder
+    return write_certificates(tmp_path_factory.mktemp("certificates"))
 
 
 @pytest.fixture(scope="session")
 def guarded(certificates):
     """Wants TLS, a client certificate and the key `secret`."""
-    flags = ("--tls-cert=cert.pem", "--tls-key=key.pem", "--tls-client-ca=ca.pem")
+    flags = ("--tls-cert=server.pem", "--tls-key=server.key", "--tls-client-ca=ca.pem")
     models = (zoo.write(certificates, "scalar"), put_text_model(certificates / "words"))
     with Server(*models, "--api-key=secret", *flags, cwd=certificates) as running:
         yield running

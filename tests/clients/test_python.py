@@ -59,7 +59,7 @@ def connect(open_url, scheme):
 
 
 def own_tls(folder):
-    return api.Tls(*(folder / f"{name}.pem" for name in ("ca", "cert", "key")))
+    return api.Tls(*(folder / name for name in ("ca.pem", "client.pem", "client.key")))
 
 
 def test_every_element_type(server, connect):

@@ -102,8 +102,8 @@ const cases = {
   },
 
   async access({ grpcs, https, folder, vector }) {
-    const [ca, cert, key] = ["ca", "cert", "key"].map((name) =>
-      readFileSync(`${folder}/${name}.pem`),
+    const [ca, cert, key] = ["ca.pem", "client.pem", "client.key"].map((name) =>
+      readFileSync(`${folder}/${name}`),
     );
     const predict = async (options) =>
       (await new Client(grpcs, options).predict("scalar", { x: tensor(Float32Array.of(2), []) })).y

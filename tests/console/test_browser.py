@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
 import pytest
-import trustme
 from onnx import TensorProto, helper
 from playwright.sync_api import Error, expect, sync_playwright
 
 from support import zoo
+from support.certificates import write_certificates
 from support.folders import QUICK_POLL, write
 from support.programs import program, run
 from support.server import Server, wait_until
@@ -212,12 +212,7 @@ def test_the_browser_itself_refuses_markup(browser, guarded):
 
 
 def test_calls_work_with_tls_and_client_certificates(page, visit, start_server, tmp_path):
-    authority = trustme.CA()
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    for name in ("server", "client"):
-        issued = authority.issue_cert("127.0.0.1")
-        issued.cert_chain_pems[0].write_to_path(tmp_path / f"{name}.pem")
-        issued.private_key_pem.write_to_path(tmp_path / f"{name}.key")
+    write_certificates(tmp_path)
     flags = ("--tls-cert=server.pem", "--tls-key=server.key", "--tls-client-ca=ca.pem")
     url = f"https://{start_server('--demo', *flags, cwd=tmp_path).http_address}"
     trust = dict.fromkeys(("SSL_CERT_FILE", "CURL_CA_BUNDLE"), str(tmp_path / "ca.pem"))

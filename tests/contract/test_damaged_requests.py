@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import mutations, v2
-from support.refusals import Refused, grpc_refusals
+from support.refusals import assert_not_our_fault
 
 PLAIN = [
     ("iris", {"instances": [[1, 2, 3, 4]], "output_filter": ["species"]}),
@@ -61,8 +61,4 @@ def test_damaged_v2_rest(server, model, is_binary, data):
 def test_damaged_v2_grpc(server, model, raw, data):
     valid = v2.grpc_request(model, {"x": ARRAYS[model]}, raw=raw).SerializeToString()
     infer = server.channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
-    try:
-        with grpc_refusals():
-            infer(data.draw(mutations.damaged_bytes(valid)))
-    except Refused as refusal:
-        assert refusal.status in (400, 404), refusal.message
+    assert_not_our_fault(lambda: infer(data.draw(mutations.damaged_bytes(valid))))

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import signal
-import socket
 import subprocess
 import uuid
 
@@ -14,7 +13,7 @@ import pytest
 
 from support import exports, v2, zoo
 from support.programs import program, run
-from support.server import Server, wait_until
+from support.server import Server, free_ports, wait_until
 
 pytestmark = pytest.mark.image
 
@@ -109,11 +108,6 @@ def launch(engine, tmp_path):
         yield start
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 def test_its_config_and_size(engine):
     config = engine.config()
     assert (config["User"], config["Entrypoint"]) == ("10001:10001", ["onnxserve"])
@@ -169,7 +163,7 @@ def test_as_onnx_runtime_server(launch, models, arguments, variables):
 
 def test_sagemaker(launch, models):
     zoo.write(models, "scalar")
-    port = free_port()
+    (port,) = free_ports(1)
     variables = {"SAGEMAKER_BIND_TO_PORT": port, "SAGEMAKER_TRITON_DEFAULT_MODEL_NAME": "sums"}
     launch("serve", mounts=[(models, "/opt/ml/model")], **variables).start()
     assert httpx.get(f"http://127.0.0.1:{port}/ping").status_code == 200
@@ -177,7 +171,7 @@ def test_sagemaker(launch, models):
 
 
 def test_vertex_ai(launch, models):
-    port, route = free_port(), "/v1/models/123/versions/456"
+    (port,), route = free_ports(1), "/v1/models/123/versions/456"
     variables = {"AIP_HTTP_PORT": port, "AIP_HEALTH_ROUTE": route, "AIP_STORAGE_URI": ""}
     variables |= {"AIP_PREDICT_ROUTE": f"{route}:predict", "ONNXSERVE_GRPC_PORT": 0}
     launch(mounts=[(models, "/models")], **variables).start()

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import socket
 import ssl
 import subprocess
 import time
@@ -17,7 +16,7 @@ from ruamel.yaml import YAML
 from support.folders import put_model, ready, write
 from support.programs import program, run
 from support.refusals import refused
-from support.server import ROOT, wait_until
+from support.server import ROOT, free_ports, wait_until
 from support.traffic import fill_of
 
 pytestmark = pytest.mark.full
@@ -87,12 +86,6 @@ def kserve_pod():
     container["volumeMounts"][-1]["subPath"] = folder
     volume = {"name": "model", "persistentVolumeClaim": {"claimName": claim}}
     return {"containers": [container], "volumes": [*spec["volumes"], volume]}
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in held]
 
 
 def issue_certificate(address, folder):

@@ -5,7 +5,7 @@ import pytest
 
 from support import v2, zoo
 from support.clients import CLIENTS
-from support.folders import index, put_model, ready, write
+from support.folders import QUICK_POLL, index, put_model, ready, write
 from support.refusals import refused
 from support.server import Server
 
@@ -65,7 +65,7 @@ def served(request, tmp_path_factory):
         (models / name / "1").mkdir()
         if name not in ("torch", "ensemble", "plan"):
             put_model(models / name / "1/model.onnx", 1)
-    with Server(request.param, models, "--poll-interval=0.05") as server:
+    with Server(request.param, models, QUICK_POLL) as server:
         yield server
 
 

@@ -218,10 +218,9 @@ def test_a_removed_model_goes_and_an_empty_folder_is_waited_on(start_server, mod
 
 
 def test_a_slow_load_stalls_neither_liveness_nor_another_model(start_server, models):
-    put_model(models / "m.onnx", 1)
+    put_model(models / "a.onnx", 1)  # Named so that it loads first.
     zoo.write(models, "loop")
     write(models / "loop.yaml", f"samples: [{{steps: [{2**62}]}}]")
-    models.joinpath("m.onnx").rename(models / "a.onnx")  # So that it loads first.
     server = start_server(models, wait=False)
     assert server.http.get("/v2/health/live").is_success
     wait_until(lambda: ready(server) == {("a", 1)})

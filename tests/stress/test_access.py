@@ -6,9 +6,9 @@ import subprocess
 import grpc
 import httpx
 import pytest
-import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from support.certificates import write_certificates
 from support.folders import write
 from support.programs import program
 from support.refusals import checked, refused
@@ -140,13 +140,7 @@ def test_listening_beyond_loopback_without_a_key_gets_a_warning(start_server):
 
 @pytest.fixture
 def certificates(tmp_path):
-    authority = trustme.CA()
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    for name, owner in (("server", authority), ("client", authority), ("stranger", trustme.CA())):
-        issued = owner.issue_cert("127.0.0.1")
-        issued.cert_chain_pems[0].write_to_path(tmp_path / f"{name}.pem")
-        issued.private_key_pem.write_to_path(tmp_path / f"{name}.key")
-    return tmp_path
+    return write_certificates(tmp_path)
 
 
 def gets_through(server, folder, identity):

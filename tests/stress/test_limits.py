@@ -31,7 +31,7 @@ def assert_serves(server):
 @pytest.fixture(scope="module")
 def tight(tmp_path_factory):
     models = tmp_path_factory.mktemp("tight")
-    for name in ("scalar", "loop", "filled", "echo_int64", "sequence"):
+    for name in ("scalar", "loop", "filled", "echo_int64"):
         zoo.write(models, name)
     write(models / "loop.yaml", "pool: {concurrency: 1}\nqueue: {max_requests: 2}")
     held = zoo.from_text(zoo.HOLDS_MEMORY)
@@ -57,7 +57,7 @@ def test_a_burst_of_grpc_calls_is_answered_or_refused_but_never_cancelled(start_
     server = start_server("--demo")
     infer = InferenceStub(server.channel).ModelInfer
     request = v2.grpc_request("iris", {"measurements": np.ones((1, 4), np.float32)})
-    assert infer(request)
+    infer(request)
     (worker,) = server.workers()
     worker.suspend()  # So that they pile up.
     calls = [infer.future(request, timeout=60) for _ in range(3500)]

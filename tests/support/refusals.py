@@ -51,3 +51,11 @@ def refused(status, *fragments):
     assert caught.value.status in (status, None), caught.value.message
     for fragment in fragments:
         assert fragment in caught.value.message
+
+
+def assert_not_our_fault(send):
+    try:
+        with grpc_refusals():
+            send()
+    except Refused as refusal:
+        assert refusal.status in (400, 404), refusal.message

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -26,6 +27,12 @@ def wait_until(condition, timeout_s=30, pause_s=0.01):
         assert time.monotonic() < deadline, f"{condition} was still false after {timeout_s} s"
         time.sleep(pause_s)
     return value
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in held]
 
 
 def model_path(prefix, model, version=""):

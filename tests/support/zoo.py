@@ -187,4 +187,4 @@ def write_all(folder):
 
 
 # It takes only text that spells a number, which made-up input does not.
-PICKY = from_text("g (string[n] x) => (float[n] y) { y = Cast<to = 1>(x) }")
+PICKY = MODELS["to_number"]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from support import mutations, zoo
 from support.clients import post_legacy
-from support.refusals import Refused, grpc_refusals
+from support.refusals import assert_not_our_fault
 from support.tensorproto import to_request
 
 FLOATS = np.ones(2, np.float32)
@@ -26,14 +26,6 @@ VALID = [
 requests = st.builds(
     lambda case, raw: (case[0], to_request(case[1], raw=raw)), st.sampled_from(VALID), st.booleans()
 )
-
-
-def assert_not_our_fault(send):
-    try:
-        with grpc_refusals():
-            send()
-    except Refused as refusal:
-        assert refusal.status in (400, 404), refusal.message
 
 
 @pytest.mark.parametrize("transport", ["http", "grpc"])

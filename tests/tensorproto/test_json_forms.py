@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from support.clients import post_legacy
+from support.plain_json import strict_json
 from support.refusals import refused
 
 # These bytes use the characters in which the two base64 alphabets differ.
@@ -16,7 +17,7 @@ RAW = b"\xfb\xff\xbf\x3f\x00\x00\x80\x3f"
 def echo(server, tensor, model="echo_float"):
     text = tensor if isinstance(tensor, str) else json.dumps(tensor)
     body = post_legacy(server, f"/v1/models/{model}:predict", f'{{"inputs":{{"x":{text}}}}}')
-    return json.loads(body, parse_constant=pytest.fail)["outputs"]["x"]
+    return strict_json(body)["outputs"]["x"]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from support.doc_examples import aimed_at
 from support.programs import run
 from support.server import ROOT
 
@@ -36,9 +37,7 @@ def test_minilm_from_the_hub_and_its_quantised_form(start_server):
     hub = "hf://Xenova/all-MiniLM-L6-v2"
     server = start_server(hub, f"quantised={hub}/onnx/model_quantized.onnx")
     example = re.search(r"```python\n(.*?)```", (ROOT / "docs/text.md").read_text(), re.S)[1]
-    assert (
-        run(sys.executable, "-c", example.replace("localhost:8001", server.http_address)) == "384\n"
-    )
+    assert run(sys.executable, "-c", aimed_at(server, example)) == "384\n"
 
     exact, rough = (embeddings(server, name, TEXTS) for name in ("all-MiniLM-L6-v2", "quantised"))
     assert (exact * rough).sum(axis=1).min() > 0.9

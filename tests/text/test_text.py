@@ -8,7 +8,7 @@ import pytest
 
 from support import text_models as models
 from support.folders import QUICK_POLL, write
-from support.server import Server, run_cli, wait_until
+from support.server import FREE_PORTS, Server, run_cli, wait_until
 from support.text_models import TABLE, ids_of, put_text_model, unit
 
 MODULES = [{"type": f"sentence_transformers.models.{kind}"} for kind in ("Transformer", "Pooling")]
@@ -227,5 +227,5 @@ def test_without_the_extra_it_says_so(start_server, tmp_path):
 
 def test_a_text_config_that_cannot_be_met_fails_the_load(tmp_path):
     folder = put_text_model(tmp_path / "m", files={"config.yaml": {"text": {"pooling": "none"}}})
-    result = run_cli(folder, "--http-port=0", "--grpc-port=0")
+    result = run_cli(folder, *FREE_PORTS)
     assert result.returncode == 1 and "text.pooling is none" in result.stderr

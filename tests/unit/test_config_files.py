@@ -97,4 +97,7 @@ def test_a_damaged_config_is_read_or_explained(tmp_path, data, name):
         mutations.damaged_json(VALID) if "yaml" in name else mutations.damaged_bytes(VALID_PBTXT)
     )
     found = read_model_config(write(tmp_path / name, data.draw(damaged)))
-    assert found.problem.startswith(name) or model_config(found.layer)
+    if found.problem:
+        assert found.problem.startswith(name)
+    else:
+        model_config(found.layer)

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from onnxserve.supervisor.resources import cpu_budget
+from support.folders import write
 
 V1 = {"cpu/cpu.cfs_period_us": "100000\n"}
 
@@ -26,6 +27,5 @@ def test_the_budget_is_the_smaller_of_affinity_and_quota(
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
     named = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     for name, text in (named | {"proc/self/cgroup": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
+        write(tmp_path / name, text)
     assert cpu_budget(tmp_path) == expected

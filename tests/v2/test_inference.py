@@ -152,7 +152,7 @@ def test_a_bad_grpc_request(stub, model, fields, message):
 
 def test_harmless_parameters_are_accepted(server):
     parameters = {"priority": 1, "sequence_id": 0, "sequence_end": False, "mine": "x"}
-    assert v2.post_infer(server, "zipmap", {"inputs": [X], "parameters": parameters})
+    v2.post_infer(server, "zipmap", {"inputs": [X], "parameters": parameters})
 
 
 @pytest.mark.parametrize("model", ["sequence", "vectorizer", "echo_int4"])
