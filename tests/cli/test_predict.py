@@ -7,7 +7,11 @@ import json
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
+from skl2onnx import to_onnx
+from sklearn.compose import make_column_transformer
+from sklearn.preprocessing import OneHotEncoder
 
 from onnxserve.cli.main import main
 from onnxserve.cli.remote import Remote
@@ -51,6 +55,13 @@ def served(tmp_path_factory):
     zoo.save(zoo.from_text(MARGINS), folder / "margins.onnx")
     lenient = copy.deepcopy(zoo.MODELS["category"])
     next(each for each in lenient.graph.node[0].attribute if each.name == "zeros").i = 1
+    frame = pd.DataFrame(
+        {"city": pd.Series(["Lima", "Oslo ", "nan"], dtype=object), "grade": [1, 2, 2]}
+    )
+    encoders = [(OneHotEncoder(handle_unknown="ignore"), [name]) for name in frame]
+    zoo.save(
+        to_onnx(make_column_transformer(*encoders).fit(frame), frame[:1]), folder / "coded.onnx"
+    )
     zoo.save(lenient, folder / "lenient.onnx")
     text_models.put_text_model(folder / "words")
     text_models.put_text_model(folder / "scorer", text_models.SCORER)
@@ -254,8 +265,14 @@ def test_a_model_that_changes_between_chunks_is_noticed(
 def test_kept_columns_are_not_sent_in_order(predict):
     assert table(predict("sums", "a,id,b,c\n1,70,2,3", "--keep=id")[0])[1] == ["70", *["6.0"] * 3]
     assert "has 2 columns" in predict("sums", "id,a,b\n70,1,2", "--keep=id")[1]
-    printed, _ = predict("echo", "Title\nid,review\n+47 123,good", "--keep=id")
+    printed, _ = predict("echo", "Title\nid,review\n+47 123,good", "--keep=id", "--column=review")
     assert table(printed)[1:] == [["'+47 123", "good"]]
+
+
+def test_keeping_what_is_to_be_scored_does_not_score_the_rest(predict):
+    assert "say which" in predict("echo", "no,review\n1,good", "--keep=review")[1]
+    assert "say which" in predict("sums", "Row ID,a,b,c\n7,1,2,3", "--keep=a")[1]
+    assert table(predict("echo", "review\ngood, very", "--keep=review")[0])[1] == ["good, very"] * 2
 
 
 def test_one_column_is_renamed_or_found_under_titles(predict):
@@ -268,13 +285,30 @@ def test_one_column_is_renamed_or_found_under_titles(predict):
 def test_a_text_file_has_a_text_on_each_line(predict):
     lines = ['"Hello," she said.', "Well, then", "Yes, 1,000"]
     assert table(predict("echo", "\r\n".join(lines), name="in.txt")[0])[1:] == [[n] for n in lines]
-    assert table(predict("echo", "id,text\n1,a", name="in.txt")[0])[1:] == [["a"]]
+    assert table(predict("echo", "id, text\n1, a", name="in.txt")[0])[1:] == [["a"]]
+    assert table(predict("echo", 'text\n"a, b"', name="in.txt")[0])[1:] == [["a, b"]]
+    assert len(table(predict("echo", "One\nInput\nTwo", name="in.txt")[0])[1:]) == 3
+    assert "has 2 columns" in predict("echo", "review,no\ngood,101", name="in.txt")[1]
 
 
 def test_a_category_that_the_model_ignores_is_remarked_on(predict):
     printed, notes = predict("lenient", "x\na\nB")
     assert table(printed)[1:] == [["1.0", "0.0"], ["0.0", "0.0"]]
-    assert "row 3, column 1 ('x') is 'B'; the model knows 'a', 'b'" in notes
+    assert (
+        "row 3, column 1 ('x') is 'B', the column's first unknown; the model knows 'a', 'b'"
+        in notes
+    )
+
+
+def test_categories_are_sent_as_the_model_was_trained_on_them(predict):
+    printed, notes = predict("coded", "city,grade\nOslo ,1\n,2\nLima,7")
+    assert np.float32(table(printed)[1:]).tolist() == [
+        [0, 1, 0, 1, 0],
+        [0, 0, 1, 0, 1],
+        [1, 0, 0, 0, 0],
+    ]
+    assert notes.count("unknown") == 1 and "row 4, column 2 ('grade') is '7'" in notes
+    assert "row 2, column 2 ('x') is empty" in predict("lenient", "id,x\n1,")[1]
 
 
 def test_another_code_page_is_named(predict):

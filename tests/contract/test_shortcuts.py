@@ -173,6 +173,7 @@ def test_keys_limits_and_reloads_hold_on_a_shortcut(start_server, tmp_path):
         return server.http.post("/v1/models/m:predict", content=body, headers=headers)
 
     teach(server, send)
+    assert shortcut_count(server) > 0
     assert [send(key="wrong").status_code, send(spaces=500).status_code] == [401, 413]
     assert send().json()["predictions"][0][0] == 1
     zoo.save(zoo.matmul(4, fill=2), tmp_path / "m.onnx")

@@ -64,6 +64,6 @@ def test_the_example_works_with_no_samples(served, name):
 def test_the_metadata_lists_the_categories_of_each_column(served):
     listed = served.http.get("/v1/models/imputed/metadata").json()["categories"]
     assert {(each["input"], each["column"]): each["values"] for each in listed} == {
-        ("city", 0): ["Lima", "Oslo"],
-        ("plan", 0): ["free", "pro"],
+        ("city", 0): ["Lima", "Oslo", ""],
+        ("plan", 0): ["free", "pro", ""],
     }

@@ -15,6 +15,8 @@ Column = tuple[str, int]  # An input's name, and a place along its last axis.
 
 _MAX_COLUMNS = 1024
 _ENCODERS = ("OneHotEncoder", "LabelEncoder")
+# The last three fill in what is missing.
+_KEEP_VALUES = ("Identity", "Reshape", "Flatten", "Cast", "Imputer", "LabelEncoder", "Where")
 _CATEGORY_ATTRIBUTES = ("cats_strings", "cats_int64s", "keys_strings")
 
 
@@ -28,11 +30,17 @@ def known_categories(model: onnx_pb.ModelProto, signature: Signature) -> Categor
         shape = spec.type.shape if isinstance(spec.type, TensorType) else None
         width = shape[-1] if shape and shape[1:] and isinstance(shape[-1], int) else 1
         origins[spec.name] = [(spec.name, at) for at in range(min(width, _MAX_COLUMNS))]
+    imputed: dict[Column, tuple[str | int, ...]] = {}
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
     for node in model.graph.node:
         columns = _columns_of(node, origins, constants)[:_MAX_COLUMNS]
-        if categories := _categories_of(node):
-            found.update(dict.fromkeys(columns, categories))
+        categories = _categories_of(node)
+        # A LabelEncoder with a single key is part of an imputer, and that key stands for a gap.
+        is_imputer = node.op_type == "LabelEncoder" and len(categories) == 1
+        if is_imputer:
+            imputed.update(dict.fromkeys(columns, categories))
+        if categories and not is_imputer:
+            found.update({each: categories + imputed.get(each, ()) for each in columns})
         else:
             origins.update(dict.fromkeys(node.output[:1], columns))
     return found
@@ -40,9 +48,7 @@ def known_categories(model: onnx_pb.ModelProto, signature: Signature) -> Categor
 
 def _categories_of(node: onnx_pb.NodeProto) -> tuple[str | int, ...]:
     for attribute in node.attribute if node.op_type in _ENCODERS else ():
-        # A LabelEncoder with a single key is part of an imputer.
-        is_imputer = node.op_type == "LabelEncoder" and len(attribute.strings) < 2
-        if attribute.name in _CATEGORY_ATTRIBUTES and not is_imputer:
+        if attribute.name in _CATEGORY_ATTRIBUTES:
             return (*(each.decode(errors="replace") for each in attribute.strings), *attribute.ints)
     return ()
 
@@ -58,4 +64,4 @@ def _columns_of(
     if given and node.op_type in ("Gather", "ArrayFeatureExtractor") and node.input[1] in constants:
         places = tensor_fact(constants[node.input[1]]).items or ()
         return [given[0][at.factor] for at in places if 0 <= at.factor < len(given[0])]
-    return given[0] if given else []
+    return given[0] if given and node.op_type in _KEEP_VALUES + _ENCODERS else []

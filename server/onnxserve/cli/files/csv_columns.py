@@ -17,7 +17,7 @@ class Field(NamedTuple):
     element: ElementType
     has_default: bool = False
     is_required: bool = True
-    categories: frozenset[object] = frozenset()  # Those that the model knows, if that is known.
+    categories: frozenset[Any] = frozenset()  # Those that the model knows, if that is known.
 
 
 class Column(NamedTuple):

@@ -29,7 +29,10 @@ def place_of(row: Row, column: Column) -> str:
 
 
 def is_unknown_category(value: object, field: Field) -> bool:
-    return isinstance(value, str) and bool(field.categories) and value not in field.categories
+    """Text is compared with text alone, and numbers with numbers."""
+    known = next(iter(field.categories), None)
+    is_comparable = isinstance(value, str if isinstance(known, str) else int | float)
+    return known is not None and is_comparable and value not in field.categories
 
 
 class Instances:
@@ -81,8 +84,9 @@ class Instances:
             own = cells[last.place : last.place + 1] if self._needs_text else cells
             is_empty = not any(map(str.strip, own))
             if is_empty or number > next_number:
-                note = "empty rows are skipped, and get no row in the output"
-                self._say_once("gap", f"row {next_number} is empty; {note}")
+                state = "has no text" if self._needs_text else "is empty"
+                note = "such rows are skipped, and get no row in the output"
+                self._say_once("gap", f"row {next_number} {state}; {note}")
             next_number = number + 1
             if is_empty:
                 continue
@@ -99,20 +103,32 @@ class Instances:
             yield Row(number, cells + [""] * (width - len(cells)))
 
     def _value(self, row: Row, column: Column) -> Any:
+        value = self._read(row, column)
+        if column.field.categories and is_unknown_category(value, column.field):
+            known = quoted_list(list(map(str, sorted(column.field.categories))))
+            note = f"{place_of(row, column)}, the column's first unknown; the model knows {known}"
+            self._say_once(column.label, note)
+        return value
+
+    def _text(self, row: Row, column: Column) -> str:
+        cell, known = row.cells[column.place], column.field.categories
+        if cell in known:
+            return cell
+        if not unicodedata.is_normalized("NFC", cell):
+            note = "it is sent so, and may not match the same word in the model"
+            self._say_once("accents", f"{place_of(row, column)}, with loose accents; {note}")
+        text = cell.strip(" \u00a0")  # They are hard to see, and make an unknown category.
+        # That is what became of the empty cells that the model was trained on.
+        return "nan" if not text and "" not in known and "nan" in known else text
+
+    def _read(self, row: Row, column: Column) -> Any:
         cell, element = row.cells[column.place], column.field.element
         word = cell.strip().lower()
         is_missing = not word if element.family == "string" else word in csv_numbers.MISSING
         if is_missing and column.field.has_default:
             return _ABSENT
         if element.family == "string":
-            if not unicodedata.is_normalized("NFC", cell):
-                note = "it is sent so, and may not match the same word in the model"
-                self._say_once("accents", f"{place_of(row, column)}, with loose accents; {note}")
-            text = cell.strip(" \u00a0")  # They are hard to see, and make an unknown category.
-            if text and is_unknown_category(text, column.field):
-                known = quoted_list(sorted(map(str, column.field.categories)))
-                self._say_once(column.label, f"{place_of(row, column)}; the model knows {known}")
-            return text
+            return self._text(row, column)
         if is_missing and element.family == "float":
             note = "it and any other missing numbers are sent as NaN"
             self._say_once("missing", f"{place_of(row, column)}; {note}")

@@ -23,20 +23,23 @@ from onnxserve.core.element_types import BY_NAME, STRING
 from onnxserve.core.errors import CommandFailed, quoted, quoted_list
 
 _SAMPLE_ROWS = 50
-_MAX_TITLE_ROWS = 3
+_MAX_TITLE_ROWS = 2
+_ID = re.compile(r"(?:^|[\W_])id\W*$", re.IGNORECASE)
 _SENTENCE = re.compile(r"(?: [^ ]+){4}|[.!?] *$")
 _ADVICE = "--column INPUT=NAME takes one by another name"
 
 
 def find_layout(file: CsvFile, job: PredictJob) -> Layout:
     fields, spec, options = fields_of(job), unnamed_input(job), job.table
-    takes_one_text = spec and spec["element_type"] == "string" and row_width(spec) == 1
-    is_text_file = file.path.suffix.lower() == ".txt" and file.is_prose
-    if takes_one_text and is_text_file and not options.kept_columns:
+    takes_one_text = bool(spec and spec["element_type"] == "string" and row_width(spec) == 1)
+    is_told = bool(options.columns or options.kept_columns)
+    if spec and takes_one_text and not is_told and _is_plain_text(file, fields):
         file.read_as_plain_lines()
+        return layout_in_order(_samples(file), spec, True, None)
     samples = _samples(file)
+    advice = "--column takes a name from the header" if spec else _ADVICE
     if found := _find_header(samples, fields, is_told=bool(options.columns)):
-        layout = _by_name(*found, fields)
+        layout = _by_name(*found, fields, advice)
         used = {column.place for column in layout.columns} | set(kept_places(found[1], job))
         if unused := [c for at, c in enumerate(found[1].cells) if at not in used and c.strip()]:
             say(f"the model has no use for the columns {quoted_list(unused)}")
@@ -51,7 +54,7 @@ def find_layout(file: CsvFile, job: PredictJob) -> Layout:
     widest = max(rows, key=lambda row: row.filled)
     raise CommandFailed(
         f"no row names the model's columns, {quoted_list(needed)}; "
-        f"row {widest.number} has {quoted_list(widest.cells)}; {_ADVICE}"
+        f"row {widest.number} has {quoted_list(widest.cells)}; {advice}"
     )
 
 
@@ -65,6 +68,17 @@ def kept_places(header: Row | None, job: PredictJob) -> list[int]:
                 f"--keep {quoted(name)} must name one column; the header has {quoted_list(cells)}"
             )
     return [places[0] for places in found]
+
+
+def _is_plain_text(file: CsvFile, fields: list[Field]) -> bool:
+    """A `.txt` file is a text on each line, unless it starts as a table does."""
+    if file.path.suffix.lower() != ".txt":
+        return False
+    cells = re.split(f"[{SEPARATORS}]", file.first_line)
+    if any(map(_SENTENCE.search, cells)):
+        return True
+    is_named = any(find_places([field.names for field in fields], cells))
+    return not is_named and (", " in file.first_line or (len(cells) == 1 and file.is_prose))
 
 
 def _samples(file: CsvFile) -> dict[str, list[Row]]:
@@ -123,15 +137,24 @@ def _rank_as_header(
 def _all_but_the_kept(separator: str, header: Row, spec: dict[str, Any], job: PredictJob) -> Layout:
     kept = kept_places(header, job)
     places = [at for at, cell in enumerate(header.cells) if cell.strip() and at not in kept]
+    if len(header.cells) == 1:
+        places, separator = [0], NO_SEPARATOR
     require_width(spec, len(places), f"beside those that are kept, row {header.number} has")
     names = quoted_list([header.cells[at] for at in places])
+    # People keep what is scored too. Then what is left is an id, or some other text.
+    is_one_text = spec["element_type"] == "string" and len(header.cells) > 1
+    if any(_ID.search(header.cells[at]) for at in places) or is_one_text:
+        raise CommandFailed(
+            f"row {header.number} has {quoted_list(header.cells)}; "
+            f"say which go to {quoted(spec['name'])}, each with --column NAME"
+        )
     say(f"the model names no columns, so {names} go to {quoted(spec['name'])} in order")
     field = Field("", (), BY_NAME[spec["element_type"]])
     columns = [Column(at, column_label(header, at), field) for at in places]
     return Layout(separator, header, header.number + 1, header.extent, columns)
 
 
-def _by_name(separator: str, header: Row, fields: list[Field]) -> Layout:
+def _by_name(separator: str, header: Row, fields: list[Field], advice: str) -> Layout:
     columns: dict[int, Column] = {}
     missing = []
     found = find_places([field.names for field in fields], header.cells)
@@ -141,7 +164,7 @@ def _by_name(separator: str, header: Row, fields: list[Field]) -> Layout:
             raise CommandFailed(
                 f"in row {header.number}, it is not clear which column is "
                 f"{' and which '.join([quoted(field.names[0]), *rivals])}: "
-                f"{' or '.join(column_label(header, at) for at in places[:3])}; {_ADVICE}"
+                f"{' or '.join(column_label(header, at) for at in places[:3])}; {advice}"
             )
         if places:
             columns[places[0]] = Column(places[0], column_label(header, places[0]), field)
@@ -150,7 +173,7 @@ def _by_name(separator: str, header: Row, fields: list[Field]) -> Layout:
     if missing:
         raise CommandFailed(
             f"row {header.number} has no column {quoted_list(missing)}; "
-            f"it has {quoted_list(header.cells)}; {_ADVICE}"
+            f"it has {quoted_list(header.cells)}; {advice}"
         )
     # Between commas, a cell under no name may be the rest of a number or a text.
     width = header.extent if separator == "," else len(header.cells)

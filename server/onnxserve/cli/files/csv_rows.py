@@ -15,7 +15,7 @@ SEPARATORS = ",;\t|"
 NO_SEPARATOR = "\0"  # For a file of one column.
 
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.I)
-_TIGHT_SEPARATOR = re.compile(r'\t|[,;|](?!\s|"\s|"?$|[0-9]{3}\b)')
+_TIGHT_SEPARATOR = re.compile(r'\t|[,;|](?!\s|"\s|"?$|(?<=[0-9],)[0-9])')
 _HEAD_CHARACTERS = 2**16
 _BLOCK_CHARACTERS = 2**20
 _MAX_CELL_CHARACTERS = 16 * 2**20
@@ -46,6 +46,7 @@ class CsvFile:
         # Sentences have a space after a comma, where tables have none.
         tabular_count = sum(bool(_TIGHT_SEPARATOR.search(line)) for line in lines)
         self.is_prose = not declared and 2 * tabular_count < sum(map(bool, lines))
+        self.first_line = next(filter(None, lines), "")
         self._is_plain = False
         csv.field_size_limit(_MAX_CELL_CHARACTERS)
 

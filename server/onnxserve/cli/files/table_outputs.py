@@ -14,7 +14,7 @@ from onnxserve.cli.files.job import PredictJob
 from onnxserve.core.errors import CommandFailed
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
-_NEGATIVE_NUMBER = re.compile(r"-[0-9][0-9.,]*")
+_NEGATIVE_NUMBER = re.compile(r"-[0-9][0-9.,]*(?:[eE][-+]?[0-9]+)?")
 _UNEVEN = "the outputs differ in size from row to row; save them as .json"
 
 
