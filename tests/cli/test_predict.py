@@ -4,6 +4,7 @@ import copy
 import csv
 import io
 import json
+import signal
 import sys
 
 import numpy as np
@@ -287,6 +288,8 @@ def test_a_text_file_has_a_text_on_each_line(predict):
     assert table(predict("echo", "\r\n".join(lines), name="in.txt")[0])[1:] == [[n] for n in lines]
     assert table(predict("echo", "id, text\n1, a", name="in.txt")[0])[1:] == [["a"]]
     assert table(predict("echo", 'text\n"a, b"', name="in.txt")[0])[1:] == [["a, b"]]
+    titled = "All the reviews of last year\nid\ttext\n1\ta\n2\tb"
+    assert table(predict("echo", titled, name="in.txt")[0])[1:] == [["a"], ["b"]]
     assert len(table(predict("echo", "One\nInput\nTwo", name="in.txt")[0])[1:]) == 3
     assert "has 2 columns" in predict("echo", "review,no\ngood,101", name="in.txt")[1]
 
@@ -307,6 +310,7 @@ def test_categories_are_sent_as_the_model_was_trained_on_them(predict):
         [0, 0, 1, 0, 1],
         [1, 0, 0, 0, 0],
     ]
+    assert "row 3, column 1 ('city') is empty; such cells are sent as 'nan'" in notes
     assert notes.count("unknown") == 1 and "row 4, column 2 ('grade') is '7'" in notes
     assert "row 2, column 2 ('x') is empty" in predict("lenient", "id,x\n1,")[1]
 
@@ -376,6 +380,22 @@ def test_arrays(predict, tmp_path):
     assert "[0][0] is 1.5, which is no int64" in predict("whole", None, name="half.npy")[1]
     np.save(tmp_path / "objects.npy", np.array([None]))
     assert "not safe to load" in predict("whole", None, name="objects.npy")[1]
+
+
+def test_a_workbook_is_told_apart(predict):
+    assert "save it as CSV" in predict("sums", "", name="in.xlsx")[1]
+
+
+def test_sigterm_leaves_nothing_beside_the_output(predict, tmp_path, monkeypatch):
+    # Without a handler of predict's own, this one would let it go on.
+    earlier = signal.signal(signal.SIGTERM, lambda *_: None)
+    post = Remote.post
+    monkeypatch.setattr(Remote, "post", lambda *a: signal.raise_signal(signal.SIGTERM) or post(*a))
+    try:
+        assert predict("sums", "1,2,3", "-o", "out.csv")[1] == 128 + signal.SIGTERM
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    assert [path.name for path in tmp_path.iterdir()] == ["in.csv"]
 
 
 def test_bodies(predict, tmp_path):

@@ -121,6 +121,13 @@ def test_a_source_may_be_one_models_folder(start_server, tmp_path):
     assert ready(server) == {("a", 1), ("b", 1), ("c", 4), ("renamed", 1)}
 
 
+def test_a_tilde_that_no_shell_has_expanded_means_home(start_server, tmp_path):
+    for name in ("one", "two"):
+        put_model(tmp_path / name / f"{name}.onnx", 1)
+    server = start_server("~/one", "--model-repository=~/two", env={"HOME": str(tmp_path)})
+    assert ready(server) == {("one", 1), ("two", 1)}
+
+
 def test_a_flag_makes_any_failure_fatal(tmp_path):
     put_model(tmp_path / "good.onnx", 1)
     write(tmp_path / "bad.onnx", "")

@@ -75,6 +75,8 @@ def test_a_full_queue_refuses_and_starves_nobody_and_departed_callers_leave_it(t
     assert (reply.status_code, reply.headers["retry-after"]) == (503, "1")
     with refused(503, "queue.max_requests"):
         stub.ModelInfer(endless)
+    with refused(503, "queue.max_requests"):  # Decoding it would have found the unknown input.
+        stub.ModelInfer(v2.grpc_request("loop", TWO))
     assert_serves(tight)
     for call in calls:
         call.cancel()

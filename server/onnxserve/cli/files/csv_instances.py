@@ -118,8 +118,11 @@ class Instances:
             note = "it is sent so, and may not match the same word in the model"
             self._say_once("accents", f"{place_of(row, column)}, with loose accents; {note}")
         text = cell.strip(" \u00a0")  # They are hard to see, and make an unknown category.
-        # That is what became of the empty cells that the model was trained on.
-        return "nan" if not text and "" not in known and "nan" in known else text
+        if not text and "" not in known and "nan" in known:
+            note = "such cells are sent as 'nan', the model's category for them"
+            self._say_once("nan", f"{place_of(row, column)}; {note}")
+            return "nan"
+        return text
 
     def _read(self, row: Row, column: Column) -> Any:
         cell, element = row.cells[column.place], column.field.element

@@ -71,14 +71,14 @@ def kept_places(header: Row | None, job: PredictJob) -> list[int]:
 
 
 def _is_plain_text(file: CsvFile, fields: list[Field]) -> bool:
-    """A `.txt` file is a text on each line, unless it starts as a table does."""
-    if file.path.suffix.lower() != ".txt":
+    """A `.txt` file is a text on each line, unless it looks like a table or starts as one."""
+    if file.path.suffix.lower() != ".txt" or not file.is_prose:
         return False
     cells = re.split(f"[{SEPARATORS}]", file.first_line)
     if any(map(_SENTENCE.search, cells)):
         return True
     is_named = any(find_places([field.names for field in fields], cells))
-    return not is_named and (", " in file.first_line or (len(cells) == 1 and file.is_prose))
+    return not is_named and (", " in file.first_line or len(cells) == 1)
 
 
 def _samples(file: CsvFile) -> dict[str, list[Row]]:
