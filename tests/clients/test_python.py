@@ -175,6 +175,27 @@ def test_a_burst_of_calls_is_answered(server, scheme):
     assert asyncio.run(burst(1000)) == [-n for n in range(1000)]
 
 
+def test_calls_past_sixty_four_wait_in_the_rest_client():
+    async def connections_made():
+        held = []
+        async with await asyncio.start_server(lambda _, end: held.append(end), "127.0.0.1") as mute:
+            async with api.AsyncClient(
+                f"http://127.0.0.1:{mute.sockets[0].getsockname()[1]}"
+            ) as client:
+                calls = [asyncio.create_task(client.metadata("m")) for _ in range(64)]
+                await asyncio.to_thread(wait_until, lambda: len(held) == 64)
+                with pytest.raises(api.DeadlineExceeded):
+                    await client.metadata("m", timeout_s=0.5)
+                for call in calls:
+                    call.cancel()
+                await asyncio.wait(calls)
+            for end in held:
+                end.close()
+        return len(held)
+
+    assert asyncio.run(connections_made()) == 64
+
+
 def test_cancelling_ends_the_run(fragile, scheme):
     async def cancel_and_call_again():
         async with api.AsyncClient(f"{scheme}://{getattr(fragile, f'{scheme}_address')}") as client:

@@ -7,7 +7,7 @@ from skl2onnx import to_onnx
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
+from sklearn.preprocessing import Binarizer, OneHotEncoder, OrdinalEncoder, StandardScaler
 
 from support import exports, zoo
 from support.server import Server
@@ -42,6 +42,9 @@ MODELS = {
     "ordinal": lambda: exported(
         FRAME[["city"]], (make_pipeline(OrdinalEncoder(), OneHotEncoder()), ["city"])
     ),
+    "derived": lambda: exported(
+        MATRIX, (make_pipeline(Binarizer(threshold=6), OneHotEncoder()), [1])
+    ),
     "matrix": lambda: exported(MATRIX, (StandardScaler(), [0]), (OneHotEncoder(), [2, 1])),
 }
 
@@ -67,3 +70,7 @@ def test_the_metadata_lists_the_categories_of_each_column(served):
         ("city", 0): ["Lima", "Oslo", ""],
         ("plan", 0): ["free", "pro", ""],
     }
+
+
+def test_the_categories_of_a_derived_value_are_not_its_columns(served):
+    assert served.http.get("/v1/models/derived/metadata").json()["categories"] == []
