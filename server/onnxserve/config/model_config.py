@@ -119,6 +119,7 @@ _ExecutionMode = Annotated[str, one_of("sequential", "parallel", metavar="MODE")
 _BatchingMode = Annotated[str, one_of("auto", "on", "off", true="on", false="off", metavar="MODE")]
 _Pooling = Annotated[str, one_of("mean", "first", "last", "max", "none", cls="first")]
 _Activation = Annotated[str, one_of("sigmoid", "none")]
+_Placement = Annotated[str, one_of("auto", "worker", "process")]
 _Published = Annotated[str, one_of("samples", "categories")]
 _Version = Annotated[int, checks.whole_number(0, 10**18)]
 
@@ -210,6 +211,7 @@ class TritonTensor:
 @dataclass(frozen=True, slots=True)
 class ModelConfig:
     versions: _Versions = _key(VersionPolicy(), "latest, all, {latest: N} or a list")
+    placement: _Placement = _key("auto", "auto, worker (a copy in each) or process (one, apart)")
     session: SessionConfig = _key(SessionConfig(), "onnxruntime's session options")
     pool: PoolConfig = _key(PoolConfig(), "how many sessions there are, and runs at once")
     queue: QueueConfig = _key(QueueConfig(), "how much may wait")
