@@ -16,9 +16,10 @@ from onnxserve.control.public_text import public_statuses
 from onnxserve.flow.flow import Flow
 from onnxserve.flow.permit import Budget
 from onnxserve.flow.turns import Turns
-from onnxserve.models.loader import ConfigValues, Loader
+from onnxserve.models.loader import Loader
 from onnxserve.models.reconciler import Reconciler
 from onnxserve.models.registry import Registry
+from onnxserve.models.warm_up import ConfigValues
 from onnxserve.routes import tensorproto_grpc, v2_grpc
 from onnxserve.routes.grpc_health import HEALTH_SERVICE, health_methods
 from onnxserve.routes.grpc_reflection import REFLECTION_SERVICES, reflection_methods

@@ -3,28 +3,26 @@
 import asyncio
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from onnxserve.analysis.batch_layout import BatchLayout
 from onnxserve.analysis.batchability import read_layout
 from onnxserve.analysis.categories import known_categories
-from onnxserve.analysis.made_up_inputs import Categories, made_up_inputs, with_categories
 from onnxserve.analysis.pruning import prune
 from onnxserve.analysis.signature import read_properties, read_signature
 from onnxserve.analysis.steady_cost import cost_follows_from_shapes
 from onnxserve.config.model_config import ModelConfig
 from onnxserve.control.messages import Build
-from onnxserve.core.errors import InvalidInput, LoadFailed, ServeError
+from onnxserve.core.errors import InvalidInput, LoadFailed
 from onnxserve.core.signature import Signature
-from onnxserve.core.tensors import Value
 from onnxserve.models.adapter import Adapter
 from onnxserve.models.fingerprint import fingerprint
 from onnxserve.models.info import ModelInfo, TextSupport
 from onnxserve.models.model import Model
 from onnxserve.models.public_signature import public_signature
+from onnxserve.models.warm_up import ConfigValues, public_example_body, warm_up
 from onnxserve.runtime.failures import plain_reason
 from onnxserve.runtime.memory import RunMemory
 from onnxserve.runtime.pool import Pool, PoolOpener
@@ -39,22 +37,8 @@ from onnxserve.schemas.onnx_messages import onnx_pb
 
 log = logging.getLogger(__name__)
 
-_MADE_UP_TIMEOUT_S = 2.0
-# A larger input is too long to show, so it is not worth a run.
-_MAX_TRIED_ELEMENTS = 100
 # Loading a file this large leaves freed memory behind that is worth returning.
 _TIDY_AFTER_BYTES = 4 * 2**20
-# Long enough for a provider that compiles its engine in the first run.
-_SAMPLE_TIMEOUT_S = 600.0
-
-
-class ConfigValues(NamedTuple):
-    """A config's values are plain JSON. The worker hands down that dialect's way with them."""
-
-    read_sample: Callable[[Any, Signature, Categories], dict[str, Value]]
-    read_defaults: Callable[[Signature], dict[str, Value]]
-    # From inputs and their outputs to a request that a person can paste, if it is short.
-    write_example: Callable[[Signature, Mapping[str, Value], Mapping[str, Value]], str | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,9 +74,9 @@ class Loader:
         try:
             model = await asyncio.to_thread(self._assemble, build, outline, pool, scheduler)
             if build.config.warmup:
-                await self._warm_up(model, len(pool.sessions))
+                await warm_up(model, self.values, len(pool.sessions))
                 await model.batcher.probe_with_synthetic_rows()
-            public_example = model.example_with(await self._public_example_body(model))
+            public_example = model.example_with(await public_example_body(model, self.values))
             model.info = replace(model.info, public_example=public_example)
         except Exception:
             await scheduler.wait_until_idle()
@@ -133,55 +117,6 @@ class Loader:
             known_categories(outline, signature),
         )
         return Model(info, adapter, pool, scheduler, batcher)
-
-    async def _warm_up(self, model: Model, session_count: int) -> None:
-        signature, config = model.info.signature, model.info.config
-        for number, sample in enumerate(config.samples, 1):
-            try:
-                inputs = await asyncio.to_thread(
-                    self.values.read_sample, sample, signature, model.info.categories
-                )
-                body = await self._try(model, inputs, session_count, _SAMPLE_TIMEOUT_S)
-                model.example_body = model.example_body or body
-            except ServeError as error:
-                raise LoadFailed(f"sample {number} failed: {error}") from None
-        if not config.samples:
-            try:
-                inputs = with_categories(made_up_inputs(signature), model.info.categories)
-                model.example_body = await self._try(
-                    model, inputs, session_count, _MADE_UP_TIMEOUT_S
-                )
-            except Exception as error:  # Whatever it is, real input may still work.
-                model.warm_up_doubt = f"made-up input fails, so give it `samples` ({error})"
-                log.debug("model '%s' was not warmed up: %s", model.info.name, error)
-
-    async def _public_example_body(self, model: Model) -> str | None:
-        """Warm-up's, if callers may see what it holds. Otherwise one is made up without that."""
-        info, config = model.info, model.info.config
-        categories = info.categories if "categories" in config.publish else {}
-        is_public = "samples" in config.publish if config.samples else categories == info.categories
-        if is_public or not config.warmup:
-            return model.example_body
-        try:
-            inputs = with_categories(
-                made_up_inputs(info.signature, _MAX_TRIED_ELEMENTS), categories
-            )
-            return await self._try(model, inputs, 1, _MADE_UP_TIMEOUT_S)
-        except Exception as error:  # Whatever it is, the model has warmed up.
-            log.debug("model '%s' has no example for callers: %s", info.name, error)
-            return None
-
-    async def _try(
-        self, model: Model, inputs: dict[str, Value], session_count: int, timeout_s: float
-    ) -> str | None:
-        """Returns the request that it ran, if that is short."""
-        signature = model.info.signature
-        signature.check_inputs(inputs)
-        # Runs that start together take different slots, and so reach every session.
-        results = await asyncio.gather(
-            *(model.run_own(inputs, timeout_s) for _ in range(session_count))
-        )
-        return self.values.write_example(signature, inputs, results[0])
 
 
 def _may_run_on_loop(
