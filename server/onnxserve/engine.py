@@ -83,10 +83,7 @@ class Engine:
         self.budget = Budget(budget_bytes)
         self.turns = turns = Turns()
         self.flow = Flow(self._registry, turns, self.observer, settings)
-        # Weights that the runtime packs while loading count against the cap; mapped ones do not.
-        prepack_from_bytes = resources.run_memory_bytes // 4
-        if resources.shares_weights:
-            prepack_from_bytes = _SHARED_WEIGHTS_FROM_BYTES
+        prepack_from_bytes = _SHARED_WEIGHTS_FROM_BYTES if resources.shares_weights else None
         loader = Loader(
             PoolOpener(resources.cpu_budget, prepack_from_bytes),
             RunThreads(owner.run_board),

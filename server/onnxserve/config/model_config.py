@@ -155,7 +155,9 @@ class SessionConfig:
     inter_op_num_threads: Threads = _key(0, "threads across operators; 0 follows the CPU budget")
     graph_optimization_level: _Optimization = _key("all", "disabled, basic, extended or all")
     enable_cpu_mem_arena: Switch = _key(True, "without the arena, --max-run-memory does not apply")
-    enable_mem_pattern: Switch = _key(True, "plan a run's memory from earlier runs")
+    enable_mem_pattern: Switch | None = _key(
+        None, "keep a memory plan for each input shape (default: only if the shapes are fixed)"
+    )
     execution_mode: _ExecutionMode = _key("sequential", "sequential or parallel")
     log_id: Text = _key("", "the session's name in onnxruntime's log")
     # Failures arrive as exceptions. Below 3, a loosely declared output warns on every run.

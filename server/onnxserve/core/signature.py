@@ -117,11 +117,12 @@ class Signature:
         return None if mangled in self._spelt_out_inputs else mangled
 
     def row_count(self, inputs: Mapping[str, Value]) -> int:
-        """The examples in a request: axis 0 of its first batched input, or else 1."""
+        """The examples in a request: the most that any batched input has, or else 1."""
+        rows = -1
         for name in self.batched_inputs:
-            if shape := getattr(inputs.get(name), "shape", None):
-                return int(shape[0])
-        return 1
+            if (shape := getattr(inputs.get(name), "shape", None)) and shape[0] > rows:
+                rows = shape[0]
+        return 1 if rows < 0 else rows
 
     def check_inputs(self, inputs: Mapping[str, Any]) -> None:
         for name, value in inputs.items():

@@ -108,12 +108,12 @@ def _statistics(name: str, version: int, statistics: ModelStatistics) -> dict[st
         "inference_stats": {stage: _duration(tally) for stage, tally in stages.items()},
         "batch_stats": [
             {
-                "batch_size": rows,
+                "batch_size": runs.rows // runs.count,
                 "compute_input": _duration(Tally(runs.count)),
                 "compute_infer": _duration(runs),
                 "compute_output": _duration(Tally(runs.count)),
             }
-            for rows, runs in sorted(statistics.runs_by_rows.items())
+            for _, runs in sorted(statistics.runs_by_rows.items())
         ],
     }
 

@@ -80,7 +80,7 @@ def load_failure(error: Exception) -> LoadFailed:
                 f"{match[2]}; export it for an older opset, or upgrade onnxruntime"
             )
     if _OUT_OF_MEMORY.search(text):
-        return LoadFailed("loading it needs more memory than --max-run-memory leaves")
+        return LoadFailed("there is not enough memory to load it")
     if match := _UNSUPPORTED_TYPE.search(text):
         return LoadFailed(f"it has a value of type {match[1]}, which onnxruntime does not support")
     if match := _WEIGHTS_MISSING.search(text):

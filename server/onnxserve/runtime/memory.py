@@ -23,6 +23,7 @@ Result = TypeVar("Result")
 
 # Doubling each new region would use up the cap with memory that no run needs.
 _EXTEND_AS_REQUESTED = 1
+_READ_ONLY_KIND = 2  # The C API's OrtReadOnlyAllocator, for which the binding has no name.
 # How long a run waits to be alone, and how long it may hold up each run that comes meanwhile.
 _MAX_EXCLUSION_S = 2.0
 _MAX_HOLD_UP_S = 0.25
@@ -40,14 +41,7 @@ class RunMemory:
 
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
-        cpu = onnxruntime.OrtMemoryInfo(
-            "Cpu",
-            onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR,
-            0,
-            onnxruntime.OrtMemType.DEFAULT,
-        )
-        arena = {"max_mem": limit_bytes, "arena_extend_strategy": _EXTEND_AS_REQUESTED}
-        onnxruntime.create_and_register_allocator(cpu, onnxruntime.OrtArenaCfg(arena))
+        _register_allocators(limit_bytes)
         # The arena shrinks only at the end of a run, so here is a run that needs no memory.
         node = onnx_pb.NodeProto(op_type="Neg", input=["x"], output=["y"])
         self._shrinker = small_session(
@@ -133,6 +127,19 @@ class RunMemory:
             with self._lock:
                 self._is_reserved = False
                 self._changed.notify_all()
+
+
+def _register_allocators(limit_bytes: int) -> None:
+    """Weights get an allocator of their own. In the arena they would use up its cap, and once
+    they had passed it, its arithmetic would wrap and refuse nothing.
+    """
+    kinds, memories = onnxruntime.OrtAllocatorType, onnxruntime.OrtMemType
+    for_runs = onnxruntime.OrtMemoryInfo("Cpu", kinds.ORT_ARENA_ALLOCATOR, 0, memories.DEFAULT)
+    arena = {"max_mem": limit_bytes, "arena_extend_strategy": _EXTEND_AS_REQUESTED}
+    onnxruntime.create_and_register_allocator(for_runs, onnxruntime.OrtArenaCfg(arena))
+    # Sessions find it by its kind. With the arena's memory type, it would replace the arena.
+    for_weights = onnxruntime.OrtMemoryInfo("Cpu", kinds(_READ_ONLY_KIND), 0, memories.CPU_INPUT)
+    onnxruntime.create_and_register_allocator(for_weights, None)
 
 
 def keep_freed_memory() -> None:

@@ -46,7 +46,7 @@ def session_options(
     options.graph_optimization_level = _OPTIMIZATION_LEVELS[config.graph_optimization_level]
     options.execution_mode = _EXECUTION_MODES[config.execution_mode]
     options.enable_cpu_mem_arena = config.enable_cpu_mem_arena
-    options.enable_mem_pattern = config.enable_mem_pattern
+    options.enable_mem_pattern = bool(config.enable_mem_pattern)
     options.logid = config.log_id
     options.log_severity_level = config.log_severity_level
     for key, value in {**_NO_IDLE_SPINNING, **entries, **config.config_entries}.items():

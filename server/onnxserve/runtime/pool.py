@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,11 +62,16 @@ class PoolOpener:
         is_on_cpu = [each.name for each in asked] == [providers.CPU_PROVIDER]
         should_prepack = is_on_cpu and size_bytes >= (self.prepack_from_bytes or float("inf"))
 
+        session_config = config.session
+        if session_config.enable_mem_pattern is None:
+            # The runtime keeps every plan for good, so callers' shapes would make it grow.
+            session_config = replace(session_config, enable_mem_pattern=_has_fixed_shapes(outline))
+
         sessions, description = [], {}
         for chosen in providers.providers_per_session(
             asked, config.pool, providers.count_gpus(asked)
         ):
-            opener = _SessionOpener(config.session, chosen, threads, weights_folder)
+            opener = _SessionOpener(session_config, chosen, threads, weights_folder)
             packed = opener.open_prepacked(source) if should_prepack else None
             native = packed or opener.open(source)
             description = options_in_effect(native, config.session) | {"prepacked": bool(packed)}
@@ -125,6 +130,14 @@ class _SessionOpener:
 
 def _as_run(source: Path | bytes, outline: onnx_pb.ModelProto) -> Path | bytes:
     return without_zipmaps(with_available_locales(source, outline), outline)
+
+
+def _has_fixed_shapes(outline: onnx_pb.ModelProto) -> bool:
+    tensors = (value.type.tensor_type for value in outline.graph.input)
+    return all(
+        each.HasField("shape") and all(size.dim_value > 0 for size in each.shape.dim)
+        for each in tensors
+    )
 
 
 def _size_bytes(source: Path | bytes, outline: onnx_pb.ModelProto) -> int:

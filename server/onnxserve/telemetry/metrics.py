@@ -77,7 +77,7 @@ def _request_families(
         buckets = [0] * (len(_ROW_BOUNDS) + 1)
         for rows, runs in each.runs_by_rows.items():
             buckets[bisect_left(_ROW_BOUNDS, rows)] += runs.count
-        total = sum(rows * runs.count for rows, runs in each.runs_by_rows.items())
+        total = sum(runs.rows for runs in each.runs_by_rows.values())
         yield _histogram("onnxserve_batch_rows", _labels(version), _ROW_BOUNDS, buckets, total)
 
 

@@ -48,6 +48,16 @@ class Histogram(Tally):
 
 
 @dataclass(slots=True)
+class Runs(Tally):
+    rows: int = 0  # Of them all.
+
+    def include(self, other: Tally) -> None:
+        assert isinstance(other, Runs)
+        Tally.include(self, other)
+        self.rows += other.rows
+
+
+@dataclass(slots=True)
 class ModelStatistics:
     requests: Counter[tuple[str, str]] = field(default_factory=Counter)  # By dialect and outcome.
     succeeded: Histogram = field(
@@ -61,7 +71,7 @@ class ModelStatistics:
     encoding: Tally = field(default_factory=Tally)
     row_count: int = 0
     last_request_epoch_s: float = 0.0
-    runs_by_rows: dict[int, Tally] = field(default_factory=dict)
+    runs_by_rows: dict[int, Runs] = field(default_factory=dict)
 
     def add_successes(self, dialect: str, count: int, rows: int, times_ns: Sequence[int]) -> None:
         """`times_ns` are the bounds of the four stages."""
@@ -81,12 +91,13 @@ class ModelStatistics:
         self.last_request_epoch_s = time.time()
 
     def add_run(self, rows: int, duration_ns: int) -> None:
-        if rows > _EXACT_ROWS:
-            # Callers choose the row count, so large ones are rounded up to keep the table small.
-            rows = 1 << (rows - 1).bit_length()
-        if rows not in self.runs_by_rows:
-            self.runs_by_rows[rows] = Tally()
-        self.runs_by_rows[rows].add(duration_ns)
+        # Callers choose the row count, so large ones share the entry of the next power of two.
+        size = rows if rows <= _EXACT_ROWS else 1 << (rows - 1).bit_length()
+        if size not in self.runs_by_rows:
+            self.runs_by_rows[size] = Runs()
+        runs = self.runs_by_rows[size]
+        runs.add(duration_ns)
+        runs.rows += rows
 
     def include(self, other: "ModelStatistics") -> None:
         for stage in _STAGES:
@@ -95,7 +106,7 @@ class ModelStatistics:
         self.row_count += other.row_count
         self.last_request_epoch_s = max(self.last_request_epoch_s, other.last_request_epoch_s)
         for rows, runs in other.runs_by_rows.items():
-            self.runs_by_rows.setdefault(rows, Tally()).include(runs)
+            self.runs_by_rows.setdefault(rows, Runs()).include(runs)
 
 
 StatisticsByVersion = dict[Version, ModelStatistics]
