@@ -11,6 +11,7 @@ from support.clients import CLIENTS
 from support.folders import WITH_ADMIN
 from support.programs import install, run
 from support.server import ROOT
+from support.text_models import TABLE, ids_of, put_text_model, unit
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
 
@@ -39,6 +40,16 @@ def test_from_the_wheel_beside_a_peer(request, start_server, peer, module):
     modules = ["onnxserve_client", "onnxserve.worker", "onnx", module]
     for order in (modules, reversed(modules)):
         run(bin_folder / "python", "-c", f"import {', '.join(order)}", cwd=bin_folder)
+
+
+def test_text_works_beside_transformers_5(start_server, wheel, tmp_path):
+    bin_folder = install(tmp_path / "venv", f"{wheel}[hf,text]", "transformers>=5")
+    run(bin_folder / "python", "-c", "import transformers, onnxserve.worker", cwd=bin_folder)
+    model = put_text_model(tmp_path / "m", files={"tokenizer_config.json": {"model_max_length": 4}})
+    server = start_server(model, command=[bin_folder / "onnxserve"], cwd=bin_folder)
+    reply = server.http.post("/v1/embeddings", json={"input": "a b c", "truncate": True}).json()
+    expected = unit(TABLE[ids_of("a b")].mean(axis=0))
+    np.testing.assert_allclose(reply["data"][0]["embedding"], expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("peer", ["tritonclient", "kserve"])

@@ -15,7 +15,8 @@ from onnxserve.tasks.text.files import TextFiles, Unsuitable
 from onnxserve.tasks.text.graph import IDS, MASK, POSITIONS, TYPE_IDS
 from onnxserve.tasks.text.options import TextOptions
 from onnxserve.tasks.text.settings import TextSettings
-from onnxserve.tasks.text.tokenizer import Cut, ModelTokenizer, Tokens
+from onnxserve.tasks.text.tokenizer import ModelTokenizer, Tokens
+from onnxserve.tasks.text.truncation import Cut
 
 _POOLINGS = {
     "mean": lambda states: states.mean(axis=1, dtype=np.float32),
@@ -38,8 +39,8 @@ class TextModel:
             for name, spec in signature.inputs.items()
             if name in (IDS, MASK, TYPE_IDS, POSITIONS) and isinstance(spec.type, TensorType)
         }
-        self._tokenizer = ModelTokenizer(files)
-        self._special_count = self._tokenizer.special_count(is_pair=settings.task == "rerank")
+        self._tokenizer = ModelTokenizer(files, takes_pairs=settings.task == "rerank")
+        self._special_count = self._tokenizer.special_count
         if self._values["max_length"] <= self._special_count:
             raise Unsuitable(
                 f"its max_length leaves no room beside {self._special_count} special tokens"

@@ -1,15 +1,17 @@
 """A model's tokenizer as transformers builds it: `tokenizer.json`, under the settings beside it."""
 
+import functools
 import json
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from tokenizers import Tokenizer, Truncation
+from tokenizers import Encoding, Tokenizer
 
 from onnxserve.config.text_files import TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
 from onnxserve.core.errors import InvalidInput, quoted
 from onnxserve.tasks.text.files import TextFiles, Unsuitable
 from onnxserve.tasks.text.graph import TYPE_IDS
+from onnxserve.tasks.text.truncation import Cut, Span, kept_spans
 
 # Tokenizer classes, and model types, without their suffixes. Others ignore these settings.
 _BERT_FAMILIES = (
@@ -34,34 +36,33 @@ class Tokens(NamedTuple):
     type_ids: Sequence[int]
 
 
-class Cut(NamedTuple):
-    max_length: int
-    side: Literal["left", "right"]  # Which end goes.
-
-
 class ModelTokenizer:
     """Any number of threads may use it at once."""
 
-    def __init__(self, files: TextFiles) -> None:
-        """Blocks. Raises Unsuitable."""
+    def __init__(self, files: TextFiles, takes_pairs: bool) -> None:
+        """Blocks. Raises Unsuitable. It then encodes only pairs, or only single texts."""
         config = files.tokenizer_config()
         self.cuts_left = config.get("truncation_side") == "left"
         self.pads_left = config.get("padding_side") == "left"
         self._adds_special = bool(files.processing().get("add_special_tokens", True))
-        self._splits_special = bool(config.get("split_special_tokens"))
         self._gives_type_ids = TYPE_IDS in str(config.get("model_input_names", TYPE_IDS))
         document = files.read(TOKENIZER_FILE)
         try:
             _apply_config(document, config, files)
-            editable = Tokenizer.from_str(json.dumps(document))
-            self.pad_id = editable.padding.pad_id if editable.padding else 0
+            self.pad_id = int((document.get("padding") or {}).get("pad_id", 0))
             # The file's own are whatever its model was last trained or called with.
-            editable.padding = editable.truncation = None
-            self._tokenizer = editable.compile()
-            self._head, self._tail = self._special_ends()
-        except (ValueError, TypeError, AttributeError, KeyError) as error:
+            document |= {"padding": None, "truncation": None}
+            splits_special = bool(config.get("split_special_tokens"))
+            self._encode_batch, self._vocabulary_size = _build(document, splits_special)
+            special = self._encoding("").ids
+            place = self._place_among(special, "a")
+            self._head, self._tail, self._places = special[:place], special[place:], [place]
+            if takes_pairs:
+                special = self._encoding(("", "")).ids
+                self._places = [self._place_among(special, each) for each in (("a", ""), ("", "a"))]
+        except BaseException as error:  # Before 1.0, it is a bare Exception or Rust's panic.
             raise Unsuitable(f"its {TOKENIZER_FILE} cannot be read: {error}") from None
-        self._vocabulary_size = self._tokenizer.get_vocab_size()
+        self.special_count = len(special)
         # transformers 4 adds the token and transformers 5 does not, so either would be a guess.
         for key, added in (("add_bos_token", self._head), ("add_eos_token", self._tail)):
             if config.get(key) is True and self._adds_special and not added:
@@ -70,22 +71,22 @@ class ModelTokenizer:
                     "such token; make them agree"
                 )
 
-    def special_count(self, is_pair: bool) -> int:
-        return len(self.encode(("", "") if is_pair else "", None, "an empty text").ids)
-
     def encode(self, given: str | tuple[str, str], cut: Cut | None, label: str) -> Tokens:
         """Blocks."""
         try:
-            encoding = self._tokenizer.encode(
-                given,
-                add_special_tokens=self._adds_special,
-                encode_special_tokens=self._splits_special,
-                truncation=Truncation(cut.max_length, direction=cut.side) if cut else None,
-            )
-        except ValueError as error:
+            encoding = self._encoding(given)
+        except BaseException as error:  # As in `__init__`.
             raise InvalidInput(f"{label} cannot be tokenised: {quoted(str(error))}") from None
-        type_ids = encoding.type_ids if self._gives_type_ids else [0] * len(encoding)
-        return Tokens(encoding.ids, type_ids)
+        ids = encoding.ids
+        tokens = Tokens(ids, encoding.type_ids if self._gives_type_ids else [0] * len(ids))
+        if cut is None or len(ids) <= cut.max_length:
+            return tokens
+        lengths = [len(ids) - self.special_count]
+        if not isinstance(given, str):
+            first = len(self._encoding(given[0], is_bare=True))
+            lengths = [first, lengths[0] - first]
+        spans = kept_spans(self._places, lengths, len(ids), cut)
+        return Tokens(_within(ids, spans), _within(tokens.type_ids, spans))
 
     def take_ids(self, ids: list[int], cut: Cut | None, label: str) -> Tokens:
         """Only the special tokens around them tell this tokenizer's ids from OpenAI's."""
@@ -106,16 +107,43 @@ class ModelTokenizer:
                 f"{label} has a token outside this model's vocabulary of {self._vocabulary_size}; "
                 f"{_SEND_TEXT}"
             )
-        if cut and (excess := len(ids) - cut.max_length) > 0:
-            start = len(head) if cut.side == "left" else len(ids) - len(tail) - excess
-            ids = ids[:start] + ids[start + excess :]
+        if cut and len(ids) > cut.max_length:
+            lengths = [len(ids) - len(head) - len(tail)]
+            ids = _within(ids, kept_spans([len(head)], lengths, len(ids), cut))
         return Tokens(ids, [0] * len(ids))
 
-    def _special_ends(self) -> tuple[list[int], list[int]]:
-        bare = list(self._tokenizer.encode("a", add_special_tokens=False).ids)
-        whole = list(self._tokenizer.encode("a", add_special_tokens=self._adds_special).ids)
-        start = next(at for at in range(len(whole) + 1) if whole[at : at + len(bare)] == bare)
-        return whole[:start], whole[start + len(bare) :]
+    def _encoding(self, given: str | tuple[str, str], is_bare: bool = False) -> Encoding:
+        # Before 1.0, `encode` holds the GIL, and only `encode_batch` lets go of it.
+        return self._encode_batch([given], add_special_tokens=self._adds_special and not is_bare)[0]
+
+    def _place_among(self, special: list[int], given: str | tuple[str, str]) -> int:
+        """How many special tokens come before the text of `given`, which is one "a"."""
+        bare, whole = self._encoding("a", is_bare=True).ids, self._encoding(given).ids
+        for place in range(len(special) + 1):
+            if whole == special[:place] + bare + special[place:]:
+                return place
+        raise ValueError("its template does not hold each text once")
+
+
+def _build(
+    document: dict[str, Any], splits_special: bool
+) -> tuple[Callable[..., list[Encoding]], int]:
+    """Its `encode_batch`, and the size of its vocabulary.
+
+    transformers 5 needs a tokenizers before 1.0, whose Tokenizer encodes by itself. From 1.0 on it
+    must be compiled first. This is the one step for which the two have no call in common.
+    """
+    tokenizer: Any = Tokenizer.from_str(json.dumps(document))
+    if hasattr(tokenizer, "compile"):
+        tokenizer = tokenizer.compile()
+        encode = functools.partial(tokenizer.encode_batch, encode_special_tokens=splits_special)
+    else:
+        tokenizer.encode_special_tokens, encode = splits_special, tokenizer.encode_batch
+    return encode, tokenizer.get_vocab_size()
+
+
+def _within(ids: Sequence[int], spans: Sequence[Span]) -> list[int]:
+    return [each for start, end in spans for each in ids[start:end]]
 
 
 def _apply_config(document: dict[str, Any], config: dict[str, Any], files: TextFiles) -> None:
