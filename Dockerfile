@@ -34,7 +34,9 @@ ENV PATH=/opt/onnxserve/bin:$PATH \
     ONNXSERVE_CONTAINER=true \
     ORT_DISABLE_TELEMETRY=1 \
     HF_HUB_DISABLE_TELEMETRY=1
-USER 10001:10001
+# SageMaker's manual expects root: `--build-arg RUN_AS=0:0`.
+ARG RUN_AS=10001:10001
+USER ${RUN_AS}
 EXPOSE 8001 50051
 HEALTHCHECK --interval=10s --timeout=5s --start-period=5m \
     CMD ["python", "-P", "-m", "onnxserve.cli.healthcheck"]

@@ -123,14 +123,13 @@ def test_an_unknown_post_is_404(mnist, target):
 @pytest.mark.parametrize(
     ("method", "target"),
     [("GET", URL), ("GET", "/v1/models/default:predict"), ("GET", "/score")]
-    + [(method, "/v1/models") for method in ("PUT", "DELETE", "HEAD", "OPTIONS")],
+    + [(method, "/v1/models") for method in ("PUT", "DELETE", "OPTIONS")],
 )
 def test_another_method_is_405(mnist, method, target):
     reply = call(mnist, target, method=method)
     assert reply.status == 405
-    if method != "HEAD":
-        message = f"Method Not Allowed. For HTTP method: {method} and request path: {target}"
-        assert json.loads(reply.body) == {"error_code": 405, "error_message": message}
+    message = f"Method Not Allowed. For HTTP method: {method} and request path: {target}"
+    assert json.loads(reply.body) == {"error_code": 405, "error_message": message}
 
 
 @pytest.mark.parametrize("headers", [{"Content-Type": "application/abc"} | CLIENT_ID, {}])

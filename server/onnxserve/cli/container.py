@@ -1,6 +1,7 @@
 """What `--container` adds: the conventions of the image, and of the services that may run it."""
 
 import contextlib
+import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,7 +19,7 @@ _AZURE_MODELS = Path("/var/azureml-app/azureml-models")
 def default_variables(environment: Mapping[str, str]) -> dict[str, str]:
     """For flags. A flag, or its own variable, wins over these."""
     defaults: dict[str, str] = {}
-    if _SAGEMAKER_MODEL.is_dir():
+    if _is_folder_or_closed(_SAGEMAKER_MODEL):
         defaults |= {
             "HTTP_PORT": environment.get("SAGEMAKER_BIND_TO_PORT") or "8080",
             "GRPC_PORT": "0",  # Nothing reaches it, and the containers of a pipeline share ports.
@@ -44,7 +45,9 @@ def default_source(environment: Mapping[str, str]) -> str:
         _AZURE_MODELS,
         _MOUNTED_MODELS,
     ):
-        if folder.is_dir():
+        if _is_folder_or_closed(folder):
+            if folder == _SAGEMAKER_MODEL:
+                _require_readable_model(folder)
             return str(folder)
     if "://" in storage:
         raise StartupFailed(
@@ -55,6 +58,27 @@ def default_source(environment: Mapping[str, str]) -> str:
         f"nothing to serve: mount a folder of models with `-v ./models:{_MOUNTED_MODELS}`, "
         "or put `--demo` or `hf://ORG/REPO` after the image's name"
     )
+
+
+def _is_folder_or_closed(path: Path) -> bool:
+    try:
+        return path.is_dir()
+    except PermissionError:  # Reading it will say so.
+        return True
+
+
+def _require_readable_model(folder: Path) -> None:
+    """On SageMaker, only the image can choose its user."""
+    paths = list(folder.rglob("*.onnx")) if _is_readable(folder) else [folder]
+    if paths and not any(map(_is_readable, paths)):
+        raise StartupFailed(
+            f"user {os.geteuid()} may not read {paths[0]}, and SageMaker expects a container to "
+            "run as root: build the image with `--build-arg RUN_AS=0:0`"
+        )
+
+
+def _is_readable(path: Path) -> bool:
+    return os.access(path, os.R_OK, effective_ids=True)
 
 
 def publish_url(url: str) -> None:

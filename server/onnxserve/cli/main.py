@@ -19,6 +19,10 @@ _SUBCOMMANDS = {
     "check": "load everything as `serve` would, and report each problem",
     "predict": "send a file to a running server",
 }
+_NOT_ON_WINDOWS = (
+    "it needs Linux. On Windows, install it inside WSL (`wsl --install`), or run its image: "
+    "`docker compose up` in the repository"
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,6 +37,8 @@ class _ShowVersion(argparse.Action):
 
 
 def main() -> None:
+    if os.name == "nt":
+        sys.exit(f"onnxserve: {_NOT_ON_WINDOWS}")
     words = sys.argv[1:]
     if words[:1] == ["help"] and not os.path.lexists("help"):
         words = [*words[1:2], "--help"]

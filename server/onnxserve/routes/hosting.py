@@ -77,11 +77,13 @@ def hosting_routes(service: Service, settings: Settings, predicting: Codec) -> l
 
     return [
         *(
-            HttpRoute("GET", path, ping, plain_error_body, openapi.READY, Access.OPEN)
-            for path in dict.fromkeys(["/ping", settings.health_route or "/ping"])
-        ),
-        *(
             HttpRoute("POST", path, codec, plain_error_body, openapi.PREDICT)
             for path in dict.fromkeys(["/invocations", settings.predict_route or "/invocations"])
         ),
+        *(
+            HttpRoute("GET", path, ping, plain_error_body, openapi.READY, Access.OPEN)
+            for path in dict.fromkeys(["/ping", settings.health_route or "/ping"])
+        ),
+        # SageMaker's manual asks for both methods.
+        HttpRoute("POST", "/ping", ping, plain_error_body, openapi.READY, Access.OPEN),
     ]

@@ -51,12 +51,11 @@ def predict_routes(codec: "PredictCodec") -> list[HttpRoute]:
 
 
 def unknown_route_fallback() -> HttpFallback:
-    """ONNX Runtime Server answered 404 to a POST that it did not know, and 405 to all else."""
+    """In ONNX Runtime Server's words. As there, a POST that no route takes is always a 404."""
 
-    def refusal(request: HttpRequest, _: Sequence[str]) -> tuple[int, str]:
-        status, reason = (
-            (404, "Not Found") if request.method == "POST" else (405, "Method Not Allowed")
-        )
+    def refusal(request: HttpRequest, allowed: Sequence[str]) -> tuple[int, str]:
+        is_known = bool(allowed) and request.method != "POST"
+        status, reason = (405, "Method Not Allowed") if is_known else (404, "Not Found")
         path = printable(request.path[:_MAX_SHOWN_PATH_CHARACTERS])
         return status, f"{reason}. For HTTP method: {request.method} and request path: {path}"
 

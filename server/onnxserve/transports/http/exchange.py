@@ -143,7 +143,8 @@ class Exchange(Request):
         try:
             if route.is_upload and encoding:
                 raise InvalidInput("an upload cannot have a Content-Encoding")
-            if not route.is_upload and route.method != "GET":
+            # Anyone may call an open route, so its body is not worth memory.
+            if not route.is_upload and route.method != "GET" and route.access is not _OPEN:
                 if self.incoming:
                     self.body = await self.incoming.read(max_bytes, "--max-request-bytes")
                 if encoding:

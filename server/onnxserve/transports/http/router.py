@@ -38,7 +38,8 @@ class Router:
         host = b"[%b]" % url.host if url.host and b":" in url.host else url.host or b""
         host += b":%d" % url.port if url.port else b""
         path = unquote((url.path or b"/").decode(errors="replace"))
-        if not (found := self._match(method, path)):
+        # A HEAD is a GET whose body the connection leaves out.
+        if not (found := self._match("GET" if method == "HEAD" else method, path)):
             # ONNX Runtime Server knew no query strings, so a model's name could hold a `?`.
             found = self._match(method, f"{path}?{(url.query or b'').decode('latin-1')}")
             if not (found and isinstance(found[0].handler, Codec)):
@@ -54,7 +55,8 @@ class Router:
 
     def _refusal_route(self, path: str) -> HttpRoute:
         fallback = next(each for each in self._fallbacks if path.startswith(each.prefix))
-        allowed = sorted({route.method for regex, route in self._patterns if regex.fullmatch(path)})
+        methods = {route.method for regex, route in self._patterns if regex.fullmatch(path)}
+        allowed = sorted(methods | {"HEAD"} if "GET" in methods else methods)
 
         async def refuse(request: HttpRequest) -> Reply:
             status, message = fallback.refusal(request, allowed)
