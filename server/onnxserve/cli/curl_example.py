@@ -1,7 +1,6 @@
 """A curl line for a model, tried against a server before it is said to work."""
 
 import json
-import math
 import shlex
 from typing import Any, NamedTuple
 
@@ -9,9 +8,7 @@ from onnxserve.cli.remote import Refused, Remote, model_path
 from onnxserve.supervisor.model_record import Served
 
 _URL = "http://localhost:8001"
-_MAX_WRITTEN_ELEMENTS = 100
-_MAX_ELEMENTS = 4_000_000
-_FILLS = {"string": "text", "bool": True}
+_MAX_WRITTEN_CHARACTERS = 300
 
 
 class Example(NamedTuple):
@@ -23,26 +20,26 @@ class Example(NamedTuple):
 def curl_example(served: Served, metadata: dict[str, Any], remote: Remote) -> Example:
     build = served.build
     path, program = model_path("/v1", build.name) + ":predict", ""
-    inputs = [spec for spec in metadata["signature"]["inputs"] if not spec["optional"]]
+    inputs = metadata["signature"]["inputs"]
     if served.announcement.example:  # Unlike the metadata's, it may hold what is not published.
         path, body = served.announcement.example
     elif build.config.samples:
         sample = build.config.samples[0]
-        names = {spec["name"] for spec in metadata["signature"]["inputs"]}
+        names = {spec["name"] for spec in inputs}
         is_body = isinstance(sample, dict) and ({"instances", "inputs"} - names) & sample.keys()
         body = json.dumps(sample if is_body else {"inputs": sample}, default=str)
-    elif other := next((spec for spec in inputs if spec["kind"] != "tensor"), None):
-        return Example("", False, f"none can be made for {other['name']}, a {other['type']}")
-    elif (count := sum(math.prod(_shape(spec)) for spec in inputs)) > _MAX_ELEMENTS:
-        return Example("", False, f"it would take {count:,} values, too many for JSON")
     else:
-        values, expressions = {}, []
-        for spec in inputs:
-            values[spec["name"]], expression = _made_up(spec)
-            expressions.append(f"{json.dumps(spec['name'])}: {expression}")
-        body = json.dumps({"inputs": values})
-        if count > _MAX_WRITTEN_ELEMENTS:
-            program = f'import json; print(json.dumps({{"inputs": {{{", ".join(expressions)}}}}}))'
+        made_up = remote.get_json(
+            model_path("/ui/api", build.name, build.version) + "/made-up-request"
+        )
+        if unfilled := made_up["unfilled"]:
+            spec = next(each for each in inputs if each["name"] == unfilled[0])
+            problem = f"none can be written as JSON for {spec['name']}, which is {spec['type']}"
+            return Example("", False, problem)
+        document = json.loads(made_up["body"])
+        body = json.dumps(document)
+        if len(body) > _MAX_WRITTEN_CHARACTERS:
+            program = f"import json; print(json.dumps({_expression(document)}))"
     command = shlex.join(["curl", "-d", "@-" if program else body, _URL + path])
     command = f"python3 -c {shlex.quote(program)} | {command}" if program else command
     try:
@@ -52,14 +49,13 @@ def curl_example(served: Served, metadata: dict[str, Any], remote: Remote) -> Ex
     return Example(command, True)
 
 
-def _shape(spec: dict[str, Any]) -> list[int]:
-    return [1 if axis["size"] < 0 else axis["size"] for axis in spec["shape"]]
-
-
-def _made_up(spec: dict[str, Any]) -> tuple[Any, str]:
-    """Ones in nested lists, and the Python expression that makes them."""
-    value: Any = _FILLS.get(spec["element_type"], 1)
-    expression = json.dumps(value) if isinstance(value, str) else repr(value)
-    for size in reversed(_shape(spec)):
-        value, expression = [value] * size, f"[{expression}]" + (f" * {size}" if size != 1 else "")
-    return value, expression
+def _expression(value: Any) -> str:
+    """In Python, with a list of equal items written as a product."""
+    if isinstance(value, dict):
+        members = (f"{_expression(key)}: {_expression(item)}" for key, item in value.items())
+        return f"{{{', '.join(members)}}}"
+    if isinstance(value, list):
+        if len(value) > 1 and value.count(value[0]) == len(value):
+            return f"[{_expression(value[0])}] * {len(value)}"
+        return f"[{', '.join(map(_expression, value))}]"
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)

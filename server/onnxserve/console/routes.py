@@ -8,6 +8,7 @@ from onnxserve import __version__
 from onnxserve.codecs.error_bodies import plain_error_body
 from onnxserve.config.settings import Settings
 from onnxserve.console.grpc_request import grpc_request
+from onnxserve.console.made_up_request import made_up_request
 from onnxserve.flow.offload import run_sized
 from onnxserve.flow.request import Reply
 from onnxserve.routes.model_paths import model_of, model_paths
@@ -38,10 +39,17 @@ _HEADERS = (
     (b"referrer-policy", b"no-referrer"),
     (b"cache-control", b"no-cache"),  # Modules of two releases must not meet.
 )
+# Its size is not known beforehand, so it always takes the thread for vast work.
+_MADE_UP_BYTES = 8 * 2**20
 
 
 def console_routes(service: Service, settings: Settings, grpc_port: int) -> list[HttpRoute]:
-    return [*_file_routes(), _server_route(settings, grpc_port), *_grpc_request_routes(service)]
+    return [
+        *_file_routes(),
+        _server_route(settings, grpc_port),
+        *_grpc_request_routes(service),
+        *_made_up_request_routes(service),
+    ]
 
 
 def _file_routes() -> list[HttpRoute]:
@@ -115,4 +123,21 @@ def _grpc_request_routes(service: Service) -> list[HttpRoute]:
     return [
         HttpRoute("POST", path, convert, plain_error_body, described)
         for path in model_paths("/ui/api", "/grpc-request")
+    ]
+
+
+def _made_up_request_routes(service: Service) -> list[HttpRoute]:
+    async def make_up(request: HttpRequest) -> Reply:
+        info = service.model_info(*model_of(request))
+        return Reply(await run_sized(_MADE_UP_BYTES, made_up_request, info))
+
+    iris = {"body": '{"inputs": {"measurements": [[1,1,1,1]]}}', "unfilled": [], "works": True}
+    described = openapi.operation(
+        "Console",
+        "A made-up plain JSON body, and whether the model was seen to run it",
+        openapi.json_content(openapi.OBJECT, iris=iris),
+    )
+    return [
+        HttpRoute("GET", path, make_up, plain_error_body, described)
+        for path in model_paths("/ui/api", "/made-up-request")
     ]

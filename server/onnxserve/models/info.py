@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from onnxserve.analysis.batch_layout import BatchingVerdict
-from onnxserve.analysis.made_up_inputs import Categories
+from onnxserve.analysis.made_up_inputs import Categories, Shapes
 from onnxserve.config.model_config import ModelConfig
 from onnxserve.core.signature import Signature
 
@@ -37,3 +37,9 @@ class ModelInfo:
     categories: Categories  # For the server's own use: callers see them only under `publish`.
     # The path and body of a request to try, which holds nothing that `publish` leaves out.
     public_example: tuple[str, str] | None = None
+    made_up_shapes: Shapes | None = None  # Those at which made-up inputs ran, if any did.
+    public_made_up_works: bool = False  # They ran with no category that callers may not see.
+
+    @property
+    def published_categories(self) -> Categories:
+        return self.categories if "categories" in self.config.publish else {}

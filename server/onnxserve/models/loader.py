@@ -75,7 +75,7 @@ class Loader:
             model = await asyncio.to_thread(self._assemble, build, outline, pool, scheduler)
             if build.config.warmup:
                 await warm_up(model, self.values, len(pool.sessions))
-                await model.batcher.probe_with_synthetic_rows()
+                await model.batcher.probe_with_synthetic_rows(model.info.made_up_shapes)
             public_example = model.example_with(await public_example_body(model, self.values))
             model.info = replace(model.info, public_example=public_example)
         except Exception:

@@ -97,8 +97,8 @@ def _metadata_body(info: ModelInfo) -> dict[str, Any]:
         "defaults": sorted(info.signature.defaults),
         "categories": [
             {"input": name, "column": place, "values": values}
-            for (name, place), values in info.categories.items()
-            if "categories" in info.config.publish and len(values) <= _MAX_LISTED_CATEGORIES
+            for (name, place), values in info.published_categories.items()
+            if len(values) <= _MAX_LISTED_CATEGORIES
         ],
         "properties": info.properties,
         "session": without_paths(dict(info.session)),

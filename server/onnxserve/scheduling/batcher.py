@@ -10,6 +10,7 @@ from typing import cast
 import numpy as np
 
 from onnxserve.analysis.batch_layout import BatchingVerdict, BatchLayout
+from onnxserve.analysis.made_up_inputs import Shapes
 from onnxserve.config.model_config import BatchingConfig
 from onnxserve.core.errors import ServeError
 from onnxserve.core.signature import Signature
@@ -60,9 +61,13 @@ class Batcher:
             self.verdict.reason = "it waits for two different requests to probe with"
             self.wants_samples = True
 
-    async def probe_with_synthetic_rows(self) -> None:
-        if self.wants_samples and (requests := probe.synthetic_requests(self._graph, self._merger)):
-            await self.decide(requests)
+    async def probe_with_synthetic_rows(self, working_shapes: Shapes | None) -> None:
+        """At usual sizes, whose timings say more; failing that, at those that warm-up found."""
+        for shapes in ({}, working_shapes) if working_shapes else ({},):
+            if self.wants_samples and (
+                requests := probe.synthetic_requests(self._graph, self._merger, shapes)
+            ):
+                await self.decide(requests)
 
     def offer(self, request: Request) -> list[Request] | None:
         """Takes a request that the model has answered. Gives two to probe with, once it has."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import NamedTuple, cast
@@ -10,11 +9,10 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from onnxserve.analysis.batch_layout import Padding
-from onnxserve.core.element_types import STRING
+from onnxserve.analysis.made_up_inputs import Shapes, distinct_requests
 from onnxserve.core.errors import InvalidInput, quoted
 from onnxserve.core.signature import Signature
 from onnxserve.core.tensors import Array, Value
-from onnxserve.core.value_types import TensorType
 from onnxserve.scheduling.grouping import Cost
 from onnxserve.scheduling.job import RunResult
 from onnxserve.scheduling.merging import Merger, RowCountMismatch
@@ -23,11 +21,8 @@ Request = Mapping[str, Value]
 Runner = Callable[[Request], Awaitable[RunResult]]
 
 _REQUESTS = 8
-_SEQUENCE_LENGTH = 16
 # Odd, even, and far apart, so that a short request is mostly padding.
 _PADDED_LENGTHS = ((1, 2, 5), (7, 12, 13), (3, 38, 67))
-_IMAGE_SIDE = 64
-_MAX_SYNTHETIC_ELEMENTS = 4 * 2**20
 # Of each value, and a tenth of that of the output's largest; by the width of the float in bytes.
 _TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-9}
 # A model that is this slow gains little, so it is probed with two requests.
@@ -42,33 +37,8 @@ class Finding(NamedTuple):
     cost: Cost = Cost(0, 0)
 
 
-def synthetic_requests(signature: Signature, merger: Merger) -> list[Request]:
-    """One row each, and none if they would be large. The model may well reject them."""
-    random = np.random.default_rng(0)
-    requests: list[dict[str, Value]] = [{} for _ in range(_REQUESTS)]
-    for spec in signature.required_inputs:
-        assert isinstance(spec.type, TensorType) and spec.type.shape is not None
-        element, has_rows = spec.type.element, spec.name in merger.layout.row_inputs
-        variable = (
-            (_IMAGE_SIDE if len(spec.type.shape) > 3 else _SEQUENCE_LENGTH) if has_rows else 1
-        )
-        shape = [size if isinstance(size, int) else variable for size in spec.type.shape]
-        shape[:1] = [1] if has_rows else shape[:1]
-        if math.prod(shape) > _MAX_SYNTHETIC_ELEMENTS:
-            return []
-        for request in requests:
-            values: Array
-            if not has_rows or "mask" in spec.name or not element.in_numpy:
-                values = np.ones(shape)
-            elif element.family == "float":
-                values = random.standard_normal(shape)
-            elif element.family == "bool" or "type" in spec.name:
-                values = random.integers(0, 2, shape)
-            else:
-                values = random.integers(1, 100, shape)
-            values = values.astype(str) if element is STRING else values
-            request[spec.name] = values.astype(element.storage).view(element.dtype)
-    return list(requests)
+def synthetic_requests(signature: Signature, merger: Merger, shapes: Shapes) -> Sequence[Request]:
+    return distinct_requests(signature, merger.layout.row_inputs, _REQUESTS, shapes)
 
 
 async def probe(run: Runner, merger: Merger, distinct: Sequence[Request]) -> Finding:

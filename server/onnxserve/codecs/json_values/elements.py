@@ -41,6 +41,8 @@ _EXACT_FLOAT_LIMIT = 2**52
 _NUMBER_TYPES = {int, float}
 _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 _INTEGER_TEXT = re.compile(r"-?[0-9]{1,20}")
+# With no zero in front, which would mark a code and no number.
+_QUOTED_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,39}")
 _NUMBER_TEXT = re.compile(r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
 
 
@@ -153,7 +155,7 @@ def read_floats(items: Sequence[Any], element: ElementType, locate: Locate) -> A
 
 
 def read_integers(items: Sequence[Any], element: ElementType, locate: Locate) -> Array:
-    """Takes integers, and floats that are certainly whole, such as 3.0."""
+    """Takes integers, floats that are certainly whole, such as 3.0, and quoted ones of 64 bits."""
     lowest, highest = element.integer_range
     if type(items) is not list and isinstance(items, NumberList | np.ndarray):
         if isinstance(items, NumberList):
@@ -227,6 +229,9 @@ def _as_float(item: Any, index: int, element: ElementType, locate: Locate) -> An
 def _as_integer(item: Any, index: int, element: ElementType, locate: Locate) -> int:
     if type(item) is int:
         return item
+    # JavaScript's numbers hold only 53 bits, so it sends such ids as text.
+    if type(item) is str and element.bits == 64 and _QUOTED_INTEGER.fullmatch(item):
+        return int(item)
     if type(item) is not float or not item.is_integer():
         raise wrong_kind(item, locate(index), f"an integer ({element.name})")
     if abs(item) < _EXACT_FLOAT_LIMIT:

@@ -50,7 +50,9 @@ class PlainCodec(Codec):
             plain = read_request(document, signature, info.categories)
             signature.check_inputs(plain.inputs)
         except InvalidInput as error:
-            raise with_suggestion(error, document, len(request.body), signature) from None
+            raise with_suggestion(
+                error, document, len(request.body), signature, info.made_up_shapes
+            ) from None
         inputs, instance_count = plain.inputs, plain.instance_count
         if instance_count and len(inputs) > 1 and not info.batching.safe:
             _refuse_doubtful_stacks(inputs, signature)

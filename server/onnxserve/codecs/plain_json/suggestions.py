@@ -1,19 +1,20 @@
 """Bodies to show a person: an example for a model, and the correction of a near miss."""
 
+import contextlib
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import orjson
 
-from onnxserve.analysis.made_up_inputs import made_up_inputs
-from onnxserve.codecs.json_values.number_lists import unpacked
-from onnxserve.codecs.plain_json.reading import UnknownForm, read_request
+from onnxserve.analysis.made_up_inputs import Shapes, count_elements, made_up_inputs
+from onnxserve.codecs.json_values.number_lists import NumberList, unpacked
+from onnxserve.codecs.plain_json.reading import USE_COLUMN_FORM, UnknownForm, read_request
 from onnxserve.codecs.plain_json.writing import has_a_row_each, value_json
-from onnxserve.core.errors import InvalidInput
+from onnxserve.core.errors import InvalidInput, quoted_list
 from onnxserve.core.signature import Signature
 from onnxserve.core.tensors import Value
+from onnxserve.core.value_types import TensorType
 
 _MAX_EXAMPLE_ELEMENTS = 100
 _MAX_SHOWN_CHARACTERS = 600
@@ -23,14 +24,13 @@ _MAX_GUESSED_BYTES = 256 * 1024
 
 def example_body(
     signature: Signature, inputs: Mapping[str, Value], outputs: Mapping[str, Value]
-) -> str | None:
-    """The request for these inputs, as rows if the outputs allow. None if too long to paste."""
-    if sum(map(_element_count, inputs.values())) > _MAX_EXAMPLE_ELEMENTS:
-        return None
+) -> str:
+    """The request for these inputs, as rows if the outputs allow and more rows could be added."""
     columns = orjson.loads(orjson.dumps({name: value_json(each) for name, each in inputs.items()}))
     row_count = signature.row_count(inputs)
     if not (
         columns
+        and not _has_shared_input(signature)
         and all(has_a_row_each(inputs[n], n in signature.batched_inputs, row_count) for n in inputs)
         and all(
             has_a_row_each(outputs[n], n in signature.batched_outputs, row_count) for n in outputs
@@ -44,13 +44,20 @@ def example_body(
 
 
 def with_suggestion(
-    error: InvalidInput, document: Any, size_bytes: int, signature: Signature
+    error: InvalidInput,
+    document: Any,
+    size_bytes: int,
+    signature: Signature,
+    shapes: Shapes | None = None,
 ) -> InvalidInput:
-    """The error, with a corrected body if one small change makes the request fit the model."""
+    """The error, with a corrected body if one small change makes the request fit the model.
+
+    `shapes` are those of an example, for a body that is nothing like a request.
+    """
     if size_bytes <= _MAX_GUESSED_BYTES:
         if type(document) is dict:
             document = {key: unpacked(item) for key, item in document.items()}
-        for guess in _guesses(document):
+        for guess in _guesses(document, signature):
             try:
                 signature.check_inputs(read_request(guess, signature).inputs)
             except InvalidInput:
@@ -59,18 +66,68 @@ def with_suggestion(
     if _looks_like_v2(document):
         return InvalidInput("this is an Open Inference body; send it to /v2/models/NAME/infer")
     if isinstance(error, UnknownForm):
-        inputs = made_up_inputs(signature, _MAX_EXAMPLE_ELEMENTS)
+        inputs = made_up_inputs(signature, shapes, max_elements=_MAX_EXAMPLE_ELEMENTS)
         is_complete = all(value is not None for value in inputs.values())
-        if is_complete and (example := example_body(signature, inputs, {})):
-            return InvalidInput(f"{error}, such as {example}")
+        if is_complete and count_elements(inputs.values()) <= _MAX_EXAMPLE_ELEMENTS:
+            return InvalidInput(f"{error}, such as {example_body(signature, inputs, {})}")
+    elif "instances" in document and USE_COLUMN_FORM not in str(error):
+        single, instances = _single_row_inputs(signature), document["instances"]
+        if _has_shared_input(signature):
+            return InvalidInput(
+                f"{error}. One row of {quoted_list(single)} goes with all the rows of the other "
+                f"inputs, so {USE_COLUMN_FORM}"
+            )
+        if single and isinstance(instances, list | NumberList) and len(instances) > 1:
+            return InvalidInput(f"{error}. The model takes one instance in each request")
     return error
 
 
-def _guesses(document: Any) -> Iterator[dict[str, Any]]:
+def _single_row_inputs(signature: Signature) -> list[str]:
+    return [
+        spec.name
+        for spec in signature.required_inputs
+        if isinstance(spec.type, TensorType) and (spec.type.shape or ())[:1] == (1,)
+    ]
+
+
+def _has_shared_input(signature: Signature) -> bool:
+    """As user[1, 16] is beside items[N, 16]. Such a model takes only one of `instances`."""
+    single = set(_single_row_inputs(signature))
+    others = (each for each in signature.required_inputs if each.name not in single)
+    return bool(single) and any(each.name in signature.batched_inputs for each in others)
+
+
+def _columns(instances: Any, signature: Signature) -> dict[str, Any]:
+    """What these would be as columns, if each shared input has one value among them."""
+    if type(instances) is not list or set(map(type, instances)) != {dict}:
+        return {}
+    columns: dict[str, Any] = {}
+    for instance in instances:
+        for name, item in instance.items():
+            columns.setdefault(name, []).append(unpacked(item))
+    for name in columns.keys() & _single_row_inputs(signature):
+        with contextlib.suppress(RecursionError):
+            if columns[name].count(columns[name][0]) == len(columns[name]):
+                del columns[name][1:]
+    for name in columns.keys() & signature.inputs.keys():
+        declared, item = signature.inputs[name].type, columns[name][0]
+        rank = len(declared.shape or ()) if isinstance(declared, TensorType) else 0
+        for _ in range(rank - 1):
+            item = item[0] if type(item) is list and item else None
+        if type(item) is list and len(instances) == 1:  # It has its rows already.
+            columns[name] = columns[name][0]
+    return columns
+
+
+def _guesses(document: Any, signature: Signature) -> Iterator[dict[str, Any]]:
     if type(document) is not dict:
         yield from ({"instances": document}, {"instances": [document]})
     elif "instances" in document:
         yield document | {"instances": [document["instances"]]}
+        if _has_shared_input(signature) and (columns := _columns(document["instances"], signature)):
+            yield {"inputs": columns} | {
+                k: item for k, item in document.items() if k != "instances"
+            }
     elif "inputs" in document:
         rest = {key: item for key, item in document.items() if key != "inputs"}
         if type(document["inputs"]) is list:
@@ -102,9 +159,3 @@ def _text(body: dict[str, Any]) -> str:
 def _shortened(text: str) -> str:
     half = _MAX_SHOWN_CHARACTERS // 2
     return text if len(text) <= _MAX_SHOWN_CHARACTERS else f"{text[:half]} ... {text[-half:]}"
-
-
-def _element_count(value: Value) -> int:
-    if isinstance(value, list):
-        return sum(map(_element_count, value))
-    return value.size if isinstance(value, np.ndarray) else len(value or ())

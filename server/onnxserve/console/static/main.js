@@ -5,6 +5,7 @@ import * as catalog from "./catalog.js";
 import { charts } from "./charts.js";
 import { details } from "./details.js";
 import { byId, element, show } from "./dom.js";
+import { madeUpRequest } from "./examples.js";
 import { count } from "./format.js";
 import { History } from "./metrics.js";
 import { cancelRequest, tryPanel } from "./try_panel.js";
@@ -45,8 +46,8 @@ async function fetchView() {
   const [index] = await Promise.all([readJson("/v2/repository/index", "{}"), sample()]);
   const versions = catalog.versionsOf(index);
   const { model, notice } = catalog.chosen(versions, location.hash);
-  const metadata = model?.state === "ready" ? await metadataOf(model) : null;
-  return { server, versions, model, notice, metadata };
+  const { metadata = null, madeUp } = model?.state === "ready" ? await described(model) : {};
+  return { server, versions, model, notice, metadata, madeUp };
 }
 
 async function sample() {
@@ -56,16 +57,17 @@ async function sample() {
   traffic.add(await read("/metrics"), performance.now());
 }
 
-async function metadataOf(model) {
+async function described(model) {
   try {
-    return await readJson(`/v1${modelPath(model)}/metadata`);
+    const metadata = await readJson(`/v1${modelPath(model)}/metadata`);
+    return { metadata, madeUp: await madeUpRequest(model, metadata) };
   } catch (error) {
-    if (error.status === 404) return null; // It was unloaded after the index was read.
+    if (error.status === 404) return {}; // It was unloaded after the index was read.
     throw error;
   }
 }
 
-function render({ server, versions, model, notice, metadata }) {
+function render({ server, versions, model, notice, metadata, madeUp }) {
   byId("lock").hidden = true;
   byId("console").hidden = false;
   byId("forget").hidden = !hasKey();
@@ -88,10 +90,10 @@ function render({ server, versions, model, notice, metadata }) {
 
   // Calls to the newest version name none, so that copied code follows updates.
   const target = model && { name: model.name, version: model.isNewest ? "" : model.version };
-  const inputs = [server, target, metadata?.signature, metadata?.example];
+  const inputs = [server, target, metadata?.signature, metadata?.example, madeUp?.body.length, madeUp?.works];
   show(byId("try"), inputs, () => {
     cancelRequest();
-    return metadata && tryPanel(server, target, metadata);
+    return metadata && tryPanel(server, target, metadata, madeUp);
   });
 }
 

@@ -13,8 +13,8 @@ let sending;
 
 export const cancelRequest = () => sending?.abort();
 
-export function tryPanel(server, target, metadata) {
-  const forms = examples(target, metadata);
+export function tryPanel(server, target, metadata, madeUp) {
+  const forms = examples(target, metadata, madeUp);
   const editor = element("textarea", { "aria-label": "Request body", spellcheck: false });
   const [route, note] = [element("code"), element("p", { class: "quiet" })];
   const outcome = element("div", { class: "bar", role: "status", "aria-label": "Outcome" });
