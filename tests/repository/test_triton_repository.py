@@ -40,8 +40,11 @@ FAILING = {
     "ensemble": ('platform: "ensemble" ensemble_scheduling { step [] }', "it is an ensemble"),
     "plan": ("", "holds no .onnx file"),
     "stateful": ("sequence_batching { }", "sequence state"),
-    "gpu": ("instance_group [ { kind: KIND_GPU } ]", "asks for CUDAExecutionProvider"),
-    "tensorrt": (TENSORRT, "asks for TensorrtExecutionProvider"),
+    "gpu": ("instance_group [ { kind: KIND_GPU } ]", "give --execution-providers cpu, which wins"),
+    "tensorrt": (
+        "instance_group { kind: KIND_GPU }" + TENSORRT,
+        "asks for TensorrtExecutionProvider",
+    ),
     "unclosed": ('name: "a"\ninput [ { name: "x" ', "config.pbtxt: line 2"),
     "wrong_name": ('input { name: "pixels" dims: 1 }', "names 'pixels'; the model has 'x'"),
 }
@@ -104,4 +107,5 @@ def test_a_model_that_needs_what_we_lack_fails_alone(served, name):
 def test_ignored_fields_get_one_warning(served):
     for _ in range(3):
         index(served)  # Each is another look at the folder.
-    assert served.errors().count("ignored: parameters.mine, optimization.cuda, response_cache") == 1
+    assert served.errors().count("ignored: optimization.cuda, response_cache") == 1
+    assert served.errors().count("change nothing: mine") == 1

@@ -94,7 +94,8 @@ def test_values_keep_the_types_that_were_written(tmp_path):
 def test_tensorrts_options_take_the_providers_own_names(tmp_path):
     text = """optimization { execution_accelerators { gpu_execution_accelerator { name: "tensorrt"
         parameters { key: "precision_mode" value: "FP16" }
-        parameters { key: "max_workspace_size_bytes" value: "1024" } } } }"""
+        parameters { key: "max_workspace_size_bytes" value: "1024" } } } }
+        instance_group { kind: KIND_GPU }"""
     layer = read_model_config(write(tmp_path / "config.pbtxt", text)).layer
     tensorrt, cuda = model_config(layer).session.execution_providers
     assert tensorrt.options == {"trt_fp16_enable": "True", "trt_max_workspace_size": "1024"}

@@ -26,6 +26,7 @@ _TIMEOUT_S = 600
 class Trial(NamedTuple):
     records: list[ModelRecord]
     passed_over: list[str]  # Why some things that look like models are not among the records.
+    warnings: list[str]  # Of what else in the sources has no effect.
     remote: Remote
 
 
@@ -55,7 +56,7 @@ def run_trial(arguments: argparse.Namespace, examine: Callable[[Trial], bool]) -
     verdicts = []
 
     def visit(records: list[ModelRecord]) -> None:
-        verdicts.append(examine(Trial(records, catalog.passed_over, remote)))
+        verdicts.append(examine(Trial(records, catalog.passed_over, catalog.warnings, remote)))
 
     cache = Cache(settings.cache_dir, settings.max_cache_bytes)
     asyncio.run(Supervisor(settings, ports, catalog, cache).run(visit))

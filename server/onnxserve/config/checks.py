@@ -122,7 +122,7 @@ def by_name(value: Any) -> dict[str, Any]:
 
 
 def snake_case(key: str) -> str:
-    return re.sub("(?<=[a-z])(?=[A-Z])", "_", key).lower().replace("-", "_")
+    return re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", key).lower().replace("-", "_")
 
 
 def known_keys(keys: Collection[str], section: Any) -> dict[str, Any]:

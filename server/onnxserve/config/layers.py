@@ -89,4 +89,8 @@ def model_config(*layers: Layer) -> ModelConfig:
             entries = [part.get("config_entries", {}) for part in parts]
             given["config_entries"] = {key: each[key] for each in entries for key in each}
         merged[section.name] = cast(type, section.type)(**given)
-    return ModelConfig(**merged)
+    config = ModelConfig(**merged)
+    if config.pool.runs_on_cpu and not (config.pool.concurrency or config.is_on_gpu):
+        pool = dataclasses.replace(config.pool, concurrency=config.pool.runs_on_cpu)
+        return dataclasses.replace(config, pool=pool)
+    return config

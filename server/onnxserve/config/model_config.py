@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from onnxserve.config import checks
 from onnxserve.config.checks import Expected, Named, Several, Size, Switch, Text, one_of
+from onnxserve.config.provider_options import spelt_for
 
 # The key under which a setting that names no input or output waits for the signature.
 UNNAMED = ""
@@ -21,6 +22,7 @@ _PROVIDERS = {
         *("MIGraphX", "ROCM", "Dml", "QNN", "CANN", "VitisAI", "WebGpu"),
     )
 }
+GPU_PROVIDERS = frozenset(_PROVIDERS[name] for name in ("cuda", "tensorrt", "nvtensorrtrtx"))
 
 
 class Folder(NamedTuple):
@@ -30,11 +32,19 @@ class Folder(NamedTuple):
     read_lines: Callable[[str], tuple[str, ...]] = lambda _: ()  # Of a file in it.
 
 
+def is_inner_path(text: str) -> bool:
+    path = PurePosixPath(text)
+    return bool(path.parts) and not (path.is_absolute() or ".." in path.parts or "\0" in text)
+
+
 def _inner_path(value: Any) -> str:
-    path = PurePosixPath(checks.as_text(value))
-    if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in str(path):
+    if not is_inner_path(text := checks.as_text(value)):
         raise checks.Refusal("a path inside the model's folder")
-    return str(path)
+    return str(PurePosixPath(text))
+
+
+def _short_name(provider: Any) -> str:
+    return str(provider).lower().removesuffix("executionprovider")
 
 
 def _provider(value: Any) -> dict[str, Any]:
@@ -43,6 +53,7 @@ def _provider(value: Any) -> dict[str, Any]:
     name, nested = given.pop("name", None), given.pop("options", {})
     if isinstance(nested, dict):
         nested = {checks.snake_case(str(key)): each for key, each in (given | nested).items()}
+        nested = spelt_for(_short_name(name), nested)
     return {"name": name, "options": nested}
 
 
@@ -86,7 +97,7 @@ def _key(default: Any, description: str, **more: Any) -> Any:
 _InnerPath = Annotated[str, Expected("a path", _inner_path)]
 _Library = Annotated[str, Expected(
     "a path", lambda it, folder: str(folder.path.absolute() / checks.as_text(it)), in_folder=True)]
-# The runtime takes all options as text, and switches as 1 and 0.
+# The runtime takes all options as text, and most switches as 1 and 0.
 _Option = Annotated[Text, Expected("text", lambda it: int(it) if type(it) is bool else it)]
 _Filler = Annotated[Any, Expected(
     "the number or text to pad this input with",
@@ -105,7 +116,7 @@ _AllFeatures = Annotated[Named[_Features], Expected(
     "features", _named_or_not, written=_Features | Named[_Features])]
 _ProviderName = Annotated[Text, Expected(
     f"one of {', '.join(_PROVIDERS)}, or a full name",
-    lambda name: _PROVIDERS.get(str(name).lower().removesuffix("executionprovider"), name),
+    lambda name: _PROVIDERS.get(_short_name(name), name),
     holds=lambda name: name.endswith("ExecutionProvider"), choices=_PROVIDERS,
     written={"anyOf": [{"enum": [*_PROVIDERS]}, {"type": "string", "pattern": "Provider$"}]})]
 _Positive = Annotated[int, checks.whole_number(1)]
@@ -130,6 +141,9 @@ class Provider:
     options: Named[_Option] = field(default_factory=dict)
 
 
+CPU_ONLY = (Provider(_PROVIDERS["cpu"]),)
+
+
 @dataclass(frozen=True, slots=True)
 class VersionPolicy:
     latest: _Positive | None = 1  # The highest so many; None is all of them.
@@ -150,7 +164,7 @@ _Versions = Annotated[VersionPolicy, Expected(
 
 @dataclass(frozen=True, slots=True)
 class SessionConfig:
-    execution_providers: _Providers = _key((Provider(_PROVIDERS["cpu"]),), "such as cuda,cpu")
+    execution_providers: _Providers = _key(CPU_ONLY, "such as cuda,cpu")
     intra_op_num_threads: Threads = _key(0, "threads within one operator; 0 follows the CPU budget")
     inter_op_num_threads: Threads = _key(0, "threads across operators; 0 follows the CPU budget")
     graph_optimization_level: _Optimization = _key("all", "disabled, basic, extended or all")
@@ -171,6 +185,13 @@ class PoolConfig:
     sessions: Runs | None = _key(None, "copies of the weights (default: one for each device)")
     concurrency: Runs | None = _key(None, "runs at once for each model (default: the CPU budget)")
     device_ids: tuple[int, ...] = ()  # Empty is every GPU.
+    # The counts of config.pbtxt's instance groups, or 0 without any. `concurrency` wins over them.
+    runs_on_cpu: int = 0  # It becomes `concurrency` where the model is on no GPU.
+    runs_on_every_gpu: int = 0
+    runs_by_gpu: Mapping[int, int] = field(default_factory=dict)  # On top of those.
+
+    def runs_on_gpu(self, device_id: int) -> int:
+        return self.runs_on_every_gpu + self.runs_by_gpu.get(device_id, 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -208,6 +229,25 @@ class TritonTensor:
     dims: tuple[int, ...]  # As callers see it.
     reshape: tuple[int, ...] | None = None  # As the graph does, where that differs.
     format: str = "FORMAT_NONE"
+    element_name: str = ""  # Such as float32, if it has a data_type.
+    is_optional: bool = False
+    label_file: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class TritonWarmupInput:
+    element_name: str
+    dims: tuple[int, ...]  # Of one row, if the model has a batch axis.
+    is_random: bool
+    data_path: Path | None  # With neither, it is zeros.
+
+
+@dataclass(frozen=True, slots=True)
+class TritonWarmup:
+    label: str  # How messages name it.
+    batch_size: int
+    count: int
+    inputs: Mapping[str, TritonWarmupInput]
 
 
 @dataclass(frozen=True, slots=True)
@@ -232,6 +272,14 @@ class ModelConfig:
     max_batch_size: int = 0
     triton_inputs: Mapping[str, TritonTensor] = field(default_factory=dict)
     triton_outputs: Mapping[str, TritonTensor] = field(default_factory=dict)
+    triton_name: str = ""
+    triton_parameters: Mapping[str, str] = field(default_factory=dict)
+    triton_batch_sizes: tuple[int, ...] | None = None  # Preferred; None without dynamic_batching.
+    triton_warmups: tuple[TritonWarmup, ...] = ()
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return any(each.name in GPU_PROVIDERS for each in self.session.execution_providers)
 
 
 def keys_of(section: Any) -> dict[str, Field[Any]]:

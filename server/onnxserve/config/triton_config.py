@@ -4,10 +4,29 @@ from typing import Annotated, Any
 
 from onnxserve.config.checks import ConfigError, whole_number, wrong
 from onnxserve.config.layers import Layer, check, model_layer
-from onnxserve.config.model_config import Folder, Runs, Threads, TritonTensor
+from onnxserve.config.model_config import (
+    Folder,
+    Threads,
+    TritonTensor,
+    TritonWarmup,
+    TritonWarmupInput,
+    is_inner_path,
+)
 from onnxserve.config.pbtxt import Message, parse_pbtxt
+from onnxserve.config.provider_options import SWITCH_VALUES
+from onnxserve.config.triton_devices import CUDA_PARAMETERS, read_devices
 from onnxserve.core.errors import quoted
 
+# In the order of their numbers, each with the name of its element type.
+_DATA_TYPES = {
+    "TYPE_INVALID": "",
+    "TYPE_BOOL": "bool",
+    **{f"TYPE_UINT{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"TYPE_INT{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"TYPE_FP{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "TYPE_STRING": "string",
+    "TYPE_BF16": "bfloat16",
+}
 _UNSUPPORTED = {
     "ensemble_scheduling": "it is an ensemble, and only single ONNX models are served",
     "sequence_batching": "it needs sequence state, which the server does not keep",
@@ -16,32 +35,35 @@ _UNSUPPORTED = {
 _OPTIMIZATION_LEVELS = {0: "all", -1: "basic", 1: "extended", 2: "disabled"}
 _ZeroOrOne = Annotated[int, whole_number(0, 1)]
 _BatchSize = Annotated[int, whole_number(0)]
-# Our key, and what 0 and 1 mean where the parameter is not a number of threads.
-_SESSION_PARAMETERS: dict[str, tuple[str, tuple[Any, ...]]] = {
-    "intra_op_thread_count": ("intra_op_num_threads", ()),
-    "inter_op_thread_count": ("inter_op_num_threads", ()),
-    "enable_mem_arena": ("enable_cpu_mem_arena", (False, True)),
-    "enable_mem_pattern": ("enable_mem_pattern", (False, True)),
-    "execution_mode": ("execution_mode", ("sequential", "parallel")),
+_THREAD_PARAMETERS = {
+    "intra_op_thread_count": "intra_op_num_threads",
+    "inter_op_thread_count": "inter_op_num_threads",
 }
-_TENSORRT_OPTIONS = {
-    "max_workspace_size_bytes": "trt_max_workspace_size",
-    "int8_calibration_table_name": "trt_int8_calibration_table_name",
-    "int8_use_native_calibration_table": "trt_int8_use_native_calibration_table",
+_SWITCH_PARAMETERS = {
+    "enable_mem_arena": "enable_cpu_mem_arena",
+    "enable_mem_pattern": "enable_mem_pattern",
 }
+# Ultralytics' client reads its class names from this one.
+_CLIENTS_PARAMETER = "metadata"
 _FORMATS = ("FORMAT_NONE", "FORMAT_NHWC", "FORMAT_NCHW")
+_WARMUP_FOLDER = "warmup"
 
 
-def read_triton_config(content: str, folder: Folder) -> tuple[Layer, str]:
-    """The settings, and a warning that lists the fields that have no effect here."""
+def read_triton_config(content: str, folder: Folder) -> tuple[Layer, list[str]]:
+    """The settings, and warnings of what has no effect here."""
     root = parse_pbtxt(content)
     _require_plain_onnx_model(root)
-    root.text("name")  # The folder names the model.
-    session, ignored = _session(root)
+    parameters = {
+        each.text("key"): each.message("value").text("string_value")
+        for each in root.messages("parameters")
+        if each.fields
+    }
+    devices = read_devices(root, parameters)
+    session, unused_parameters = _session(root, parameters)
     document = {
         "file": root.text("default_model_filename") or None,
         "versions": _versions(root.message("version_policy")),
-        "session": session,
+        "session": session | {"execution_providers": devices.providers},
         "batching": _batching(root),
         "labels": {
             output.text("name"): output.text("label_filename")
@@ -49,15 +71,27 @@ def read_triton_config(content: str, folder: Folder) -> tuple[Layer, str]:
             if output.text("label_filename")
         },
     }
-    layer = model_layer(document, folder)
-    layer["pool"] = _pool(root.messages("instance_group"))
+    layer, warnings = model_layer(document, folder), devices.warnings
+    layer["pool"] = devices.pool
     layer["max_batch_size"] = check(_BatchSize, root.integer("max_batch_size"), "max_batch_size")
     for side in ("input", "output"):
-        layer[f"triton_{side}s"] = {
-            each.text("name"): _tensor(each) for each in root.messages(side)
-        }
-    ignored += sorted(set(root.unread_keys()))
-    return layer, f"these fields are ignored: {', '.join(ignored)}" if ignored else ""
+        tensors = layer[f"triton_{side}s"] = {}
+        for each in root.messages(side):
+            if (name := each.text("name")) in tensors:
+                warnings.append(f"{side} {quoted(name)} is listed twice, and the last one holds")
+            tensors[name] = _tensor(each)
+    layer["triton_name"] = root.text("name")
+    layer["triton_parameters"] = parameters
+    if root.has("dynamic_batching"):
+        sizes = root.message("dynamic_batching").integers("preferred_batch_size")
+        layer["triton_batch_sizes"] = tuple(size for size in sizes if 0 < size < 2**31)
+    layer["triton_warmups"] = _warmups(root, folder, warnings)
+    if unused_parameters:
+        names = ", ".join(unused_parameters)
+        warnings.append(f"these parameters are shown to clients, and change nothing: {names}")
+    if ignored := sorted(set(root.unread_keys())):
+        warnings.append(f"these fields are ignored: {', '.join(ignored)}")
+    return layer, warnings
 
 
 def _require_plain_onnx_model(root: Message) -> None:
@@ -89,72 +123,88 @@ def _batching(root: Message) -> dict[str, Any]:
     }
 
 
-def _session(root: Message) -> tuple[dict[str, Any], list[str]]:
+def _session(root: Message, parameters: dict[str, str]) -> tuple[dict[str, Any], list[str]]:
+    """Also gives the parameters that nothing here reads."""
     optimization = root.message("optimization")
     session: dict[str, Any] = {
-        "execution_providers": _providers(root, optimization.message("execution_accelerators")),
         "custom_op_libraries": root.message("model_operations").texts("op_library_filename")
         or None,
         "config_entries": {},
     }
     if optimization.has("graph"):
         level = optimization.message("graph").integer("level")
+        if level not in _OPTIMIZATION_LEVELS:
+            optimization.message("graph").mark_unread("level")
         session["graph_optimization_level"] = _OPTIMIZATION_LEVELS.get(level, "all")
-    ignored = []
-    for parameter in root.messages("parameters"):
-        key, value = parameter.text("key"), parameter.message("value").text("string_value")
-        if key in _SESSION_PARAMETERS:
-            name, meanings = _SESSION_PARAMETERS[key]
-            number = check(_ZeroOrOne if meanings else Threads, value, f"parameters.{key}")
-            session[name] = meanings[number] if meanings else number
+    unused = []
+    for key, value in parameters.items():
+        where, word = f"parameters.{key}", value.strip().lower()
+        if key in _THREAD_PARAMETERS:  # To Triton, any count below 1 is the default.
+            is_negative = word[:1] == "-" and word[1:].isdigit()
+            session[_THREAD_PARAMETERS[key]] = 0 if is_negative else check(Threads, word, where)
+        elif key in _SWITCH_PARAMETERS:
+            if word not in SWITCH_VALUES:
+                raise wrong(where, value, "1, 0, true or false")
+            session[_SWITCH_PARAMETERS[key]] = SWITCH_VALUES[word]
+        elif key == "execution_mode":
+            session[key] = "parallel" if check(_ZeroOrOne, word, where) else "sequential"
         elif key.startswith("session."):
             session["config_entries"][key] = value
-        else:
-            ignored.append(f"parameters.{key}")
-    return session, ignored
-
-
-def _providers(root: Message, accelerators: Message) -> list[dict[str, str]] | None:
-    """None where the config leaves the device open, so that the server's default holds."""
-    kinds = {group.text("kind", "KIND_AUTO") for group in root.messages("instance_group")}
-    if kinds != {"KIND_CPU"}:
-        on_gpu = list(map(_accelerator, accelerators.messages("gpu_execution_accelerator")))
-        if on_gpu or "KIND_GPU" in kinds:
-            has_cuda = any(each["name"] == "cuda" for each in on_gpu)
-            return on_gpu if has_cuda else [*on_gpu, {"name": "cuda"}]
-    on_cpu = list(map(_accelerator, accelerators.messages("cpu_execution_accelerator")))
-    return on_cpu or ([{"name": "cpu"}] if "KIND_CPU" in kinds else None)
-
-
-def _accelerator(accelerator: Message) -> dict[str, str]:
-    options = {each.text("key"): each.text("value") for each in accelerator.messages("parameters")}
-    name = accelerator.text("name")
-    if name == "tensorrt":
-        precision = options.pop("precision_mode", "FP32").lower()
-        options = {_TENSORRT_OPTIONS.get(key, key): value for key, value in options.items()}
-        if precision != "fp32":
-            options[f"trt_{precision}_enable"] = "True"
-    return options | {"name": name}
-
-
-def _pool(groups: list[Message]) -> dict[str, Any]:
-    """Triton's instances are runs at once, which one session can take."""
-    device_ids = sorted({gpu for group in groups for gpu in group.integers("gpus")})
-    pool: dict[str, Any] = {"device_ids": tuple(device_ids)} if device_ids else {}
-    if any(group.has("count") for group in groups):
-        total = sum(
-            (group.integer("count") or 1) * (len(group.integers("gpus")) or 1) for group in groups
-        )
-        pool["concurrency"] = check(Runs, total, "instance_group.count")
-    return pool
+        elif key not in (_CLIENTS_PARAMETER, *CUDA_PARAMETERS):
+            unused.append(key)
+    return session, unused
 
 
 def _tensor(tensor: Message) -> TritonTensor:
-    # The model file says these, and requests are checked against it.
-    for field in ("data_type", "optional"):
-        tensor.text(field)
     reshape = tuple(tensor.message("reshape").integers("shape")) if tensor.has("reshape") else None
-    layout = tensor.text("format", _FORMATS[0])
-    if layout not in _FORMATS:
-        raise wrong(tensor.key("format"), layout, f"one of {', '.join(_FORMATS)}")
-    return TritonTensor(tuple(tensor.integers("dims")), reshape, layout)
+    layout = tensor.choice("format", _FORMATS)
+    if tensor.is_unread("format"):
+        raise wrong(tensor.key("format"), tensor.text("format"), f"one of {', '.join(_FORMATS)}")
+    return TritonTensor(
+        tuple(tensor.integers("dims")),
+        reshape,
+        layout,
+        _element_name(tensor),
+        tensor.switch("optional"),
+        tensor.text("label_filename") if tensor.path == "output" else "",
+    )
+
+
+def _element_name(tensor: Message) -> str:
+    return _DATA_TYPES[tensor.choice("data_type", tuple(_DATA_TYPES))]
+
+
+def _warmups(root: Message, folder: Folder, warnings: list[str]) -> tuple[TritonWarmup, ...]:
+    """A model serves without its warm-up, so a bad sample is only warned of."""
+    samples = []
+    try:
+        for number, sample in enumerate(root.messages("model_warmup"), 1):
+            label = f"model_warmup {quoted(name) if (name := sample.text('name')) else number}"
+            try:
+                samples.append(_warmup(sample, label, folder))
+            except ConfigError as error:
+                sample.mark_read()
+                warnings.append(f"{label} is skipped: {error}")
+    except ConfigError as error:
+        warnings.append(str(error))
+    return tuple(samples)
+
+
+def _warmup(sample: Message, label: str, folder: Folder) -> TritonWarmup:
+    if (batch_size := sample.integer("batch_size")) < 1:
+        raise ConfigError("it needs a batch_size of 1 or more")
+    inputs = {}
+    for entry in sample.messages("inputs"):
+        name, given = entry.text("key"), entry.message("value")
+        dims, file = tuple(given.integers("dims")), given.text("input_data_file")
+        if min(dims, default=0) < 0:
+            raise wrong(f"the dims of {quoted(name)}", list(dims), "fixed sizes")
+        if file and not is_inner_path(file):
+            raise wrong("input_data_file", file, f"a path inside the folder {_WARMUP_FOLDER}")
+        if not (file or given.has("zero_data") or given.has("random_data")):
+            raise ConfigError(f"{quoted(name)} needs zero_data, random_data or input_data_file")
+        given.switch("zero_data")
+        path = folder.path.absolute() / _WARMUP_FOLDER / file if file else None
+        is_random = given.switch("random_data")
+        inputs[name] = TritonWarmupInput(_element_name(given), dims, is_random, path)
+    return TritonWarmup(label, batch_size, max(sample.integer("count"), 1), inputs)

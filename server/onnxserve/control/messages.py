@@ -105,6 +105,7 @@ class Loaded:
     example: tuple[str, str] | None  # The path and body of a short request that should work.
     load_s: float
     warm_up_doubt: str  # Why it has not been seen to run, if it has not.
+    warnings: tuple[str, ...] = ()  # Of what its config says in vain.
 
 
 @dataclass(frozen=True, slots=True)

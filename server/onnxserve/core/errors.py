@@ -49,6 +49,10 @@ class Unavailable(ServeError):
     """Trying again later may work: the server is overloaded, loading or draining."""
 
 
+class TooBusy(Unavailable):
+    """There is room for the request, but its time would run out."""
+
+
 class DeadlineExceeded(ServeError):
     """The request's time ran out."""
 

@@ -25,6 +25,7 @@ class Decoded:
     # may refuse what is valid, but whatever it takes must be what `decode` gives for each alone.
     stack: Callable[[Sequence[Request], Hashable], dict[str, Array]] | None = None
     timeout_s: float | None = None
+    timeout_advice: str = ""  # Added to the error if the request's time runs out for that timeout.
 
 
 class Work(Protocol):

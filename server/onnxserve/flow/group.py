@@ -5,7 +5,14 @@ import time
 from collections.abc import Callable, Coroutine, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from onnxserve.core.errors import DeadlineExceeded, ServeError, TooLarge, Unavailable, outcome_of
+from onnxserve.core.errors import (
+    DeadlineExceeded,
+    ServeError,
+    TooBusy,
+    TooLarge,
+    Unavailable,
+    outcome_of,
+)
 from onnxserve.core.tensors import INLINE_BYTES, Stack, total_bytes
 from onnxserve.flow.codec import Decoded, DecodedWork, Encode
 from onnxserve.flow.offload import run_sized
@@ -28,7 +35,7 @@ class Group:
 
     __slots__ = (
         *("_began_ns", "_deadline", "_decoded_ns", "_dialect", "_encode", "_jobs", "_max_bytes"),
-        *("_open_count", "_take_alone", "_tasks", "model"),
+        *("_open_count", "_take_alone", "_tasks", "_timeout_advice", "model"),
     )
 
     _encode: Encode
@@ -44,7 +51,7 @@ class Group:
         self.model = model
         self._dialect = requests[0].codec.dialect
         self._began_ns, self._decoded_ns = requests[0].received_ns, 0
-        self._deadline = deadline
+        self._deadline, self._timeout_advice = deadline, ""
         self._max_bytes = max_output_bytes
         self._take_alone = take_alone
         self._open_count = len(requests)
@@ -84,6 +91,7 @@ class Group:
         deadline = self._deadline
         if decoded.timeout_s and decoded.timeout_s < deadline.timeout_s:
             deadline = Deadline.after(requests[-1].received_ns, decoded.timeout_s)
+            self._timeout_advice = decoded.timeout_advice
         self._encode, self._decoded_ns = decoded.encode, time.monotonic_ns()
         self._jobs = self.model.add(
             requests, decoded.inputs, stacks, decoded.output_names, deadline, self._on_done
@@ -93,6 +101,8 @@ class Group:
         """Only the want of room or time is known to hold for each of several requests."""
         if isinstance(error, ServeError):  # Its frames hold tensors, and may end up in a cycle.
             error.__traceback__ = error.__context__ = None
+        if self._timeout_advice and isinstance(error, DeadlineExceeded | TooBusy):
+            error = type(error)(f"{error}; {self._timeout_advice}")
         if len(requests) > 1 and not isinstance(error, Unavailable | DeadlineExceeded):
             self._start_again(requests)
             return

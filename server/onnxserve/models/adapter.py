@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from onnxserve.config.model_config import ModelConfig, TritonTensor
+from onnxserve.config.model_config import ModelConfig
 from onnxserve.core.errors import InvalidInput, LoadFailed, quoted
 from onnxserve.core.signature import InputSpec, Signature
 from onnxserve.core.tensors import Array, Value, element_count
-from onnxserve.core.value_types import TensorType, ValueType, check_value, present_type
+from onnxserve.core.value_types import TensorType, check_value, present_type
+from onnxserve.models.triton_tensors import graph_dims
 
 # A caller's empty tensor can claim any number of rows, and a default is repeated for each.
 _MAX_DEFAULT_ELEMENTS = 64 * 2**20
@@ -31,12 +32,12 @@ class Adapter:
         self._input_shapes = {
             name: (entry.dims, shape)
             for name, entry in config.triton_inputs.items()
-            if (shape := self._graph_shape(entry, graph.inputs[name].type)) is not None
+            if (shape := graph_dims(entry, graph.inputs[name].type, config)) is not None
         }
         self._output_shapes = {
             name: (shape, entry.dims)
             for name, entry in config.triton_outputs.items()
-            if (shape := self._graph_shape(entry, graph.outputs[name].type)) is not None
+            if (shape := graph_dims(entry, graph.outputs[name].type, config)) is not None
         }
         self.changes_inputs = bool(defaults or self._batch_axes or self._input_shapes)
         self.changes_outputs = bool(self._output_shapes)
@@ -59,14 +60,6 @@ class Adapter:
 
     def from_graph(self, outputs: dict[str, Value]) -> dict[str, Value]:
         return self._reshaped(outputs, self._output_shapes)
-
-    def _graph_shape(self, entry: TritonTensor, declared: ValueType) -> tuple[int, ...] | None:
-        """None where it is the callers' shape too."""
-        # Triton has no scalars, so its configs give one the dims [1].
-        shape = declared.shape if isinstance(declared, TensorType) else None
-        if entry.reshape is None and entry.dims == (1,) and shape is not None:
-            return () if len(shape) == self._batch_axes else None
-        return entry.reshape
 
     def _default_for(self, spec: InputSpec, given: Mapping[str, Value]) -> Value:
         """A value, or one row, is repeated to the sizes that the other inputs have."""

@@ -1,7 +1,6 @@
 """Gives a config's labels to the output that they are for, if there is one for each class."""
 
 import dataclasses
-import logging
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -10,8 +9,6 @@ from onnxserve.config.model_config import UNNAMED, ModelConfig
 from onnxserve.core.errors import LoadFailed, quoted, quoted_list
 from onnxserve.core.signature import OutputSpec
 from onnxserve.core.value_types import Dimension, TensorType
-
-log = logging.getLogger(__name__)
 
 Labels = tuple[str | int, ...]
 
@@ -25,16 +22,19 @@ def with_labels(outputs: Mapping[str, OutputSpec], config: ModelConfig) -> dict[
         if labels is None and (_has_open_width(spec) or (name and _holds_no_scores(spec))):
             labels = _without_blank_end(written)
         if labels is None:
-            problem = f"{_described(written)}, and {quoted(spec.name)} is {spec.type}"
             if spec.from_zipmap or name not in config.triton_outputs:
-                raise LoadFailed(f"{problem}; give one for each class, with no title")
-            # Triton takes any number, and its callers who want only tensors lose nothing.
-            log.warning("%s; V2 requests to classify that output are refused", problem)
-            continue
+                raise LoadFailed(
+                    f"{miscounted(written, spec)}; give one for each class, with no title"
+                )
+            continue  # Triton takes any number, and its callers who want only tensors lose nothing.
         if spec.from_zipmap:
             _require_different(labels, spec)
         labelled[spec.name] = dataclasses.replace(spec, labels=labels)
     return labelled
+
+
+def miscounted(written: Labels, spec: OutputSpec) -> str:
+    return f"{_described(written)}, and {quoted(spec.name)} is {spec.type}"
 
 
 def _one_for_each_class(written: Labels, spec: OutputSpec) -> Labels | None:

@@ -18,10 +18,12 @@ from onnxserve.control.messages import Build
 from onnxserve.core.errors import InvalidInput, LoadFailed
 from onnxserve.core.signature import Signature
 from onnxserve.models.adapter import Adapter
+from onnxserve.models.config_warnings import config_warnings
 from onnxserve.models.fingerprint import fingerprint
 from onnxserve.models.info import ModelInfo, TextSupport
 from onnxserve.models.model import Model
 from onnxserve.models.public_signature import public_signature
+from onnxserve.models.triton_tensors import completed
 from onnxserve.models.warm_up import ConfigValues, public_example_body, warm_up
 from onnxserve.runtime.failures import plain_reason
 from onnxserve.runtime.memory import RunMemory
@@ -89,8 +91,8 @@ class Loader:
     def _assemble(
         self, build: Build, outline: onnx_pb.ModelProto, pool: Pool, scheduler: Scheduler
     ) -> Model:
-        config = build.config
         graph = read_signature(outline, pool.sessions[0].inferred_outputs())
+        config = completed(build.config, graph)
         for session in pool.sessions:
             session.bind(graph)
         signature = public_signature(graph, config)
@@ -116,7 +118,9 @@ class Loader:
             self.load_text(build.path, signature, config),
             known_categories(outline, signature),
         )
-        return Model(info, adapter, pool, scheduler, batcher)
+        model = Model(info, adapter, pool, scheduler, batcher)
+        model.warnings += config_warnings(info, graph, layout)
+        return model
 
 
 def _may_run_on_loop(

@@ -30,6 +30,7 @@ class Model:
         self.long_work = LongWork(info.config.queue.max_requests)
         self.example_body: str | None = None  # A request that warm-up saw work. It may be private.
         self.warm_up_doubt = "" if info.config.warmup else "warmup is off"
+        self.warnings: list[str] = []  # For the operator: what its config says in vain.
         self._adapter = adapter
         self._pool = pool
         self._lease_count = 0

@@ -3,36 +3,25 @@
 import dataclasses
 from collections.abc import Collection, Mapping
 
-from onnxserve.config.model_config import UNNAMED, ModelConfig, TritonTensor
+from onnxserve.config.model_config import UNNAMED, ModelConfig
 from onnxserve.core.errors import LoadFailed, quoted, quoted_list
 from onnxserve.core.signature import InputSpec, Signature
-from onnxserve.core.value_types import Dimension, TensorType, ValueType
+from onnxserve.core.value_types import TensorType, ValueType
 from onnxserve.models.labels import with_labels
+from onnxserve.models.triton_tensors import public_type, require_fit
 
 
 def public_signature(graph: Signature, config: ModelConfig) -> Signature:
     """Raises LoadFailed where the config does not fit the graph."""
     _require_names("config.pbtxt's input", config.triton_inputs, graph.inputs)
     _require_names("config.pbtxt's output", config.triton_outputs, graph.outputs)
-    is_batched = config.max_batch_size > 0
-    for spec in graph.inputs.values() if is_batched else ():
-        shape = spec.type.shape if isinstance(spec.type, TensorType) else None
-        if shape is not None and (
-            not shape or (isinstance(shape[0], int) and shape[0] != config.max_batch_size)
-        ):
-            raise LoadFailed(
-                f"max_batch_size needs a variable axis 0, and {spec.label} is {spec.type}"
-            )
+    require_fit(graph, config)
     inputs = {
-        name: dataclasses.replace(
-            spec, type=_public_type(spec.type, config.triton_inputs.get(name), is_batched)
-        )
+        name: dataclasses.replace(spec, type=public_type(spec, config))
         for name, spec in graph.inputs.items()
     }
     outputs = {
-        name: dataclasses.replace(
-            spec, type=_public_type(spec.type, config.triton_outputs.get(name), is_batched)
-        )
+        name: dataclasses.replace(spec, type=public_type(spec, config))
         for name, spec in graph.outputs.items()
     }
     for name, features in config.features.items():
@@ -40,6 +29,11 @@ def public_signature(graph: Signature, config: ModelConfig) -> Signature:
         inputs[spec.name] = dataclasses.replace(spec, features=features)
     _require_names("labels", config.labels.keys() - {UNNAMED}, outputs)
     outputs = with_labels(outputs, config)
+    if config.triton_outputs:  # Only those that it lists are served, in its order.
+        for_text = config.text.output or config.default_text.output or ""
+        outputs = {
+            name: outputs[name] for name in (*config.triton_outputs, for_text) if name in outputs
+        }
 
     aliases = dict(_alias(*pair, inputs) for pair in config.aliases.items())
     named = Signature(inputs.values(), (), aliases)
@@ -87,19 +81,3 @@ def _feature_input(name: str, count: int, inputs: Mapping[str, InputSpec]) -> In
     ):
         raise LoadFailed(f"features lists {count} columns, and {inputs[name].label} is {declared}")
     return inputs[name]
-
-
-def _public_type(declared: ValueType, entry: TritonTensor | None, is_batched: bool) -> ValueType:
-    if not isinstance(declared, TensorType) or entry is None or not entry.dims:
-        return declared
-    shape = declared.shape
-    public: list[Dimension] = [None if size < 0 else size for size in entry.dims]
-    if is_batched:
-        public.insert(0, shape[0] if shape and isinstance(shape[0], str) else None)
-    if entry.reshape is None and shape and len(shape) == len(public):
-        # The same axes: keep what the graph knows. A declared 1 is often a batch size, and wrong.
-        public = [
-            ours if theirs is None and ours != 1 else theirs
-            for ours, theirs in zip(shape, public, strict=True)
-        ]
-    return TensorType(declared.element, tuple(public))

@@ -73,7 +73,12 @@ class Reconciler:
         load_s = time.monotonic() - began
         self._report(
             control.Loaded(
-                build.serial, tuple(model.lines()), model.example(), load_s, model.warm_up_doubt
+                build.serial,
+                tuple(model.lines()),
+                model.example(),
+                load_s,
+                model.warm_up_doubt,
+                tuple(model.warnings),
             )
         )
         if self.has_caught_up.is_set() and all(

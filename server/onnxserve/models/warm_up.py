@@ -18,6 +18,7 @@ from onnxserve.core.errors import LoadFailed, ServeError
 from onnxserve.core.signature import Signature
 from onnxserve.core.tensors import Value
 from onnxserve.models.model import Model
+from onnxserve.models.triton_warm_up import run_triton_warmups
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class ConfigValues(NamedTuple):
 
 async def warm_up(model: Model, values: ConfigValues, session_count: int) -> None:
     signature, config = model.info.signature, model.info.config
+    has_run = await run_triton_warmups(model, session_count)
     for number, sample in enumerate(config.samples, 1):
         try:
             inputs = await asyncio.to_thread(
@@ -55,7 +57,8 @@ async def warm_up(model: Model, values: ConfigValues, session_count: int) -> Non
                 await _run_everywhere(model, found.inputs, session_count, SEARCH_TIME_S)
             model.example_body = _example(model, values, found.inputs, found.outputs)
         except Exception as error:  # Whatever it is, real input may still work.
-            model.warm_up_doubt = f"made-up input fails, so give it `samples` ({error})"
+            if not has_run:
+                model.warm_up_doubt = f"made-up input fails, so give it `samples` ({error})"
             log.debug("model '%s' was not warmed up: %s", model.info.name, error)
 
 

@@ -7,14 +7,14 @@ import logging
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from onnxserve.config.checks import ConfigError
 from onnxserve.config.settings import Settings
 from onnxserve.core.errors import quoted
 from onnxserve.core.names import check_model_name
-from onnxserve.repository import layout
+from onnxserve.repository import layout, strays
 from onnxserve.repository.config_layers import ConfigReader, Layers
 from onnxserve.repository.layout import Origin, Place
 from onnxserve.repository.listing import Listing, Version
@@ -44,6 +44,7 @@ class Catalog:
         self._identities: dict[Path, tuple[int, int]] = {}  # Of repositories, when last not empty.
         self.being_written: set[str] = set()  # The models that the last look had to pass over.
         self.passed_over: list[str] = []  # Why the last scan left out what may be a model.
+        self.warnings: list[str] = []  # All else that the last scan had to say.
 
     def look(self, is_trusted: Callable[[str], bool] = lambda _: False) -> dict[str, Listing]:
         """The accepted listings. Changes to the models that `is_trusted` names need not settle."""
@@ -86,13 +87,27 @@ class Catalog:
         seen = {name: _only_claim(listings) for name, listings in claims.items()}
         used = {each.files.path for listing in seen.values() for each in listing.versions.values()}
         self._files = {path: files for path, files in self._files.items() if path in used}
-        self.configs.warn_of_unread(_stems_by_folder(seen.values()))
+        self._warn_of_strays(seen.values())
+        self.warnings = [each for each in self._said if each not in self.passed_over]
         return seen
 
     def versions_of(self, place: Place, layers: Layers) -> layout.Versions:
         return layout.versions_of(
             place, functools.partial(self.configs.model_file_in, place, layers)
         )
+
+    def _warn_of_strays(self, listings: Collection[Listing]) -> None:
+        owned = set(self.sources.repositories)
+        for repository in self.sources.repositories:
+            for warning in strays.in_repository(repository):
+                self._warn(warning)
+        for listing in listings:
+            for warning in strays.in_model(listing) if listing.versions else ():
+                self._warn(f"model {quoted(listing.place.name)}: {warning}")
+            if listing.place.is_folder:
+                owned.add(listing.place.path)
+                owned.update(each.files.path.parent for each in listing.versions.values())
+        self.configs.warn_of_unread(_stems_by_folder(listings), owned)
 
     def _places(self) -> list[Place]:
         places = list(self.sources.models)
@@ -148,6 +163,8 @@ class Catalog:
         found = self.versions_of(place, layers)
         if not found.files:
             problem = _why_no_model(place, layers.model_file(), found)
+            for warning in () if problem else strays.in_folder_without_model(place):
+                self._warn(warning)
             return Listing(place, problem=problem, config_paths=layers.paths) if problem else None
         try:
             check_model_name(place.name)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -33,7 +33,7 @@ class ConfigFile:
 
     stamps: dict[Path, Stamp | None]  # Of the file itself and of the label files that it names.
     layer: Layer
-    warning: str = ""
+    warnings: tuple[str, ...] = ()
     problem: str = ""
     is_foreign: bool = False  # Its keys are mostly another program's.
     label_files: tuple[LabelFile, ...] = ()
@@ -43,11 +43,11 @@ class ConfigFile:
 
 
 def read_model_config(path: Path) -> ConfigFile:
-    def parse(content: str, folder: Folder) -> tuple[Layer, str]:
+    def parse(content: str, folder: Folder) -> tuple[Layer, Sequence[str]]:
         if path.suffix == ".pbtxt":
             return read_triton_config(content, folder)
         try:
-            return model_layer(parse_yaml(content), folder), ""
+            return model_layer(parse_yaml(content), folder), ()
         except ConfigError as error:
             if has_foreign_keys(content):
                 raise _ForeignFile(error) from None
@@ -57,10 +57,10 @@ def read_model_config(path: Path) -> ConfigFile:
 
 
 def read_defaults(path: Path) -> ConfigFile:
-    return _read(path, lambda content, folder: (defaults_layer(parse_yaml(content), folder), ""))
+    return _read(path, lambda content, folder: (defaults_layer(parse_yaml(content), folder), ()))
 
 
-def _read(path: Path, parse: Callable[[str, Folder], tuple[Layer, str]]) -> ConfigFile:
+def _read(path: Path, parse: Callable[[str, Folder], tuple[Layer, Sequence[str]]]) -> ConfigFile:
     stamps: dict[Path, Stamp | None] = {}
     label_files: list[LabelFile] = []
 
@@ -87,10 +87,10 @@ def _read(path: Path, parse: Callable[[str, Folder], tuple[Layer, str]]) -> Conf
         return lines
 
     try:
-        layer, warning = parse(read_text(path), Folder(path.parent, read_lines))
+        layer, warnings = parse(read_text(path), Folder(path.parent, read_lines))
     except ConfigError as error:
         named = str(error).startswith(f"{path.name} ")
         problem = str(error) if named else f"{path.name}: {error}"
         return ConfigFile(stamps, {}, problem=problem, is_foreign=isinstance(error, _ForeignFile))
-    warning = warning and f"{path.name}: {warning}"
-    return ConfigFile(stamps, layer, warning, label_files=tuple(label_files))
+    named_warnings = tuple(f"{path.name}: {each}" for each in warnings)
+    return ConfigFile(stamps, layer, named_warnings, label_files=tuple(label_files))

@@ -3,13 +3,13 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxserve.config.checks import ConfigError
 from onnxserve.config.layers import Layer, model_config
-from onnxserve.config.model_config import ModelConfig
+from onnxserve.config.model_config import CPU_ONLY, ModelConfig
 from onnxserve.config.settings import Settings
 from onnxserve.core.errors import StartupFailed, quoted
 from onnxserve.repository import layout
@@ -93,21 +93,30 @@ class ConfigReader:
         except ConfigError:  # It is reported for that version alone.
             return model.model_file()
 
-    def warn_of_unread(self, stems: Mapping[Path, Collection[str]]) -> None:
-        """Of files in these folders that look like the config of one of the stems, but are not."""
+    def warn_of_unread(self, stems: Mapping[Path, Collection[str]], owned: Container[Path]) -> None:
+        """Of files in these folders that look like the config of one of the stems, but are not.
+
+        The `owned` folders hold nothing but models, so there settings of any name count.
+        """
         for folder, names in stems.items():
             with contextlib.suppress(OSError):
                 for entry in layout.visible_entries(folder):
                     match, path = _CONFIG_LIKE.fullmatch(entry.name.lower()), folder / entry.name
-                    if (
-                        match
-                        and (match[1] == layout.CONFIG_STEM or match[1] in names)
-                        and not (path in self._read or self._is_defaults_file(path))
-                    ):
+                    if not match or path in self._read or self._is_defaults_file(path):
+                        continue
+                    is_named_so = match[1] == layout.CONFIG_STEM or match[1] in names
+                    if is_named_so or (folder in owned and self._is_orphan(path)):
                         self._warn(
                             f"{path} is not read: settings go in NAME.yaml beside NAME.onnx, "
                             "in NAME/config.yaml or NAME/config.pbtxt, or in NAME/1/config.yaml"
                         )
+
+    def _is_orphan(self, path: Path) -> bool:
+        """Whether it holds settings, and no model of its name lies beside it."""
+        if os.path.lexists(path.with_suffix("")) or os.path.lexists(path.with_suffix(".onnx")):
+            return False
+        file = self._read_file(path)
+        return bool(file.layer)
 
     def _of_folders_around(self, place: Place) -> list[ConfigFile]:
         """A file that is served by itself has the settings that it would have with its folder."""
@@ -145,20 +154,36 @@ class ConfigReader:
         for path in paths:
             if not is_certain and self._is_defaults_file(path):
                 continue
-            file = self._read.get(path) or self._read_before.get(path)
-            if file is None or not file.is_current():
-                file = read_model_config(path)
-            self._read[path] = file
+            file = self._read_file(path)
             if file.is_foreign and not is_certain:
                 self._warn(f"{path} is not read: most of its keys are not model settings")
                 continue
             if file.problem:
                 folder = "" if is_certain else f"{path.absolute().parent.name}/"
                 raise ConfigError(folder + file.problem)
-            if file.warning:
-                self._warn(f"model {quoted(place.name)}: {file.warning}")
-            files.append(file)
+            for warning in file.warnings:
+                self._warn(f"model {quoted(place.name)}: {warning}")
+            files.append(self._under_cpu_flag(place, file) if path.suffix == ".pbtxt" else file)
         return files
+
+    def _under_cpu_flag(self, place: Place, file: ConfigFile) -> ConfigFile:
+        """`--execution-providers cpu` wins over config.pbtxt, so that any machine can serve it."""
+        key, session = "execution_providers", file.layer["session"]
+        if self._flags.get("session", {}).get(key) != CPU_ONLY or key not in session:
+            return file
+        if session[key] != CPU_ONLY:
+            self._warn(
+                f"model {quoted(place.name)}: config.pbtxt asks for {session[key][0].name}, "
+                "and --execution-providers cpu wins"
+            )
+        return replace(file, layer=file.layer | {"session": session | {key: CPU_ONLY}})
+
+    def _read_file(self, path: Path) -> ConfigFile:
+        file = self._read.get(path) or self._read_before.get(path)
+        if file is None or not file.is_current():
+            file = read_model_config(path)
+        self._read[path] = file
+        return file
 
     def _is_defaults_file(self, path: Path) -> bool:
         return bool(self._defaults_path and self._defaults_path.resolve() == path.resolve())

@@ -1,18 +1,21 @@
 """Metadata, configuration and statistics. Each is the REST body and the gRPC message's fields."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from onnxserve import __version__
 from onnxserve.codecs.v2.datatypes import DATATYPES, carried_type
+from onnxserve.config.model_config import TritonTensor
 from onnxserve.control.messages import State
 from onnxserve.core.signature import InputSpec, OutputSpec
+from onnxserve.models.info import ModelInfo
 from onnxserve.routes.service import Service
 from onnxserve.telemetry.statistics import ModelStatistics, Tally
 
 Spec = TypeVar("Spec", InputSpec, OutputSpec)
 
 _PLATFORM = "onnxruntime_onnx"
+_UNLISTED = TritonTensor(())
 _EXTENSIONS = [
     "binary_tensor_data",
     "classification",
@@ -40,43 +43,71 @@ def model_metadata(service: Service, name: str, version: str) -> dict[str, Any]:
         "name": info.name,
         "versions": [str(each.version) for each in statuses if each.state is State.READY],
         "platform": _PLATFORM,
-        "inputs": tensors(info.signature.inputs.values()),
+        "inputs": tensors(_inputs(info)),
         "outputs": tensors(info.signature.outputs.values()),
     }
 
 
 def model_config(service: Service, name: str, version: str) -> dict[str, Any]:
     info = service.model_info(name, version)
+    config = info.config
 
-    def tensors(specs: Iterable[Spec]) -> Iterator[tuple[Spec, dict[str, Any]]]:
+    def tensors(
+        specs: Iterable[Spec], entries: Mapping[str, TritonTensor]
+    ) -> Iterator[tuple[Spec, TritonTensor, dict[str, Any]]]:
         for spec, datatype, shape in _carried(specs):
-            data_type = "TYPE_STRING" if datatype == "BYTES" else f"TYPE_{datatype}"
-            dims = shape[1:] if info.config.max_batch_size else shape
-            yield (
-                spec,
-                {"name": spec.name, "data_type": data_type, "dims": dims, "is_shape_tensor": False},
-            )
+            entry = entries.get(spec.name, _UNLISTED)
+            fields = {
+                "name": spec.name,
+                "data_type": "TYPE_STRING" if datatype == "BYTES" else f"TYPE_{datatype}",
+                "dims": shape[1:] if config.max_batch_size else shape,
+                "is_shape_tensor": False,
+            }
+            if entry.reshape is not None:
+                fields["reshape"] = {"shape": list(entry.reshape)}
+            yield spec, entry, fields
 
-    layouts = {name: entry.format for name, entry in info.config.triton_inputs.items()}
-    is_on_gpu = "CUDAExecutionProvider" in info.session["execution_providers"]
-    kind = "KIND_GPU" if is_on_gpu else "KIND_CPU"
-    return {
+    described = {
         "name": info.name,
         "platform": _PLATFORM,
         "backend": "onnxruntime",
-        "max_batch_size": info.config.max_batch_size,
+        "max_batch_size": config.max_batch_size,
         "input": [
-            entry | {"format": layouts.get(spec.name, "FORMAT_NONE"), "optional": spec.optional}
-            for spec, entry in tensors(info.signature.inputs.values())
+            fields | {"format": entry.format, "optional": spec.optional}
+            for spec, entry, fields in tensors(_inputs(info), config.triton_inputs)
         ],
-        "output": [entry for _, entry in tensors(info.signature.outputs.values())],
-        "instance_group": [{"name": info.name, "kind": kind, "count": info.session["concurrency"]}],
+        "output": [
+            fields | {"label_filename": entry.label_file}
+            for _, entry, fields in tensors(info.signature.outputs.values(), config.triton_outputs)
+        ],
+        "instance_group": [
+            {
+                "name": info.name,
+                "kind": "KIND_GPU" if config.is_on_gpu else "KIND_CPU",
+                "count": info.session["concurrency"],
+            }
+        ],
+        "parameters": {
+            key: {"string_value": value} for key, value in config.triton_parameters.items()
+        },
     }
+    if config.triton_batch_sizes is not None and config.batching.mode != "off":
+        described["dynamic_batching"] = {
+            "preferred_batch_size": list(config.triton_batch_sizes),
+            "max_queue_delay_microseconds": round(config.batching.max_delay_ms * 1000),
+        }
+    return described
 
 
 async def model_statistics(service: Service, name: str, version: str) -> dict[str, Any]:
     found = await service.statistics(name, version)
     return {"model_stats": [_statistics(*key, each) for key, each in sorted(found.items())]}
+
+
+def _inputs(info: ModelInfo) -> list[InputSpec]:
+    """In config.pbtxt's order, since Triton's clients pick them by position."""
+    specs = info.signature.inputs
+    return [specs[name] for name in dict.fromkeys([*info.config.triton_inputs, *specs])]
 
 
 def _carried(specs: Iterable[Spec]) -> Iterator[tuple[Spec, str, list[int]]]:

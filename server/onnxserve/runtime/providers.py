@@ -9,22 +9,21 @@ from importlib import metadata
 
 import onnxruntime
 
-from onnxserve.config.model_config import PoolConfig, Provider
+from onnxserve.config.model_config import GPU_PROVIDERS, PoolConfig, Provider
 from onnxserve.core.errors import LoadFailed
 
 CPU_PROVIDER = "CPUExecutionProvider"
-_NVIDIA_PROVIDERS = {
-    "CUDAExecutionProvider",
-    "TensorrtExecutionProvider",
-    "NvTensorRTRTXExecutionProvider",
-}
+_ON_CPU_INSTEAD = (
+    "to use the CPU, give --execution-providers cpu, which wins over config.pbtxt, "
+    "or set session.execution_providers in config.yaml"
+)
 
 
 def providers_per_session(
     providers: Sequence[Provider], pool: PoolConfig, gpu_count: int
 ) -> list[list[Provider]]:
     """One list for each session. Unless the config picks a device, sessions take turns on all."""
-    on_gpu = [each for each in providers if each.name in _NVIDIA_PROVIDERS]
+    on_gpu = [each for each in providers if each.name in GPU_PROVIDERS]
     if not on_gpu or any("device_id" in each.options for each in on_gpu):
         return [list(providers)] * (pool.sessions or 1)
     device_ids = pool.device_ids or range(max(gpu_count, 1))
@@ -43,7 +42,7 @@ def providers_per_session(
 
 def count_gpus(providers: Sequence[Provider]) -> int:
     """As the driver sees them, so CUDA_VISIBLE_DEVICES counts. 0 if none is asked for."""
-    if not any(each.name in _NVIDIA_PROVIDERS for each in providers):
+    if not any(each.name in GPU_PROVIDERS for each in providers):
         return 0
     count = ctypes.c_int(0)
     try:
@@ -59,8 +58,9 @@ def require_available(providers: Sequence[Provider]) -> None:
         if each.name not in available:
             raise LoadFailed(
                 f"it asks for {each.name}, and this onnxruntime has only {', '.join(available)}"
+                f"; {_ON_CPU_INSTEAD}"
             )
-        if each.name in _NVIDIA_PROVIDERS:
+        if each.name in GPU_PROVIDERS:
             _load_nvidia_libraries()
 
 
@@ -77,7 +77,7 @@ def require_in_effect(providers: Sequence[Provider], in_effect: Sequence[str]) -
         if each.name not in in_effect:
             raise LoadFailed(
                 f"{each.name} did not start; check its driver and libraries, or run with "
-                "--log-level verbose to see the runtime's reason"
+                "--log-level verbose to see the runtime's reason; " + _ON_CPU_INSTEAD
             )
 
 

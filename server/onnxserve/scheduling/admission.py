@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from statistics import median_low
 
-from onnxserve.core.errors import Unavailable
+from onnxserve.core.errors import TooBusy, Unavailable
 from onnxserve.scheduling.job import Job
 
 # Run times vary, so a request must be expected to finish within this share of its time.
@@ -98,4 +98,4 @@ def no_room(limit: str, timeout_s: float) -> Unavailable:
     """An empty `limit` stands for time."""
     if limit:
         return Unavailable(f"the model's queue is full ({limit})")
-    return Unavailable(f"the model is too busy to answer within {timeout_s:.3g} seconds")
+    return TooBusy(f"the model is too busy to answer within {timeout_s:.3g} seconds")

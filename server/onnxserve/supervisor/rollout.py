@@ -163,6 +163,8 @@ class Rollout:
             with self._staging(record.name, version, path, config) as (build, loaded):
                 record.serving[version] = Served(key, files, build, await loaded)
             self._matched.setdefault(record.name, {})[version] = matched.with_copy(path)
+            for warning in record.serving[version].announcement.warnings:
+                log.warning("model '%s' version %d: %s", record.name, version, warning)
             if self.has_settled:
                 log.info("model '%s' version %d is ready", record.name, version)
         except LoadFailed as error:

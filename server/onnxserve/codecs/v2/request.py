@@ -129,7 +129,15 @@ def decode(
         functools.partial(stack, inputs),
     )
     decoded = Decoded(inputs, request.output_names, encode, stack_alike, request.timeout_s)
-    return judged(decoded, request.gaps, info.signature) if request.gaps else decoded
+    if request.gaps:
+        decoded = judged(decoded, request.gaps, info.signature)
+    if request.timeout_s:
+        decoded.timeout_advice = (
+            f"the request's parameter 'timeout' is {round(request.timeout_s * 1e6)}, in "
+            "microseconds. It covers waiting and running here, where Triton heeds it only in a "
+            "dynamic batcher's queue"
+        )
+    return decoded
 
 
 def decode_inputs(request: InferRequest, info: ModelInfo) -> dict[str, Value]:

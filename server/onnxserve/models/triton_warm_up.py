@@ -1,0 +1,98 @@
+"""Runs the samples of config.pbtxt's `model_warmup`."""
+
+import asyncio
+import math
+import time
+from pathlib import Path
+
+import numpy as np
+
+from onnxserve.config.model_config import TritonWarmup, TritonWarmupInput
+from onnxserve.core import tensors
+from onnxserve.core.element_types import BY_NAME, STRING, ElementType
+from onnxserve.core.errors import InvalidInput, quoted
+from onnxserve.core.signature import InputSpec
+from onnxserve.core.tensors import Array, Value
+from onnxserve.core.value_types import TensorType, present_type
+from onnxserve.models.info import ModelInfo
+from onnxserve.models.model import Model
+
+# For all the runs of one sample. Long enough for a provider that compiles its engine in the first.
+_TIMEOUT_S = 600.0
+_MAX_INPUT_BYTES = 2**30
+_LENGTH_PREFIX_BYTES = 4
+
+
+async def run_triton_warmups(model: Model, session_count: int) -> bool:
+    """Whether any sample ran. One that fails becomes a warning, since real input may work."""
+    has_run = False
+    for sample in model.info.config.triton_warmups:
+        try:
+            inputs = await asyncio.to_thread(_inputs, sample, model.info)
+            ends_at = time.monotonic() + _TIMEOUT_S
+            for done in range(sample.count):
+                if (left_s := ends_at - time.monotonic()) <= 0:
+                    raise InvalidInput(f"only {done} runs fit in {_TIMEOUT_S:.0f} seconds")
+                # Runs that start together take different slots, and so reach every session.
+                await asyncio.gather(*(model.run_own(inputs, left_s) for _ in range(session_count)))
+                has_run = True
+        except Exception as error:  # Whatever it is, the model may serve without.
+            model.warnings.append(f"config.pbtxt: {sample.label} failed: {error}")
+    return has_run
+
+
+def _inputs(sample: TritonWarmup, info: ModelInfo) -> dict[str, Value]:
+    """As in Triton, the data is that of one row, and `batch_size` repeats it."""
+    max_rows = info.config.max_batch_size
+    if sample.batch_size > max(max_rows, 1):
+        raise InvalidInput(f"its batch_size is {sample.batch_size}; max_batch_size is {max_rows}")
+    inputs: dict[str, Value] = {}
+    for name, given in sample.inputs.items():
+        spec = info.signature.input(name)
+        row = _row(given, spec, sample.batch_size)
+        inputs[spec.name] = np.repeat(row[None], sample.batch_size, axis=0) if max_rows else row
+    info.signature.check_inputs(inputs)
+    return inputs
+
+
+def _row(given: TritonWarmupInput, spec: InputSpec, rows: int) -> Array:
+    declared = present_type(spec.type)
+    if not isinstance(declared, TensorType):
+        raise InvalidInput(f"{spec.label} is {declared}, which is no tensor")
+    element, count = declared.element, tensors.element_count(given.dims, spec.label)
+    declared.require_element(BY_NAME.get(given.element_name, element), spec.label)
+    if count * rows * element.dtype.itemsize > _MAX_INPUT_BYTES:
+        raise InvalidInput(f"{spec.label} would take more than {_MAX_INPUT_BYTES} bytes")
+    if given.data_path:
+        return _from_file(given.data_path, element, given.dims, spec.label)
+    if element is STRING:
+        return np.full(given.dims, "", STRING.dtype)
+    if not (given.is_random and element.in_numpy):
+        return np.zeros(given.dims, element.dtype)
+    # Triton's random bytes make NaNs, and indices that no table has.
+    uniform = np.random.default_rng(0).random(count, np.float32)
+    values = uniform if element.family == "float" else uniform < 0.5
+    return values.astype(element.dtype).reshape(given.dims)
+
+
+def _from_file(path: Path, element: ElementType, dims: tuple[int, ...], label: str) -> Array:
+    """Raw values, each string after its length. As in Triton, the file may be longer."""
+    count, label = math.prod(dims), f"the file {quoted(path.name)} of {label}"
+    try:
+        if not path.is_file():
+            raise InvalidInput(f"{label} is not in the folder warmup")
+        needed_bytes = _MAX_INPUT_BYTES if element is STRING else element.raw_size_bytes(count)
+        with path.open("rb") as file:
+            raw = file.read(min(needed_bytes, path.stat().st_size))
+    except OSError as error:
+        raise InvalidInput(f"{label} cannot be read: {error.strerror}") from None
+    if element is not STRING:
+        return tensors.from_raw(raw, element, dims, label)
+    strings, end = [], 0
+    for index in range(count):
+        start = end + _LENGTH_PREFIX_BYTES
+        end = start + int.from_bytes(raw[end:start], "little")
+        if end > len(raw):
+            raise InvalidInput(f"{label} ends in string {index}; its dims need {count}")
+        strings.append(raw[start:end])
+    return tensors.from_utf8(strings, label).reshape(dims)
