@@ -26,7 +26,8 @@ from support.folders import QUICK_POLL, catalog_of, index, write
 from support.refusals import refused
 from support.server import Server
 
-NEGATE = zoo.from_text("g (float[n, 3] x) => (float[n, 3] y) { y = Neg(x) }")
+NEGATE_TEXT = "g (float[n, 3] x) => (float[n, 3] y) { y = Neg(x) }"
+NEGATE = zoo.from_text(NEGATE_TEXT)
 TENSORRT = """optimization { execution_accelerators { gpu_execution_accelerator { name: "tensorrt"
   parameters { key: "trt_engine_cache_enable" value: "1" }
   parameters { key: "int8_use_native_calibration_table" value: "0" }
@@ -290,6 +291,12 @@ def test_model_warmup_runs_what_it_describes(tmp_path, monkeypatch):
     assert set(second["ids"].ravel()) <= {0, 1}
 
 
+def test_a_warmup_finds_the_batch_axis_without_max_batch_size(tmp_path, monkeypatch):
+    text = 'model_warmup {batch_size: 4 inputs {key: "x" value {dims: 3 zero_data: true}}}'
+    runs, warnings = warm(tmp_path, monkeypatch, NEGATE_TEXT, text)
+    assert (runs[0]["x"].shape, warnings) == ((4, 3), "")
+
+
 def test_a_warmup_that_fails_is_warned_of(tmp_path, monkeypatch):
     write(tmp_path / "warmup/short", b"1234")
     failures = {
@@ -302,8 +309,7 @@ def test_a_warmup_that_fails_is_warned_of(tmp_path, monkeypatch):
         "1 inputs {key: 'x' value {dims: [99999, 99999] zero_data: true}}": "would take more than",
     }
     text = "max_batch_size: 4" + "".join(f" model_warmup {{batch_size: {it}}}" for it in failures)
-    graph = "g (float[n, 3] x) => (float[n, 3] y) { y = Neg(x) }"
-    warnings = warm(tmp_path, monkeypatch, graph, text)[1].split(" | ")
+    warnings = warm(tmp_path, monkeypatch, NEGATE_TEXT, text)[1].split(" | ")
     for number, (warning, message) in enumerate(zip(warnings, failures.values(), strict=True), 1):
         assert warning.startswith(f"config.pbtxt: model_warmup {number} failed: ")
         assert message in warning

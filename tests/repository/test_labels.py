@@ -9,6 +9,7 @@ from onnxserve.core.element_types import FLOAT32, INT64
 from onnxserve.core.errors import LoadFailed
 from onnxserve.core.signature import OutputSpec, Signature
 from onnxserve.core.value_types import TensorType
+from onnxserve.models.labels import unused_labels
 from onnxserve.models.public_signature import public_signature
 from onnxserve.repository.config_files import read_model_config
 from support.folders import write
@@ -35,6 +36,7 @@ def labels_of(tmp_path):
             OutputSpec("y", TensorType(FLOAT32, shape), zipmap, zipmap),
         ]
         signature = public_signature(Signature((), outputs), model_config(file.layer))
+        read.warnings = list(unused_labels(signature.outputs, model_config(file.layer)))
         return signature.outputs[output].labels
 
     return read
@@ -66,13 +68,13 @@ def test_where_the_classes_may_lie(labels_of, config, shape):
 
 @pytest.mark.parametrize("shape", [("n", 3), ("n", 3, 1, 1), ("n", "length", 3)])
 @pytest.mark.parametrize("content", ["Species\na\nb\nc", "Species\n\na\nb\nc", "a\nb", "a,b,c", ""])
-def test_a_wrong_count_is_never_used(labels_of, caplog, shape, content):
+def test_a_wrong_count_is_never_used(labels_of, shape, content):
     count = len(content.splitlines())
     for config in ("unnamed", "named"):
         with pytest.raises(LoadFailed, match=f"labels lists {count} classes"):
             labels_of(config, content, shape)
     assert labels_of("triton", content, shape) == ()
-    assert f"labels lists {count} classes" in caplog.text
+    assert f"labels lists {count} classes" in labels_of.warnings[0]
 
 
 def test_inline_labels_stay_as_they_were_written(labels_of):

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 
 from onnxserve.analysis.batch_layout import BatchLayout
-from onnxserve.config.model_config import UNNAMED
 from onnxserve.core.errors import quoted, quoted_list
 from onnxserve.core.signature import Signature
 from onnxserve.models.info import ModelInfo
-from onnxserve.models.labels import miscounted
+from onnxserve.models.labels import unused_labels
 from onnxserve.models.triton_tensors import mismatches
 
 
@@ -19,14 +18,7 @@ def config_warnings(info: ModelInfo, graph: Signature, layout: BatchLayout) -> I
             f"and it is served as {quoted(info.name)}"
         )
     yield from mismatches(graph, public, config)
-    for name, labels in config.labels.items():
-        if name in public.outputs and labels and not public.outputs[name].labels:
-            problem = miscounted(labels, public.outputs[name])
-            yield f"{problem}; V2 requests to classify that output are refused"
-        elif name not in public.outputs and (
-            name != UNNAMED or not any(spec.labels for spec in public.outputs.values())
-        ):
-            yield "its labels are for an output that config.pbtxt does not list, so none has them"
+    yield from unused_labels(public.outputs, config)
     if not config.warmup and (config.samples or config.triton_warmups):
         yield f"`{'samples' if config.samples else 'model_warmup'}` is not run, since warmup is off"
     batching = config.batching

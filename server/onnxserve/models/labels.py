@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from onnxserve.config.model_config import UNNAMED, ModelConfig
 from onnxserve.core.errors import LoadFailed, quoted, quoted_list
@@ -24,7 +24,7 @@ def with_labels(outputs: Mapping[str, OutputSpec], config: ModelConfig) -> dict[
         if labels is None:
             if spec.from_zipmap or name not in config.triton_outputs:
                 raise LoadFailed(
-                    f"{miscounted(written, spec)}; give one for each class, with no title"
+                    f"{_miscounted(written, spec)}; give one for each class, with no title"
                 )
             continue  # Triton takes any number, and its callers who want only tensors lose nothing.
         if spec.from_zipmap:
@@ -33,7 +33,18 @@ def with_labels(outputs: Mapping[str, OutputSpec], config: ModelConfig) -> dict[
     return labelled
 
 
-def miscounted(written: Labels, spec: OutputSpec) -> str:
+def unused_labels(served: Mapping[str, OutputSpec], config: ModelConfig) -> Iterator[str]:
+    """Warnings of the labels that `with_labels` let pass, and that no served output has."""
+    for name, written in config.labels.items():
+        if name in served:
+            if not served[name].labels:
+                problem = _miscounted(written, served[name])
+                yield f"{problem}; V2 requests to classify that output are refused"
+        elif name != UNNAMED or (written and not any(each.labels for each in served.values())):
+            yield "its labels are for an output that config.pbtxt does not list"
+
+
+def _miscounted(written: Labels, spec: OutputSpec) -> str:
     return f"{_described(written)}, and {quoted(spec.name)} is {spec.type}"
 
 

@@ -61,9 +61,11 @@ def require_fit(graph: Signature, config: ModelConfig) -> None:
             raise LoadFailed(_both_sides(spec, entry, config))
     for name, entry in config.triton_outputs.items():
         output = graph.outputs[name]
-        shape = _shape(output.type)
-        is_reshaped = shape is not None and entry.reshape is not None
-        if is_reshaped and _counts_differ(entry.dims, (shape or ())[max_rows > 0 :]):
+        if entry.reshape is None or (shape := _shape(output.type)) is None:
+            continue
+        if _counts_differ(entry.dims, shape[max_rows > 0 :]) and (
+            _contradicts(output, entry, config) or _counts_differ(entry.dims, entry.reshape)
+        ):
             raise LoadFailed(_both_sides(output, entry, config))
 
 

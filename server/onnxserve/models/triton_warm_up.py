@@ -11,7 +11,6 @@ from onnxserve.config.model_config import TritonWarmup, TritonWarmupInput
 from onnxserve.core import tensors
 from onnxserve.core.element_types import BY_NAME, STRING, ElementType
 from onnxserve.core.errors import InvalidInput, quoted
-from onnxserve.core.signature import InputSpec
 from onnxserve.core.tensors import Array, Value
 from onnxserve.core.value_types import TensorType, present_type
 from onnxserve.models.info import ModelInfo
@@ -43,28 +42,30 @@ async def run_triton_warmups(model: Model, session_count: int) -> bool:
 
 def _inputs(sample: TritonWarmup, info: ModelInfo) -> dict[str, Value]:
     """As in Triton, the data is that of one row, and `batch_size` repeats it."""
-    max_rows = info.config.max_batch_size
-    if sample.batch_size > max(max_rows, 1):
-        raise InvalidInput(f"its batch_size is {sample.batch_size}; max_batch_size is {max_rows}")
+    rows, max_rows = sample.batch_size, info.config.max_batch_size
+    if rows > max_rows > 0:
+        raise InvalidInput(f"its batch_size is {rows}; max_batch_size is {max_rows}")
     inputs: dict[str, Value] = {}
     for name, given in sample.inputs.items():
         spec = info.signature.input(name)
-        row = _row(given, spec, sample.batch_size)
-        inputs[spec.name] = np.repeat(row[None], sample.batch_size, axis=0) if max_rows else row
+        declared = present_type(spec.type)
+        if not isinstance(declared, TensorType):
+            raise InvalidInput(f"{spec.label} is {declared}, which is no tensor")
+        row = _row(given, declared, spec.label, rows)
+        # Triton also finds a batch axis by itself, where the config says little else.
+        is_row = max_rows or len(declared.shape or ()) == row.ndim + 1
+        inputs[spec.name] = np.repeat(row[None], rows, axis=0) if is_row else row
     info.signature.check_inputs(inputs)
     return inputs
 
 
-def _row(given: TritonWarmupInput, spec: InputSpec, rows: int) -> Array:
-    declared = present_type(spec.type)
-    if not isinstance(declared, TensorType):
-        raise InvalidInput(f"{spec.label} is {declared}, which is no tensor")
-    element, count = declared.element, tensors.element_count(given.dims, spec.label)
-    declared.require_element(BY_NAME.get(given.element_name, element), spec.label)
+def _row(given: TritonWarmupInput, declared: TensorType, label: str, rows: int) -> Array:
+    element, count = declared.element, tensors.element_count(given.dims, label)
+    declared.require_element(BY_NAME.get(given.element_name, element), label)
     if count * rows * element.dtype.itemsize > _MAX_INPUT_BYTES:
-        raise InvalidInput(f"{spec.label} would take more than {_MAX_INPUT_BYTES} bytes")
+        raise InvalidInput(f"{label} would take more than {_MAX_INPUT_BYTES} bytes")
     if given.data_path:
-        return _from_file(given.data_path, element, given.dims, spec.label)
+        return _from_file(given.data_path, element, given.dims, label)
     if element is STRING:
         return np.full(given.dims, "", STRING.dtype)
     if not (given.is_random and element.in_numpy):
