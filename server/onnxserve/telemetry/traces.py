@@ -1,6 +1,7 @@
-"""OpenTelemetry spans, sent over OTLP/HTTP. An extra, imported only under --tracing.
+"""OpenTelemetry spans. An extra, imported only under --tracing.
 
-The SDK reads its own `OTEL_*` variables: the endpoint, its headers, the sampler and more.
+The SDK reads most of its `OTEL_*` variables itself. Those that choose the exporter and the
+propagators it leaves to its launcher, so they are read here.
 """
 
 import logging
@@ -8,26 +9,32 @@ import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from importlib.metadata import entry_points
 from itertools import pairwise
+from typing import Any
 
 from opentelemetry import trace
-from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.propagators.composite import CompositePropagator
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 
 from onnxserve import __version__
+from onnxserve.core.errors import StartupFailed, quoted, quoted_list
 
 _STAGES = ("decode", "queue", "run", "encode")
 _FLUSH_LIMIT_S = 2.0
 # Outcomes that are the caller's own doing leave a server's span unmarked.
 _OWN_FAULTS = ("error", "overloaded", "deadline")
+_EXPORTERS, _PROPAGATORS = "opentelemetry_traces_exporter", "opentelemetry_propagator"
+_OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
+_PROTOCOL_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
 
 
 class Trace:
     def __init__(self, tracer: trace.Tracer, span: trace.Span) -> None:
-        self.id = trace.format_trace_id(span.get_span_context().trace_id)
+        trace_id = span.get_span_context().trace_id  # 0 under OTEL_SDK_DISABLED.
+        self.id = trace.format_trace_id(trace_id) if trace_id else ""
         self._tracer = tracer
         self._span = span
 
@@ -52,22 +59,28 @@ class Trace:
 
 class Tracer:
     def __init__(self) -> None:
+        """Raises StartupFailed for a variable that cannot be followed."""
         is_named = os.environ.get("OTEL_SERVICE_NAME") or "service.name=" in os.environ.get(
             "OTEL_RESOURCE_ATTRIBUTES", ""
         )
         resource = Resource.create({} if is_named else {"service.name": "onnxserve"})
-        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        propagators = _chosen("OTEL_PROPAGATORS", "tracecontext")
+        self._propagator = CompositePropagator(
+            [_plugin(_PROPAGATORS, name, "OTEL_PROPAGATORS")() for name in propagators]
+        )
+        try:
+            self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+            for name in _chosen("OTEL_TRACES_EXPORTER", "otlp"):
+                self._provider.add_span_processor(BatchSpanProcessor(_exporter(name)))
+        except (ValueError, OSError) as error:
+            raise StartupFailed(f"--tracing cannot follow the OTEL_* variables: {error}") from None
         self._tracer = self._provider.get_tracer("onnxserve", __version__)
-        self._propagator = TraceContextTextMapPropagator()
 
     def begin(self, route: str, request_id: str, headers: Mapping[bytes, bytes]) -> Trace:
-        carrier = {key: headers.get(key.encode(), b"") for key in ("traceparent", "tracestate")}
+        carrier = {key.decode("latin-1"): text.decode("latin-1") for key, text in headers.items()}
         span = self._tracer.start_span(
             route,
-            self._propagator.extract(
-                {key: value.decode("latin-1") for key, value in carrier.items() if value}
-            ),
+            self._propagator.extract(carrier),
             trace.SpanKind.SERVER,
             {"onnxserve.request_id": request_id},
         )
@@ -80,5 +93,35 @@ class Tracer:
         flushing.join(_FLUSH_LIMIT_S)
 
 
-# It quotes a caller's malformed `tracestate` at length, once for each request.
-logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
+def _chosen(variable: str, default: str) -> list[str]:
+    listed = (os.environ.get(variable, "").strip() or default).lower().split(",")
+    names = [name for name in dict.fromkeys(map(str.strip, listed)) if name]
+    is_disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+    return [] if is_disabled or "none" in names else names
+
+
+def _exporter(name: str) -> SpanExporter:
+    variable = "OTEL_TRACES_EXPORTER"
+    if name == "otlp":
+        given = (each for each in _PROTOCOL_VARIABLES if os.environ.get(each, "").strip())
+        variable = next(given, variable)
+        protocol = os.environ[variable].strip() if variable in _PROTOCOL_VARIABLES else ""
+        if not (name := _OTLP_EXPORTERS.get(protocol.lower() or "http/protobuf", "")):
+            raise StartupFailed(f"{variable} is {quoted(protocol)}; expected http/protobuf or grpc")
+    exporter: SpanExporter = _plugin(_EXPORTERS, name, variable)()
+    return exporter
+
+
+def _plugin(group: str, name: str, variable: str) -> Any:
+    installed = entry_points(group=group)
+    if name not in installed.names:
+        raise StartupFailed(
+            f"{variable} asks for {quoted(name)}, which is not installed; install OpenTelemetry's "
+            f"package for it, or choose from {quoted_list(sorted(installed.names))}"
+        )
+    return installed[name].load()
+
+
+# They quote a caller's malformed `tracestate` or `baggage` at length, once for each request.
+for _name in ("opentelemetry.trace.span", "opentelemetry.baggage"):
+    logging.getLogger(_name).setLevel(logging.ERROR)
