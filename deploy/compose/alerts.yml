@@ -42,6 +42,41 @@ groups:
         annotations:
           summary: "Version {{ $labels.version }} of {{ $labels.model }} does not load"
 
+      - alert: OnnxserveUpdateFailed
+        expr: max by (model, version) (onnxserve_model_update{state="failed"}) == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The new files of {{ $labels.model }} do not load, and version {{ $labels.version }} serves from its old ones until a restart"
+
+      - alert: OnnxserveUpdateWaiting
+        expr: max by (model, version) (onnxserve_model_update{state="waiting"}) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Only some of the new files of {{ $labels.model }} version {{ $labels.version }} have arrived"
+
+      # It may have been meant, so this ends by itself after an hour.
+      - alert: OnnxserveModelRemoved
+        expr: max by (model) (onnxserve_model_removed == 1 unless onnxserve_model_removed offset 1h == 1)
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The files of {{ $labels.model }} have disappeared, and it is no longer served"
+
+      - alert: OnnxserveCredentialsUnusable
+        expr: onnxserve_credentials_unusable == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use its files for {{ $labels.kind }}, and keeps the last good ones"
+
+      - alert: OnnxserveLogLinesDropped
+        expr: increase(onnxserve_dropped_log_lines_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The log of {{ $labels.instance }} is not being read or cannot be written, and lines are lost"
+
       # A cause's series begins at 1, which increase() does not see.
       - alert: OnnxserveWorkerRestarted
         expr: >-

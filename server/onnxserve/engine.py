@@ -69,7 +69,7 @@ class Engine:
     def __init__(self, settings: Settings, resources: control.Resources, owner: Owner) -> None:
         self._settings = settings
         self._owner = owner
-        self._gate = Gate(settings.api_keys, settings.admin_tokens)
+        self.gate = Gate(settings.api_keys, settings.admin_tokens)
         self._registry = Registry(settings.any_name_matches, settings.default_model)
         self.memory = RunMemory(resources.run_memory_bytes)
         self.observer = Observer(settings.has_access_log, _tracer(settings))
@@ -125,7 +125,7 @@ class Engine:
         ]
         router = Router(with_document(routes), [v2_fallback(), unknown_route_fallback()])
         sites = SiteCheck(settings, address)
-        return HttpApp(router, self.flow, settings, self.budget, self._gate, sites, self.observer)
+        return HttpApp(router, self.flow, settings, self.budget, self.gate, sites, self.observer)
 
     def grpc_methods(self) -> list[GrpcMethod]:
         service, codec = self.service, GrpcCodec(self.service.max_request_values)
@@ -140,7 +140,7 @@ class Engine:
 
     def grpc_calls(self, address: str) -> Calls:
         sites = SiteCheck(self._settings, address)
-        return Calls(self.flow, self._settings, self.budget, self._gate, sites, self.observer)
+        return Calls(self.flow, self._settings, self.budget, self.gate, sites, self.observer)
 
     async def _ask(self, question: object) -> object:
         """Any caller may list the repository. Whoever loads or uploads is told the whole reason."""

@@ -4,9 +4,11 @@ The supervisor runs it as `python -m onnxserve.worker FD`, where FD is the contr
 """
 
 import gc
+import signal
 
 if __name__ == "__main__":
     gc.disable()  # Imports make no garbage, and looking for it takes a tenth of their time.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # It is the supervisor's to answer.
 
 import asyncio
 import contextlib
@@ -14,7 +16,6 @@ import ctypes
 import functools
 import logging
 import os
-import signal
 import socket
 import sys
 from typing import Protocol
@@ -25,12 +26,13 @@ from onnxserve.config.settings import Settings
 from onnxserve.control import messages as control
 from onnxserve.control.channel import Channel
 from onnxserve.control.run_board import map_board
+from onnxserve.control.tls import UnusableTls
 from onnxserve.core.errors import StartupFailed
 from onnxserve.engine import Engine, Owner
 from onnxserve.runtime.memory import keep_freed_memory
 from onnxserve.runtime.options import set_runtime_log
 from onnxserve.runtime.providers import installation_warning
-from onnxserve.telemetry.logs import configure_logging
+from onnxserve.telemetry.logs import configure_logging, dropped_log_lines, flush_logs
 from onnxserve.transports.grpc.calls import Calls
 from onnxserve.transports.http.connection import Connection
 from onnxserve.transports.listener import Listener
@@ -45,6 +47,9 @@ _PR_SET_PDEATHSIG = 1
 
 
 class GrpcServer(Protocol):
+    def use_tls(self, tls: control.TlsFiles) -> None:
+        """For new connections. The first call comes before `start`."""
+
     async def start(self, bound: socket.socket) -> None:
         """Raises StartupFailed."""
 
@@ -65,6 +70,8 @@ class Worker:
         self._app = engine.http_app(address, grpc_port)
         self._http = Listener(settings, "http/1.1")
         self._grpc = _grpc_server(engine, settings, engine.grpc_calls(address))
+        self._tls: control.TlsFiles | None = None
+        self._use(start.credentials)
 
     async def serve(self) -> None:
         """Returns once it has drained."""
@@ -75,10 +82,12 @@ class Worker:
             ]
             if self._start.is_replacement:
                 await self.engine.reconciler.has_caught_up.wait()
+                await self._channel.ask(control.CaughtUp())
             await self._grpc.start(self._grpc_socket)
             connect = functools.partial(Connection, self._app, self._http)
             await self._http.start(socket.socket(fileno=self._start.http_socket_fd), connect)
-            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._on_sigterm)
+            for number in (signal.SIGTERM, signal.SIGINT):
+                asyncio.get_running_loop().add_signal_handler(number, self._on_sigterm)
             self._channel.send(control.Accepting())
             await self._finish(await self._drain)
             for task in background:
@@ -91,12 +100,27 @@ class Worker:
     def _hear(self, message: object) -> None:
         if isinstance(message, control.Drain) and not self._drain.done():
             self._drain.set_result(message)
+        elif isinstance(message, control.Credentials):
+            try:
+                self._use(message)
+            except UnusableTls as error:  # The supervisor could use them, so this worker is ill.
+                log.error("%s; replacing this worker", error)
+                self._channel.send(control.Leaving())
+
+    def _use(self, credentials: control.Credentials) -> None:
+        self.engine.gate.set_keys(credentials.api_keys, credentials.admin_tokens)
+        if (tls := credentials.tls) and tls != self._tls:
+            self._http.use_tls(tls)
+            self._grpc.use_tls(tls)
+            self._tls = tls
 
     async def _answer(self, question: object) -> object:
         if isinstance(question, control.Wanted):
             self.engine.want(question)
             return None
-        return self.engine.changed_statistics()
+        statistics = self.engine.changed_statistics()
+        statistics.dropped_log_lines = dropped_log_lines()
+        return statistics
 
     def _on_sigterm(self) -> None:
         """systemd signals every process at once; the supervisor's Drain then follows by itself."""
@@ -174,6 +198,7 @@ async def _main(control_fd: int) -> None:
     except* Exception:
         log.exception("the worker failed")
         status = 1
+    flush_logs()
     # A normal exit would wait for any load or run that cannot be interrupted.
     os._exit(status)
 

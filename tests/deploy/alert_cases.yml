@@ -21,6 +21,16 @@ tests:
       - {series: 'onnxserve_model_state{model="faulty", version="2", state="failed"}', values: 1x30}
       - {series: 'onnxserve_model_state{model="fine", version="1", state="failed"}', values: 0x30}
       - {series: 'onnxserve_model_state{model="fine", version="1", state="ready"}', values: 1x30}
+      - {series: 'onnxserve_model_update{model="junk", version="1", state="failed"}', values: 0x25 1x5}
+      - {series: 'onnxserve_model_update{model="half", version="1", state="waiting"}', values: 1x30}
+      - {series: 'onnxserve_model_update{model="fine", version="1", state="failed"}', values: 0x30}
+      - {series: 'onnxserve_model_update{model="fine", version="1", state="waiting"}', values: 0x25 1x5}
+      - {series: 'onnxserve_model_removed{model="gone"}', values: 0x25 1x70}
+      - {series: 'onnxserve_model_removed{model="fine"}', values: 0x20 1x3 0x7}
+      - {series: 'onnxserve_credentials_unusable{instance="a", kind="tls"}', values: 1x30}
+      - {series: 'onnxserve_credentials_unusable{instance="b", kind="tls"}', values: 0x28 1x2}
+      - {series: 'onnxserve_dropped_log_lines_total{instance="a"}', values: 0x25 9x5}
+      - {series: 'onnxserve_dropped_log_lines_total{instance="b"}', values: 0x5 9x25}
       - {series: 'onnxserve_worker_restarts_total{instance="a", cause="first"}', values: _x25 1x5}
       - {series: 'onnxserve_worker_restarts_total{instance="a", cause="again"}', values: 1x25 2x5}
       - {series: 'onnxserve_worker_restarts_total{instance="a", cause="long ago"}', values: 1x30}
@@ -35,3 +45,11 @@ tests:
           - {value: 1, labels: '{alertname="OnnxserveModelFailed", model="faulty"}'}
           - {value: 1, labels: '{alertname="OnnxserveWorkerRestarted", instance="a", cause="first"}'}
           - {value: 1, labels: '{alertname="OnnxserveWorkerRestarted", instance="a", cause="again"}'}
+          - {value: 1, labels: '{alertname="OnnxserveUpdateFailed", model="junk"}'}
+          - {value: 1, labels: '{alertname="OnnxserveUpdateWaiting", model="half"}'}
+          - {value: 1, labels: '{alertname="OnnxserveModelRemoved", model="gone"}'}
+          - {value: 1, labels: '{alertname="OnnxserveCredentialsUnusable", instance="a"}'}
+          - {value: 1, labels: '{alertname="OnnxserveLogLinesDropped", instance="a"}'}
+      - expr: ALERTS{alertname="OnnxserveModelRemoved"}
+        eval_time: 90m
+        exp_samples: []

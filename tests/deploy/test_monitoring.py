@@ -11,6 +11,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from support.folders import put_model, write
+from support.metrics import metric
 from support.programs import program, run
 from support.refusals import refused
 from support.server import ROOT, wait_until
@@ -79,7 +80,15 @@ def test_grafana_is_pointed_at_prometheus_and_the_dashboard(services):
 def test_every_query_and_rule_evaluates(start_server, start_prometheus, own_address, tmp_path):
     put_model(tmp_path / "models/m.onnx", 1)
     write(tmp_path / "models/broken.onnx", b"not a model")
-    server = start_server(tmp_path / "models")
+    for name in ("spoilt", "gone"):
+        put_model(tmp_path / f"models/{name}.onnx", 1)
+    tokens = write(tmp_path / "tokens", "secret")
+    server = start_server(tmp_path / "models", f"--admin-token-file={tokens}")
+    write(tmp_path / "models/spoilt.onnx", b"not a model")
+    (tmp_path / "models/gone.onnx").unlink()
+    tokens.unlink()
+    wait_until(lambda: metric(server.http, "onnxserve_model_removed", model="gone"))
+    wait_until(lambda: metric(server.http, "onnxserve_model_update", model="spoilt"))
     ask = start_prometheus(server.http_address, f"{own_address()}:8001")
     server.replace_worker()
     sent = []
@@ -109,15 +118,14 @@ def test_every_query_and_rule_evaluates(start_server, start_prometheus, own_addr
                 )
     for variable in DASHBOARD["templating"]["list"]:
         if variable["type"] == "query":
-            metric, label = re.fullmatch(
-                r"label_values\((\w+), (\w+)\)", variable["query"]
-            ).groups()
-            assert ask(f"/label/{label}/values", **{"match[]": metric})
+            name, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()
+            assert ask(f"/label/{label}/values", **{"match[]": name})
 
     def rules():
         return [rule for group in ask("/rules")["groups"] for rule in group["rules"]]
 
     raised = {"OnnxserveDown", "OnnxserveModelFailed", "OnnxserveWorkerRestarted"}
+    raised |= {"OnnxserveUpdateFailed", "OnnxserveModelRemoved", "OnnxserveCredentialsUnusable"}
     wait_until(lambda: {rule["name"] for rule in rules() if rule["alerts"]} == raised, pause_s=0.1)
     for rule in rules():
         assert rule["health"] == "ok", rule

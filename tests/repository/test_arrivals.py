@@ -29,7 +29,7 @@ class Deployment:
         return self.catalog.scan()["m"].versions[number]
 
     def serve(self, matched):
-        self.matched = matched.with_copy(self.cache.copy_of(matched.version.files))
+        self.matched = matched.with_copy(self.cache.copy_of(matched.version.files).path)
 
     def waits_for(self, number=1):
         try:

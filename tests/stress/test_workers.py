@@ -116,8 +116,8 @@ def test_a_signal_from_outside_is_not_laid_at_a_loading_models_door(start_server
     zoo.write(tmp_path, "loop")
     wait_until(lambda: index(server).get(("loop", 1), [""])[0] == "LOADING")
     server.wait_until_busy()
-    server.workers()[0].send_signal(signal.SIGHUP)
-    wait_until(lambda: "SIGHUP" in server.errors())
+    server.workers()[0].send_signal(signal.SIGQUIT)
+    wait_until(lambda: "SIGQUIT" in server.errors())
     assert server.on_fresh_connections("/v2/models/loop/ready")[0] == 503
 
 

@@ -1,18 +1,35 @@
 """Cuts a model down to the nodes that some of its outputs need."""
 
+import functools
 import math
-from collections.abc import Collection, Iterator
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
+from onnxserve.control.mapped_files import map_file
 from onnxserve.core.element_types import BY_NUMBER
-from onnxserve.schemas.model_file import read_outline, subgraphs
+from onnxserve.schemas.model_file import external_tensors, read_outline, subgraphs, weights_files
 from onnxserve.schemas.onnx_messages import onnx_pb
 
 
+def pruner_of(
+    path: Path, outline: onnx_pb.ModelProto
+) -> Callable[[Collection[str], int], tuple[bytes, int] | None]:
+    """`prune` for this model. It holds on to the files, and so works after they are deleted."""
+    if len(outline.graph.output) < 2:
+        return lambda *_: None
+    weights = {name: map_file(path.parent / name) for name in weights_files(outline)}
+    return functools.partial(prune, map_file(path), weights_by_location=weights)
+
+
 def prune(
-    source: Path | bytes, output_names: Collection[str], max_bytes: int
+    source: bytes | memoryview,
+    output_names: Collection[str],
+    max_bytes: int,
+    weights_by_location: Mapping[str, memoryview] = {},
 ) -> tuple[bytes, int] | None:
-    """The smaller model and its size with its weights; None if it is no smaller, or too large."""
+    """The smaller model, with its weights inside, and its size. None if it is no smaller, or too
+    large."""
     outline = read_outline(source)
     nodes = outline.graph.node
     producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
@@ -36,7 +53,21 @@ def prune(
         return None
     model = read_outline(source, with_data_of=needed_values)
     _cut(model.graph, kept, needed_values, set(output_names))
+    external = [(each, _data_of(each, weights_by_location)) for each in external_tensors(model)]
+    size_bytes = max(size_bytes, sum(len(data) for _, data in external))
+    if size_bytes > max_bytes:
+        return None
+    for tensor, data in external:
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+        tensor.raw_data = bytes(data)
     return model.SerializeToString(), size_bytes
+
+
+def _data_of(tensor: onnx_pb.TensorProto, files: Mapping[str, memoryview]) -> memoryview:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    rest = files[os.fsdecode(entries["location"])][int(entries.get("offset") or 0) :]
+    return rest[: int(entries.get("length") or 0) or _size_bytes(tensor)]
 
 
 def _cut(graph: onnx_pb.GraphProto, kept: set[int], needed: set[str], asked: set[str]) -> None:

@@ -2,14 +2,14 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 from onnxserve.core.errors import StartupFailed
 
-# Where the server says how the health check can reach it.
-URL_FILE = Path(tempfile.gettempdir(), "onnxserve-url")
+# Where the server says how the health check can reach it. Python's own look for the temporary
+# folder fails when the disk is full.
+URL_FILE = Path(os.environ.get("TMPDIR") or "/tmp", "onnxserve-url")
 
 _MOUNTED_MODELS = Path("/models")
 _SAGEMAKER_MODEL = Path("/opt/ml/model")

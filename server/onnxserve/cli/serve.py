@@ -2,12 +2,10 @@
 
 import argparse
 import asyncio
-import contextlib
+import dataclasses
 import importlib.util
+import logging
 import os
-import resource
-import ssl
-import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import NoReturn
@@ -18,13 +16,17 @@ from onnxserve.cli.guard_variables import check_guard_variables
 from onnxserve.config.extras import require_extra
 from onnxserve.config.flags import read_flags
 from onnxserve.config.settings import Settings
+from onnxserve.control import open_files
 from onnxserve.core.errors import StartupFailed
 from onnxserve.repository.cache import Cache
 from onnxserve.repository.catalog import Catalog
 from onnxserve.repository.sources import resolve_sources
+from onnxserve.supervisor.credentials import CredentialFiles
 from onnxserve.supervisor.ports import claim_ports, host_and_port
 from onnxserve.supervisor.supervisor import Supervisor
 from onnxserve.telemetry.logs import configure_logging
+
+log = logging.getLogger(__name__)
 
 USAGE = "[SOURCE ...] [flags]"
 EPILOG = """\
@@ -54,17 +56,16 @@ def run(arguments: argparse.Namespace) -> NoReturn:
     settings = read_settings(arguments)
     check_guard_variables(settings, arguments, os.environ)
     configure_logging(settings.log_level, settings.log_format)
-    _check_tls(settings)
-    _raise_open_file_limit()
+    credentials = CredentialFiles(settings)
+    settings = _within_open_file_limit(settings)
     catalog = Catalog(resolve_sources(settings), settings)
     ports = claim_ports(settings)
     if settings.is_container:
         scheme = "tcp" if settings.tls_client_ca else "https" if settings.tls_cert else "http"
         container.publish_url(f"{scheme}://{host_and_port(ports.http, to_connect=True)}")
     cache = Cache(settings.cache_dir, settings.max_cache_bytes)
-    status = asyncio.run(Supervisor(settings, ports, catalog, cache).run())
+    status = asyncio.run(Supervisor(settings, ports, catalog, cache, credentials).run())
     # A normal exit would wait for a large copy, or for a network mount that hangs.
-    sys.stdout.flush()
     os._exit(status)
 
 
@@ -86,27 +87,15 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
     return settings
 
 
-def _check_tls(settings: Settings) -> None:
-    if not (settings.tls_cert or settings.tls_key or settings.tls_client_ca):
-        return
-    if not (settings.tls_cert and settings.tls_key):
-        raise StartupFailed("TLS needs both --tls-cert and --tls-key")
-    context, flags = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "--tls-cert and --tls-key"
-    try:
-        # With no password given, an encrypted key would be asked for on the terminal.
-        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
-        flags = "--tls-client-ca"
-        if settings.tls_client_ca:
-            context.load_verify_locations(settings.tls_client_ca)
-    except ssl.SSLError as error:
-        reason = (error.reason or "not an unencrypted PEM file").lower().replace("_", " ")
-        raise StartupFailed(f"cannot use {flags}: {reason}") from None
-    except OSError as error:
-        raise StartupFailed(f"cannot use {flags}: {error.strerror}") from None
-
-
-def _raise_open_file_limit() -> None:
-    """The usual 1,024 is below --max-connections. Workers inherit the new limit."""
-    _, highest = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (highest, highest))
+def _within_open_file_limit(settings: Settings) -> Settings:
+    """A worker that has run out of files can neither answer a probe nor load a model."""
+    limit, possible = open_files.raise_open_file_limit(), open_files.possible_connections()
+    if possible >= settings.max_connections:
+        return settings
+    log.warning(
+        "the limit of %d open files allows %d connections on each port; for the %d of "
+        "--max-connections, raise it to %d (ulimit -n)",
+        *(limit, possible, settings.max_connections),
+        open_files.files_needed(settings.max_connections),
+    )
+    return dataclasses.replace(settings, max_connections=possible)

@@ -15,6 +15,7 @@ from onnxserve.core.errors import CommandFailed
 from onnxserve.repository.cache import Cache
 from onnxserve.repository.catalog import Catalog
 from onnxserve.repository.sources import resolve_sources
+from onnxserve.supervisor.credentials import CredentialFiles
 from onnxserve.supervisor.model_record import ModelRecord
 from onnxserve.supervisor.ports import claim_ports, host_and_port
 from onnxserve.supervisor.supervisor import Supervisor
@@ -44,6 +45,7 @@ def run_trial(arguments: argparse.Namespace, examine: Callable[[Trial], bool]) -
         tls_client_ca=None,
         drain_delay_s=0,
         api_keys=(key,),
+        key_files=(),
         has_access_log=False,
         has_tracing=False,
         log_format="text",
@@ -59,6 +61,6 @@ def run_trial(arguments: argparse.Namespace, examine: Callable[[Trial], bool]) -
         verdicts.append(examine(Trial(records, catalog.passed_over, catalog.warnings, remote)))
 
     cache = Cache(settings.cache_dir, settings.max_cache_bytes)
-    asyncio.run(Supervisor(settings, ports, catalog, cache).run(visit))
+    asyncio.run(Supervisor(settings, ports, catalog, cache, CredentialFiles(settings)).run(visit))
     sys.stdout.flush()
     os._exit(0 if verdicts == [True] else 1)

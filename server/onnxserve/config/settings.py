@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,13 +27,31 @@ def _secret(text: str) -> str:
     return text
 
 
-def _secrets_in(path: str) -> list[str]:
+@dataclass(frozen=True, slots=True)
+class Secrets:
+    """What a file held when it was read."""
+
+    path: Path
+    keys: tuple[str, ...] = field(repr=False)  # Empty unless all of the file can be used.
+
+
+@dataclass(frozen=True, slots=True)
+class KeyFile:
+    """The server follows it as it changes."""
+
+    setting: str  # Which its keys are part of.
+    path: Path
+    other_keys: tuple[str, ...] = field(repr=False)  # From flags or variables.
+
+
+def read_secrets(path: str | Path) -> Secrets:
     try:
         content = Path(path).read_bytes()
         lines = content.decode(json.detect_encoding(content)).splitlines()
-        return [_secret(line.strip()) for line in lines if line.strip()[:1] not in ("", "#")]
+        keys = [_secret(line.strip()) for line in lines if line.strip()[:1] not in ("", "#")]
     except (OSError, ValueError):
-        return []
+        keys = []
+    return Secrets(Path(path), tuple(keys))
 
 
 def _seconds(value: Any) -> float:
@@ -69,9 +87,9 @@ Host = Annotated[str, Expected(
     "a name such as models.example.com or *.example.com, with no scheme; or *",
     lambda name: (match := _HOST.fullmatch(str.lower(name))) and match[1])]
 Secret = Annotated[str, Expected("a secret", _secret, metavar="KEY")]
-SecretsFile = Annotated[tuple[str, ...], Expected(
-    "a readable file with one or more keys, each on a line and without spaces", _secrets_in,
-    holds=bool, metavar="FILE")]
+SecretsFile = Annotated[Any, Expected(
+    "a readable file with one or more keys, each on a line and without spaces", read_secrets,
+    holds=lambda secrets: secrets.keys, metavar="FILE")]
 _LogLevel = Annotated[str, one_of("verbose", "info", "warning", "error", "fatal", metavar="LEVEL")]
 _LogFormat = Annotated[str, one_of("auto", "text", "json", metavar="FORMAT")]
 _GrpcEngine = Annotated[str, one_of("nghttp2", "grpcio")]
@@ -90,6 +108,7 @@ _ort = flag_group("as in ONNX Runtime Server")
 @dataclass(frozen=True, slots=True)
 class Settings:
     sources: tuple[str, ...] = ()
+    key_files: tuple[KeyFile, ...] = ()
     demo: Switch = _models(False, "serve the built-in iris classifier")
     repositories: tuple[Name, ...] = _models(
         (), "a folder of models, as in Triton", "model-repository", also=("model-store",),
@@ -120,11 +139,11 @@ class Settings:
         0.0, "ask clients to reconnect after this long; 0 is never")
 
     api_keys: tuple[Secret, ...] = _access((), "require this bearer key", "api-key", is_secret=True)
-    api_key_file: SecretsFile = _access((), "the same, with one key on each line")
+    api_key_file: SecretsFile = _access(None, "the same, with one key on each line")
     admin_tokens: tuple[Secret, ...] = _access(
         (), "turn on load, unload, upload and delete for this bearer token", "admin-token",
         metavar="TOKEN", is_secret=True)
-    admin_token_file: SecretsFile = _access((), "the same, from a file")
+    admin_token_file: SecretsFile = _access(None, "the same, from a file")
     tls_cert: File | None = _access(None, "a PEM certificate chain, for TLS on both ports")
     tls_key: File | None = _access(None, "its private key")
     tls_client_ca: File | None = _access(
@@ -182,9 +201,11 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name in ("api_key", "admin_token"):  # The keys of a file move to the others.
-            file = f"{name}_file"
-            object.__setattr__(self, f"{name}s", getattr(self, f"{name}s") + getattr(self, file))
-            object.__setattr__(self, file, ())
+            if secrets := getattr(self, f"{name}_file"):
+                file = KeyFile(f"{name}s", secrets.path, getattr(self, f"{name}s"))
+                object.__setattr__(self, "key_files", (*self.key_files, file))
+                object.__setattr__(self, file.setting, file.other_keys + secrets.keys)
+                object.__setattr__(self, f"{name}_file", None)
         if self.model_name and not self.model_path:
             raise StartupFailed("--model-name names the model of --model-path; or use NAME=FILE")
         if self.buffer_budget_bytes < self.max_request_bytes:

@@ -1,7 +1,7 @@
 """What the supervisor and a worker say to each other."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from onnxserve.config.model_config import ModelConfig
@@ -48,10 +48,29 @@ class Resources:
 
 
 @dataclass(frozen=True, slots=True)
+class TlsFiles:
+    """Their content, as PEM."""
+
+    cert: bytes
+    key: bytes = field(repr=False)
+    client_ca: bytes | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Credentials:
+    """In Start, and again whenever one of their files has changed."""
+
+    api_keys: tuple[str, ...] = field(repr=False)
+    admin_tokens: tuple[str, ...] = field(repr=False)
+    tls: TlsFiles | None
+
+
+@dataclass(frozen=True, slots=True)
 class Start:
     """First and once."""
 
     settings: Settings
+    credentials: Credentials
     supervisor_pid: int
     http_socket_fd: int
     grpc_socket_fd: int
@@ -87,6 +106,11 @@ class ChangedStatistics:
 
 
 @dataclass(frozen=True, slots=True)
+class CaughtUp:
+    """From a replacement, before it takes traffic. Answered unless it is killed instead."""
+
+
+@dataclass(frozen=True, slots=True)
 class Accepting:
     """Both ports answer."""
 
@@ -112,6 +136,7 @@ class Loaded:
 class NotLoaded:
     serial: int
     reason: str
+    is_machine_fault: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,6 +179,11 @@ class PublishUpload:
     name: str
     version: int
     path: Path
+
+
+@dataclass(frozen=True, slots=True)
+class MakeRoom:
+    """The cache's disk is full. Answered once the copies that are not in use have gone."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,14 +2,15 @@
 
 import mmap
 import os
-import tempfile
+
+from onnxserve.control.scratch import memory_file
 
 MAX_RUN_THREADS = 4096
 _SLOT_BYTES = 8
 
 
 def new_board_fd() -> int:
-    with tempfile.TemporaryFile() as file:
+    with memory_file() as file:
         file.truncate(MAX_RUN_THREADS * _SLOT_BYTES)
         return os.dup(file.fileno())
 

@@ -1,4 +1,4 @@
-"""Folders for work in progress. One whose process has died is known by its free lock."""
+"""Room for work in progress. A folder whose process has died is known by its free lock."""
 
 import contextlib
 import fcntl
@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 _PREFIX = ".onnxserve-tmp-"
 # A folder is made a moment before it is locked.
@@ -23,6 +24,13 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
             yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def memory_file() -> IO[bytes]:
+    """A file without a name. On Linux it is on no disk, and so works when they are all full."""
+    if hasattr(os, "memfd_create"):
+        return os.fdopen(os.memfd_create("onnxserve"), "w+b")
+    return tempfile.TemporaryFile()
 
 
 def remove_abandoned(parent: Path) -> None:

@@ -1,10 +1,18 @@
 """Errors say what happened; each transport picks the status. Messages are shown to callers."""
 
+import errno
+import re
 from collections.abc import Collection
 from itertools import islice
 
 _MAX_QUOTED_CHARACTERS = 80
 _MAX_LISTED_NAMES = 12
+# Native code reports these only in words.
+_SHORTAGE = re.compile(
+    "Too many open files|No space left|Input/output error|Cannot allocate memory|Stale file handle"
+    r"|system error number (5|12|23|24|116)\b|bad_alloc|Failed to allocate memory|out of memory"
+    "|can't start new thread|pthread_create failed|Resource temporarily unavailable"
+)
 
 
 class ServeError(Exception):
@@ -53,12 +61,24 @@ class TooBusy(Unavailable):
     """There is room for the request, but its time would run out."""
 
 
+class DiskFull(ServeError):
+    """There is no room for what the request would have stored."""
+
+
 class DeadlineExceeded(ServeError):
     """The request's time ran out."""
 
 
 class LoadFailed(Exception):
     """A model cannot be served. The message is one line, for the operator."""
+
+
+class MachineFault(LoadFailed):
+    """The model is not to blame, so its load is tried again."""
+
+
+class CacheFull(MachineFault):
+    """There is no room for the model's private copy."""
 
 
 class CommandFailed(Exception):
@@ -86,6 +106,19 @@ _OUTCOMES: dict[type, str] = {
 def outcome_of(error: BaseException) -> str:
     """The word for it in metrics, logs and traces."""
     return next(_OUTCOMES[kind] for kind in type(error).__mro__ if kind in _OUTCOMES)
+
+
+def is_machine_fault(error: BaseException | None) -> bool:
+    """Whether it came of a lack of memory, files or threads, or of a failing disk."""
+    while error is not None:
+        if isinstance(error, MemoryError) or _SHORTAGE.search(str(error)):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def deadline_passed(timeout_s: float) -> DeadlineExceeded:

@@ -10,7 +10,7 @@ from pathlib import Path
 from onnxserve.analysis.batch_layout import BatchLayout
 from onnxserve.analysis.batchability import read_layout
 from onnxserve.analysis.categories import known_categories
-from onnxserve.analysis.pruning import prune
+from onnxserve.analysis.pruning import pruner_of
 from onnxserve.analysis.signature import read_properties, read_signature
 from onnxserve.analysis.steady_cost import cost_follows_from_shapes
 from onnxserve.config.model_config import ModelConfig
@@ -65,7 +65,7 @@ class Loader:
 
     async def _load(self, build: Build) -> Model:
         outline = await asyncio.to_thread(read_outline, build.path)
-        pruner = functools.partial(prune, build.path)
+        pruner = await asyncio.to_thread(pruner_of, build.path, outline)
         pool = await asyncio.to_thread(self.opener.open, build.path, outline, build.config, pruner)
         queue = build.config.queue
         admission = Admission(

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from onnxserve.control import messages as control
-from onnxserve.core.errors import LoadFailed
+from onnxserve.core.errors import LoadFailed, is_machine_fault
 from onnxserve.models.loader import Loader
 from onnxserve.models.model import Model
 from onnxserve.models.registry import Registry
@@ -65,7 +65,7 @@ class Reconciler:
             model = await self._loader.load(build)
         except LoadFailed as error:
             self._failed.add(build.serial)
-            self._report(control.NotLoaded(build.serial, str(error)))
+            self._report(control.NotLoaded(build.serial, str(error), is_machine_fault(error)))
             return
         report_stuck = functools.partial(self._report, control.RunIsStuck(build.name))
         model.scheduler.stuck_watch = StuckWatch(self._stuck_timeout_s, report_stuck)

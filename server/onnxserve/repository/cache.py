@@ -2,20 +2,23 @@
 
 Weights are memory-mapped: a write to a live file would change answers, and `cp` over it would
 kill the process. An entry appears whole, by a rename, and is never written again. Deleting one
-costs at most another copy.
+costs at most another copy, which is made from the deleted files themselves.
 """
 
 import contextlib
+import errno
 import hashlib
 import os
 import re
 import shutil
-import tempfile
-from collections.abc import Collection
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
+from onnxserve.control.mapped_files import map_file
 from onnxserve.control.scratch import remove_abandoned, scratch_folder
-from onnxserve.core.errors import LoadFailed, StartupFailed
+from onnxserve.core.errors import CacheFull, MachineFault, StartupFailed, is_disk_full
 from onnxserve.repository.model_files import ModelFiles
 
 # The folder may hold other things, and only what has such a name is ever deleted.
@@ -29,69 +32,144 @@ class SourceChanged(Exception):
     """The files are no longer those that were listed. A later look will list the new ones."""
 
 
+@dataclass(frozen=True, eq=False)
+class Copy:
+    """Its entry is in use for as long as this object lives."""
+
+    path: Path  # Of the model file.
+    contents: Mapping[str, memoryview]  # Of every file, by its path in the entry.
+
+    def is_whole(self) -> bool:
+        return _holds(self.path.parent, self.sizes())
+
+    def sizes(self) -> dict[str, int]:
+        return {name: len(content) for name, content in self.contents.items()}
+
+
 class Cache:
+    """It blocks, and is for one thread."""
+
     def __init__(self, folder: Path | None, max_bytes: int) -> None:
         """Raises StartupFailed if there is nowhere to write."""
         self.folder = _usable_folder(folder)
         self._max_bytes = max_bytes
+        self._in_use: weakref.WeakSet[Copy] = weakref.WeakSet()
         # Copies are not synced to disk, so one from before a power cut is not to be trusted.
         boot_id = Path("/proc/sys/kernel/random/boot_id")
         self._epoch = boot_id.read_text() if boot_id.exists() else os.urandom(16).hex()
 
-    def copy_of(self, files: ModelFiles) -> Path:
-        """The copied model file. Raises SourceChanged or LoadFailed."""
+    def copy_of(self, files: ModelFiles) -> Copy:
+        """Raises SourceChanged or MachineFault."""
         identity = f"{self._epoch} {files.stamps()}".encode(errors="replace")
         entry = self.folder / (_ENTRY_PREFIX + hashlib.sha256(identity).hexdigest()[:40])
+        sizes = {name: stamp.size_bytes for name, stamp in files.stamps().items() if stamp}
+
+        def fill(scratch: Path) -> None:
+            for name, source in files.sources().items():
+                shutil.copyfile(source, scratch / name)
+            if not files.is_current():
+                raise SourceChanged
+
         try:
-            if is_whole(entry / files.path.name, files):
+            if _holds(entry, sizes):
                 os.utime(entry)
             else:
-                self._write(entry, files)
+                self._write(entry, sizes, fill)
+            copy = Copy(entry / files.path.name, {name: map_file(entry / name) for name in sizes})
         except OSError as error:
-            if not files.is_current():
-                raise SourceChanged from None
-            raise LoadFailed(f"it cannot be copied into the cache: {error.strerror}") from error
-        return entry / files.path.name
+            with contextlib.suppress(OSError):
+                if not files.is_current():
+                    raise SourceChanged from None
+            if is_disk_full(error):
+                raise CacheFull("the disk of the cache (--cache-dir) is full") from None
+            raise MachineFault(f"it cannot be copied into the cache: {error.strerror}") from None
+        self._in_use.add(copy)
+        return copy
 
-    def tidy(self, in_use: Collection[Path]) -> None:
-        """Removes what dead processes left, then the least recently used entries over the limit."""
-        kept = {path.parent for path in in_use}
+    def restore(self, copy: Copy) -> None:
+        """Writes it again if it was deleted, whatever has become of its source, and if it can."""
+
+        def fill(scratch: Path) -> None:
+            for name, content in copy.contents.items():
+                (scratch / name).write_bytes(content)
+
+        with contextlib.suppress(OSError):
+            if not copy.is_whole():
+                self._write(copy.path.parent, copy.sizes(), fill)
+
+    def tidy(self) -> None:
+        """Deletes unused entries while the cache is over its limit, or they take more of the disk
+        than is free."""
         with contextlib.suppress(OSError):  # Somebody else is deleting too.
             remove_abandoned(self.folder)
-            entries = [each for each in self.folder.iterdir() if _ENTRY_NAME.fullmatch(each.name)]
-            sizes = {entry: _size_bytes(entry) for entry in entries}
-            excess_bytes = sum(sizes.values()) - self._max_bytes
-            for entry in sorted(set(entries) - kept, key=lambda each: each.stat().st_mtime):
+            sizes = {entry: _size_bytes(entry) for entry in _entries(self.folder)}
+            unused = self._unused(sizes)
+            over_limit_bytes = sum(sizes.values()) - self._max_bytes
+            over_share_bytes = (sum(map(sizes.__getitem__, unused)) - self._free_bytes()) // 2
+            excess_bytes = max(over_limit_bytes, over_share_bytes)
+            for entry in unused:
                 if excess_bytes <= 0:
                     break
                 shutil.rmtree(entry, ignore_errors=True)
                 excess_bytes -= sizes[entry]
 
-    def _write(self, entry: Path, files: ModelFiles) -> None:
+    def make_room(self, needed_bytes: float = float("inf")) -> None:
+        """Deletes unused entries until that much is free."""
+        with contextlib.suppress(OSError):
+            if self._free_bytes() < needed_bytes:
+                remove_abandoned(self.folder)
+                for entry in self._unused(list(_entries(self.folder))):
+                    if self._free_bytes() < needed_bytes:
+                        shutil.rmtree(entry, ignore_errors=True)
+
+    def _unused(self, entries: Collection[Path]) -> list[Path]:
+        """The least recently used comes first."""
+        unused = set(entries) - {copy.path.parent for copy in self._in_use}
+        return sorted(unused, key=lambda entry: entry.stat().st_mtime)
+
+    def _free_bytes(self) -> float:
+        usage = shutil.disk_usage(self.folder)
+        return usage.free if usage.total else float("inf")  # Some file systems do not say.
+
+    def _write(self, entry: Path, sizes: Mapping[str, int], fill: Callable[[Path], None]) -> None:
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        with scratch_folder(self.folder) as scratch:
-            for name, source in files.sources().items():
-                (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, scratch / name)
-            if not files.is_current():
-                raise SourceChanged
-            if not is_whole(entry / files.path.name, files):
-                shutil.rmtree(entry, ignore_errors=True)
-            try:
-                scratch.rename(entry)
-            except OSError:
-                if not is_whole(entry / files.path.name, files):  # Another server may have won.
-                    raise
+        needed_bytes = sum(sizes.values())
+        self.make_room(needed_bytes)
+        # Trying in vain would fill the disk for everyone else, at each retry.
+        if self._free_bytes() < needed_bytes:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        try:
+            _write_entry(entry, sizes, fill)
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            self.make_room()  # A quota, or a lack of inodes, does not show in the free bytes.
+            _write_entry(entry, sizes, fill)
 
 
-def is_whole(copy: Path, files: ModelFiles) -> bool:
+def _write_entry(entry: Path, sizes: Mapping[str, int], fill: Callable[[Path], None]) -> None:
+    with scratch_folder(entry.parent) as scratch:
+        for name in sizes:
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+        fill(scratch)
+        if not _holds(entry, sizes):
+            shutil.rmtree(entry, ignore_errors=True)
+        try:
+            scratch.rename(entry)
+        except OSError:
+            if not _holds(entry, sizes):  # Another server may have won.
+                raise
+
+
+def _holds(entry: Path, sizes: Mapping[str, int]) -> bool:
     try:
-        return all(
-            stamp is not None and (copy.parent / name).stat().st_size == stamp.size_bytes
-            for name, stamp in files.stamps().items()
-        )
+        return all((entry / name).stat().st_size == size for name, size in sizes.items())
     except OSError:
         return False
+
+
+def _entries(folder: Path) -> Iterator[Path]:
+    return (each for each in folder.iterdir() if _ENTRY_NAME.fullmatch(each.name))
 
 
 def _size_bytes(entry: Path) -> int:
@@ -103,13 +181,21 @@ def _size_bytes(entry: Path) -> int:
 
 def _usable_folder(chosen: Path | None) -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
-    shared = Path(tempfile.gettempdir(), f"onnxserve-{os.getuid()}")
+    # Python's own look for the temporary folder fails when the disk is full.
+    shared = Path(os.environ.get("TMPDIR") or "/tmp", f"onnxserve-{os.getuid()}").absolute()
+    cause = "it belongs to another user"
     for folder in [chosen.absolute()] if chosen else [home / "onnxserve", shared]:
-        with contextlib.suppress(OSError):
+        try:
             if folder.is_absolute():
                 folder.mkdir(0o700, parents=True, exist_ok=True)
                 # Whoever owns a folder in /tmp could put their own model under a copy's name.
                 if folder != shared or folder.lstat().st_uid == os.getuid():
                     with scratch_folder(folder):
                         return folder
-    raise StartupFailed(f"cannot write to the cache folder {folder}; name one with --cache-dir")
+        except OSError as error:
+            if is_disk_full(error) and folder.is_dir() and any(_entries(folder)):
+                return folder  # It has the copies that are needed, or some that can go.
+            cause = str(error.strerror)
+    raise StartupFailed(
+        f"cannot write to the cache folder {folder}: {cause}; name one with --cache-dir"
+    )

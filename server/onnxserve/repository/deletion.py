@@ -10,6 +10,7 @@ from onnxserve.repository import layout
 from onnxserve.repository.catalog import Catalog
 from onnxserve.repository.layout import Origin
 from onnxserve.repository.listing import Listing
+from onnxserve.repository.uploads import cannot_write
 
 # As many as Linux follows.
 _MAX_LINKS = 40
@@ -54,7 +55,7 @@ def delete_version(catalog: Catalog, name: str, number: int) -> None:
             if _real_entry(path) not in users:
                 path.unlink(missing_ok=True)
     except OSError as error:
-        raise InvalidInput(f"the repository cannot be written: {error.strerror}") from None
+        raise cannot_write(error) from None
 
 
 def _own_paths(listing: Listing, number: int) -> list[Path]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from onnxserve.config.checks import ConfigError
 from onnxserve.config.model_config import ModelConfig
 from onnxserve.control.scratch import locked, remove_abandoned, scratch_folder
-from onnxserve.core.errors import Conflict, InvalidInput, LoadFailed, quoted
+from onnxserve.core.errors import Conflict, DiskFull, InvalidInput, LoadFailed, is_disk_full, quoted
 from onnxserve.repository import layout
 from onnxserve.repository.catalog import Catalog
 from onnxserve.repository.layout import Origin, Place
@@ -81,7 +81,13 @@ def publish(catalog: Catalog, name: str, version: int, upload: Path) -> None:
             if _add(upload, target):
                 return
     except OSError as error:
-        raise InvalidInput(f"the repository cannot be written: {error.strerror}") from None
+        raise cannot_write(error) from None
+
+
+def cannot_write(error: OSError) -> DiskFull | InvalidInput:
+    if is_disk_full(error):
+        return DiskFull("the disk of the repository is full")
+    return InvalidInput(f"the repository cannot be written: {error.strerror}")
 
 
 def _add(upload: Path, target: Path) -> bool:

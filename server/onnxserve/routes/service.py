@@ -4,19 +4,22 @@ An empty model name or version leaves the choice to the server.
 """
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterable, Awaitable, Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from onnxserve.config.settings import Settings
 from onnxserve.control import messages as control
 from onnxserve.control.messages import VersionStatus
 from onnxserve.control.scratch import scratch_folder
-from onnxserve.core.errors import InvalidInput, quoted
+from onnxserve.core.errors import DiskFull, InvalidInput, Unavailable, is_disk_full, quoted
 from onnxserve.core.names import check_model_name, parse_version
 from onnxserve.models.info import ModelInfo
 from onnxserve.models.registry import Registry
 from onnxserve.telemetry.statistics import ModelStatistics, ServerStatistics, StatisticsByVersion
+
+Result = TypeVar("Result")
 
 
 class Service:
@@ -76,15 +79,32 @@ class Service:
     ) -> VersionStatus:
         _checked_name(name)
         number = _checked_version(version)
-        self._upload_folder.mkdir(0o700, parents=True, exist_ok=True)
-        with scratch_folder(self._upload_folder) as scratch:
-            with (scratch / "model.onnx").open("wb") as file:
+        folder = self._upload_folder
+        with contextlib.ExitStack() as stack:
+            await self._store(folder.mkdir, 0o700, True, True)
+            scratch = await self._store(lambda: stack.enter_context(scratch_folder(folder)))
+            path = scratch / "model.onnx"
+            with await self._store(path.open, "wb", 0) as file:
                 async for chunk in chunks:
-                    await asyncio.to_thread(file.write, chunk)
-            status: VersionStatus = await self._ask_owner(
-                control.PublishUpload(name, number, Path(file.name))
-            )
+                    while chunk:
+                        chunk = chunk[await self._store(file.write, chunk) :]
+            status: VersionStatus = await self._ask_owner(control.PublishUpload(name, number, path))
         return status
+
+    async def _store(self, step: Callable[..., Result], *arguments: object) -> Result:
+        """Takes one step of an upload on the cache's disk, where unused copies give way to it."""
+        try:
+            try:
+                return await asyncio.to_thread(step, *arguments)
+            except OSError as error:
+                if not is_disk_full(error):
+                    raise
+                await self._ask_owner(control.MakeRoom())
+                return await asyncio.to_thread(step, *arguments)
+        except OSError as error:
+            if is_disk_full(error):
+                raise DiskFull("the disk of the cache (--cache-dir) is full") from None
+            raise Unavailable(f"the cache cannot take the upload: {error.strerror}") from None
 
     async def delete_version(self, name: str, version: str) -> VersionStatus:
         status: VersionStatus = await self._ask_owner(

@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from google.protobuf.message import DecodeError
 
+from onnxserve.control.mapped_files import open_view
 from onnxserve.core.errors import LoadFailed
 from onnxserve.schemas.onnx_messages import onnx_pb
 from onnxserve.schemas.wire import Field, field_header, scan_fields
@@ -23,10 +24,14 @@ _KEPT_INITIALIZER_BYTES = 1024
 _LFS_POINTER_START = b"version https://git-lfs"
 
 
-def read_outline(source: Path | bytes, with_data_of: Collection[str] = ()) -> onnx_pb.ModelProto:
+def read_outline(
+    source: Path | bytes | memoryview, with_data_of: Collection[str] = ()
+) -> onnx_pb.ModelProto:
     """Raises LoadFailed for anything that is not a readable ONNX model."""
     try:
-        with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
+        with (
+            source.open("rb") if isinstance(source, Path) else open_view(memoryview(source)) as file
+        ):
             return _parse(file, with_data_of)
     except OSError as error:
         raise LoadFailed(f"the file cannot be read: {error.strerror}") from error
@@ -43,6 +48,15 @@ def all_nodes(model: onnx_pb.ModelProto) -> Iterator[onnx_pb.NodeProto]:
 
 def weights_files(model: onnx_pb.ModelProto) -> set[str]:
     """The locations, as the model spells them, of all its external data."""
+    return {
+        os.fsdecode(entry.value)
+        for tensor in external_tensors(model)
+        for entry in tensor.external_data
+        if entry.key == "location"
+    }
+
+
+def external_tensors(model: onnx_pb.ModelProto) -> list[onnx_pb.TensorProto]:
     graphs = [model.graph]
     attributes = [each for function in model.functions for each in function.attribute_proto]
     for node in all_nodes(model):
@@ -54,13 +68,7 @@ def weights_files(model: onnx_pb.ModelProto) -> set[str]:
         tensors += [attribute.t, *attribute.tensors]
         sparse_tensors += [attribute.sparse_tensor, *attribute.sparse_tensors]
     tensors += [part for tensor in sparse_tensors for part in (tensor.values, tensor.indices)]
-    return {
-        os.fsdecode(entry.value)
-        for tensor in tensors
-        if tensor.data_location == onnx_pb.TensorProto.EXTERNAL
-        for entry in tensor.external_data
-        if entry.key == "location"
-    }
+    return [each for each in tensors if each.data_location == onnx_pb.TensorProto.EXTERNAL]
 
 
 def zipmap_chains(model: onnx_pb.ModelProto) -> dict[str, list[onnx_pb.NodeProto]]:

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Protocol
 
 from onnxserve.control import messages as control
-from onnxserve.core.errors import StartupFailed, Unavailable, quoted_list
+from onnxserve.core.errors import LoadFailed, MachineFault, StartupFailed, Unavailable, quoted_list
 from onnxserve.supervisor.ledger import Ledger
 from onnxserve.supervisor.worker_process import WorkerProcess
 
@@ -24,14 +24,17 @@ _MAX_START_BACKOFF_S = 30.0
 _SNAPSHOT_PAUSE_PER_MODEL_S = 1e-4
 # A worker that is stuck cannot enforce its own limit on draining.
 KILL_MARGIN_S = 2.0
-_ONLY_FROM_OUTSIDE = ("SIGTERM", "SIGINT", "SIGHUP")
+_FAILED_LOAD = "failed load"
+# These ends of a worker are never the doing of the model that it was loading.
+_BLAMELESS_CAUSES = ("SIGTERM", "SIGINT", "SIGQUIT", _FAILED_LOAD)
 
 
 class Plan(Protocol):
     """What the fleet is to serve."""
 
     def snapshot(self) -> control.Wanted: ...
-    def build_failed(self, serial: int, reason: str) -> None: ...
+    def build_failed(self, serial: int, failure: LoadFailed) -> None: ...
+    def has_lost_copy(self, serial: int) -> bool: ...
     def collect_loads(self, serials: Iterable[int]) -> None: ...
     async def restore_copies(self) -> None: ...
 
@@ -66,6 +69,11 @@ class Fleet:
     def plan_changed(self) -> None:
         self._wanted_revision += 1
         self.notify()
+
+    def set_credentials(self, credentials: control.Credentials) -> None:
+        self._start = dataclasses.replace(self._start, credentials=credentials)
+        for worker in self.workers:
+            worker.channel.send(credentials)
 
     def notify(self) -> None:
         self._progress.set()
@@ -109,12 +117,12 @@ class Fleet:
         return [worker for worker in self.workers if not worker.is_leaving]
 
     async def _keep_one_worker(self) -> None:
-        backoff_s, start = 0.0, self._start
+        backoff_s, is_replacement = 0.0, False
         while not self._is_stopping:
-            if worker := await self._spawn(start):
+            if worker := await self._spawn(is_replacement):
                 self._tasks.create_task(self._follow(worker))
                 await self._wait_for_departure(worker)
-            start = dataclasses.replace(start, is_replacement=self._has_started)
+            is_replacement = self._has_started
             if worker and time.monotonic() - worker.started_at > _STEADY_LIFE_S:
                 backoff_s = 0.0
             with contextlib.suppress(TimeoutError):
@@ -130,13 +138,15 @@ class Fleet:
         await self.wait_until(lambda: worker.is_leaving)
         self._plan.collect_loads(self._names)  # It may have been the only one still loading.
 
-    async def _spawn(self, start: control.Start) -> WorkerProcess | None:
+    async def _spawn(self, is_replacement: bool) -> WorkerProcess | None:
+        start = dataclasses.replace(self._start, is_replacement=is_replacement)
         try:
             worker = await WorkerProcess.spawn(start)
         except OSError as error:
             self._cannot_start(f"cannot start a worker: {error.strerror}")
             return None
         self.workers.append(worker)
+        worker.channel.send(self._start.credentials)  # They may have changed meanwhile.
         self._applied_revisions[worker] = 0
         if self._is_stopping:
             worker.kill()
@@ -188,9 +198,9 @@ class Fleet:
                 worker.loading_serial, worker.loaded[serial] = None, message
                 self._suspects.discard(serial)
                 self._plan.collect_loads([serial])
-            case control.NotLoaded(serial, reason):
+            case control.NotLoaded():
                 worker.loading_serial = None
-                self._plan.build_failed(serial, reason)
+                self._load_failed(worker, message)
             case control.RunIsStuck(name) if not worker.is_leaving:
                 log.error("a run of model '%s' cannot be stopped; replacing its worker", name)
                 self._ledger.count_restart("stuck run", [name])
@@ -200,6 +210,21 @@ class Fleet:
             case control.CannotStart(reason):
                 worker.kill(reason)
         self.notify()
+
+    def _load_failed(self, worker: WorkerProcess, report: control.NotLoaded) -> None:
+        serial, reason = report.serial, report.reason
+        if self._plan.has_lost_copy(serial):
+            reason = "its copy in the cache has gone"
+        elif not report.is_machine_fault:
+            self._plan.build_failed(serial, LoadFailed(reason))
+            return
+        is_served = any(each.is_accepting and serial in each.loaded for each in self._staying())
+        if is_served and not worker.is_accepting:
+            # One worker fewer for a while is better than taking the model from the others.
+            log.error("a new worker cannot load model '%s': %s", self._names.get(serial), reason)
+            worker.kill(_FAILED_LOAD)
+        elif not worker.killed_for:
+            self._plan.build_failed(serial, MachineFault(reason))
 
     def _replace(self, worker: WorkerProcess) -> None:
         worker.is_leaving = True
@@ -217,12 +242,12 @@ class Fleet:
         serials, loading = worker.running_serials(), worker.loading_serial
         running = sorted({self._names.get(serial, "?") for serial in serials - {loading}})
         self._ledger.count_restart(cause, running)
-        if loading is not None and cause not in _ONLY_FROM_OUTSIDE:
+        if loading is not None and cause not in _BLAMELESS_CAUSES:
             # A run beside the load, or a kill from outside, may be the real cause: try once more.
             is_doubtful = bool(running) or cause == "SIGKILL"
             if not is_doubtful or loading in self._suspects:
                 stage = "its warm-up" if loading in serials else "loading it"
-                self._plan.build_failed(loading, f"{stage} ended the worker ({cause})")
+                self._plan.build_failed(loading, LoadFailed(f"{stage} ended the worker ({cause})"))
                 return
             self._suspects.add(loading)
         if worker.is_accepting or self._has_started:

@@ -9,8 +9,10 @@ from collections.abc import Collection, Iterable, Sequence
 
 from onnxserve.control import messages as control
 from onnxserve.core.errors import Unavailable
+from onnxserve.supervisor.credentials import CredentialFiles
 from onnxserve.supervisor.model_record import ModelRecord
 from onnxserve.supervisor.worker_process import WorkerProcess
+from onnxserve.telemetry.logs import dropped_log_lines
 from onnxserve.telemetry.process_memory import resident_memory_bytes
 from onnxserve.telemetry.statistics import ServerStatistics, WorkerStatistics
 
@@ -21,7 +23,8 @@ _REPORT_TIMEOUT_S = 2.0
 class Ledger:
     """Every figure is served from here, so none goes backwards when a worker dies."""
 
-    def __init__(self) -> None:
+    def __init__(self, credentials: CredentialFiles) -> None:
+        self._credentials = credentials
         self._reports: dict[WorkerProcess, WorkerStatistics] = {}
         self._departed = WorkerStatistics()
         self._restarts: Counter[str] = Counter()
@@ -35,9 +38,12 @@ class Ledger:
             await asyncio.wait(asking, timeout=_REPORT_TIMEOUT_S)
 
     def totals(
-        self, workers: Sequence[WorkerProcess], records: Collection[ModelRecord]
+        self,
+        workers: Sequence[WorkerProcess],
+        records: Collection[ModelRecord],
+        removed: Iterable[str],
     ) -> ServerStatistics:
-        totals = WorkerStatistics(cpu_s=time.process_time())
+        totals = WorkerStatistics(cpu_s=time.process_time(), dropped_log_lines=dropped_log_lines())
         for report in (self._departed, *self._reports.values()):
             totals.include(report)
         return ServerStatistics(
@@ -52,6 +58,13 @@ class Ledger:
             },
             sum(each.is_accepting and not each.is_leaving for each in workers),
             sum(map(resident_memory_bytes, [os.getpid(), *(each.pid for each in workers)])),
+            {
+                (record.name, version): record.update_state(version)
+                for record in records
+                for version in record.serving
+            },
+            list(removed),
+            self._credentials.unusable(),
         )
 
     def close_account(self, worker: WorkerProcess) -> None:

@@ -1,11 +1,22 @@
 """Answers what workers ask on behalf of callers. Each answer holds for the whole server."""
 
 import asyncio
+from collections.abc import Iterable
 from pathlib import Path
 
 from onnxserve.control import messages as control
 from onnxserve.control.messages import State, VersionStatus
-from onnxserve.core.errors import InvalidInput, LoadFailed, ModelNotFound, Unavailable, quoted
+from onnxserve.core.errors import (
+    CacheFull,
+    DiskFull,
+    InvalidInput,
+    LoadFailed,
+    MachineFault,
+    ModelNotFound,
+    ServeError,
+    Unavailable,
+    quoted,
+)
 from onnxserve.repository import deletion, uploads
 from onnxserve.supervisor.fleet import Fleet
 from onnxserve.supervisor.ledger import Ledger
@@ -28,6 +39,8 @@ class Management:
                 await self._unload(name)
             case control.PublishUpload(name, version, path):
                 return await self._publish(name, version, path)
+            case control.MakeRoom():
+                await self._rollout.on_disk(self._rollout.cache.make_room)
             case control.DeleteVersion(name, version):
                 return await self._delete(name, version)
             case control.ListRepository():
@@ -37,13 +50,15 @@ class Management:
                 return await self._listing
             case control.WholeStatistics():
                 await self._ledger.refresh(self._fleet.workers)
-                return self._ledger.totals(self._fleet.workers, self._rollout.records.values())
+                records, removed = self._rollout.records.values(), self._rollout.removed
+                return self._ledger.totals(self._fleet.workers, records, removed)
         return None
 
     async def _load(self, name: str) -> None:
         record = await self._reload(name)
         if problems := record.problems():
-            raise InvalidInput(f"cannot load model {quoted(name)}: {'; '.join(problems)}")
+            refusal = _refusal_for(record.failures.values())
+            raise refusal(f"cannot load model {quoted(name)}: {'; '.join(problems)}")
         if record.next_step() or name in self._rollout.catalog.being_written:
             raise Unavailable(f"the files of model {quoted(name)} are still changing")
 
@@ -76,16 +91,29 @@ class Management:
             try:
                 await rollout.try_out(name, version, upload, config)
             except LoadFailed as error:
-                raise InvalidInput(f"the upload cannot be loaded: {error}") from None
-            await rollout.on_disk(uploads.publish, rollout.catalog, name, version, upload)
-        statuses = (await self._reload(name, version)).statuses()
+                raise _refusal_for([error])(f"the upload cannot be loaded: {error}") from None
+            await self._store(name, version, upload)
+        await rollout.on_disk(upload.unlink, True)  # The private copy may need its room.
+        record = await self._reload(name, version)
+        if fault := record.machine_faults().get(record.keys.get(version, "")):
+            raise _refusal_for([fault])(f"the upload is stored, but not served yet: {fault}")
+        statuses = record.statuses()
         gone = VersionStatus(name, version, State.UNLOADED, "removed")
         return next((status for status in statuses if status.version == version), gone)
+
+    async def _store(self, name: str, version: int, upload: Path) -> None:
+        rollout = self._rollout
+        try:
+            await rollout.on_disk(uploads.publish, rollout.catalog, name, version, upload)
+        except DiskFull:  # The cache may be on the same disk.
+            await rollout.on_disk(rollout.cache.make_room)
+            await rollout.on_disk(uploads.publish, rollout.catalog, name, version, upload)
 
     async def _delete(self, name: str, version: int) -> VersionStatus:
         rollout = self._rollout
         await rollout.on_disk(deletion.delete_version, rollout.catalog, name, version)
         await rollout.look(is_trusted=lambda each: each == name)
+        rollout.removed.pop(name, None)  # It was asked for.
         await rollout.settled(name)
         record = rollout.records.get(name)
         # The policy keeps a version for as long as no other can take over.
@@ -105,3 +133,10 @@ class Management:
         for record in self._rollout.records.values():
             found |= {(status.name, status.version): status for status in record.statuses()}
         return [found[key] for key in sorted(found)]
+
+
+def _refusal_for(failures: Iterable[LoadFailed]) -> type[ServeError]:
+    kinds = set(map(type, failures))
+    return (
+        DiskFull if CacheFull in kinds else Unavailable if MachineFault in kinds else InvalidInput
+    )

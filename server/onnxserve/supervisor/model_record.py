@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from onnxserve.control.messages import Build, Loaded, State, VersionStatus
-from onnxserve.core.errors import LoadFailed
+from onnxserve.core.errors import LoadFailed, MachineFault
 from onnxserve.repository import policy
 from onnxserve.repository.arrivals import Waiting
+from onnxserve.repository.cache import Copy
 from onnxserve.repository.listing import Listing
 from onnxserve.repository.model_files import ModelFiles
 
@@ -15,6 +16,7 @@ from onnxserve.repository.model_files import ModelFiles
 class Served:
     key: str
     files: ModelFiles
+    copy: Copy
     build: Build
     announcement: Loaded
 
@@ -26,6 +28,7 @@ class ModelRecord:
     keys: dict[int, str] = field(default_factory=dict)  # Of the listed versions.
     serving: dict[int, Served] = field(default_factory=dict)
     failures: dict[str, LoadFailed] = field(default_factory=dict)  # By key.
+    retrying: set[str] = field(default_factory=set)  # Keys that stay failed until they load.
     asked_for: set[str] = field(default_factory=set)  # Keys to load without waiting for more files.
     loading_version: int | None = None
     is_unloaded: bool = False  # By an operator, and so until they load it again.
@@ -45,7 +48,8 @@ class ModelRecord:
         if self.listing.problem:
             return None
         serving = {number: served.key for number, served in self.serving.items()}
-        return policy.next_step(self.listing.policy, self.keys, serving, self.failures)
+        failed = self.failures.keys() - self.retrying
+        return policy.next_step(self.listing.policy, self.keys, serving, failed)
 
     def problems(self) -> list[str]:
         """Why what serves is not what the disk asks for."""
@@ -57,6 +61,17 @@ class ModelRecord:
         failed = [number for number in wanted if self.keys[number] in self.failures]
         prefix = "version {}: " if len(self.keys) > 1 else ""
         return [prefix.format(number) + str(self.failures[self.keys[number]]) for number in failed]
+
+    def machine_faults(self) -> dict[str, MachineFault]:
+        """The failures that are worth another try, by key."""
+        return {key: each for key, each in self.failures.items() if isinstance(each, MachineFault)}
+
+    def update_state(self, version: int) -> str:
+        """Of a version that serves: `failed`, `waiting`, or nothing if it is up to date."""
+        failure = self.failures.get(self.keys.get(version, ""))
+        if self._whole_problem():
+            return "failed"
+        return "" if failure is None else "waiting" if isinstance(failure, Waiting) else "failed"
 
     def statuses(self) -> Iterator[VersionStatus]:
         whole = self._whole_problem()
@@ -70,7 +85,7 @@ class ModelRecord:
                 state, reason = State.READY, reason and f"an update failed: {reason}"
             elif self.is_unloaded:
                 state, reason = State.UNLOADED, "unloaded"
-            elif number == self.loading_version:
+            elif number == self.loading_version and not failure:
                 state = State.LOADING
             else:
                 state, reason = (State.FAILED, reason) if reason else (State.UNLOADED, "unloaded")

@@ -15,10 +15,10 @@ from typing import TypeVar, TypeVarTuple
 
 from onnxserve.config.model_config import ModelConfig
 from onnxserve.control import messages as control
-from onnxserve.core.errors import LoadFailed
+from onnxserve.core.errors import LoadFailed, MachineFault
 from onnxserve.repository import arrivals, policy
 from onnxserve.repository.arrivals import MatchedFiles, Waiting
-from onnxserve.repository.cache import Cache, SourceChanged, is_whole
+from onnxserve.repository.cache import Cache, SourceChanged
 from onnxserve.repository.catalog import Catalog
 from onnxserve.repository.listing import Version
 from onnxserve.supervisor.fleet import Fleet
@@ -29,19 +29,27 @@ log = logging.getLogger(__name__)
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
 
+# After a failure that is not the model's own. The delay doubles each time.
+_FIRST_RETRY_S = 0.5
+_MAX_RETRY_S = 60.0
+_MAX_REMEMBERED_REMOVALS = 1000
+
 
 class Rollout:
     def __init__(self, catalog: Catalog, cache: Cache, fleet: Fleet) -> None:
         self.catalog = catalog
         self.records: dict[str, ModelRecord] = {}
         self.has_settled = False  # Until then the banner speaks, and the log does not.
-        self._cache = cache
+        # The models that served until their files went, oldest first.
+        self.removed: dict[str, None] = {}
+        self.cache = cache
         self._fleet = fleet
         # One thread, so the catalog and the cache need no locks.
         self._disk = ThreadPoolExecutor(1, thread_name_prefix="disk")
         self._serials = itertools.count(1)
         self._staged: dict[int, tuple[control.Build, asyncio.Future[control.Loaded]]] = {}
         self._converging: dict[str, asyncio.Task[None]] = {}
+        self._retries: dict[str, tuple[asyncio.TimerHandle, float]] = {}  # With the delay.
         # By model and version. They outlast a model's removal, which is how some updates begin.
         self._matched: dict[str, dict[int, MatchedFiles]] = {}
 
@@ -55,6 +63,7 @@ class Rollout:
             record = self.records.setdefault(name, ModelRecord(name))
             if record.listing is not listings.get(name):
                 record.set_listing(listings.get(name))
+                self._note_removal(record)
                 self.converge(record)
             elif record.next_step():  # Its files changed under an earlier attempt.
                 self.converge(record)
@@ -99,30 +108,50 @@ class Rollout:
         staged = tuple(build for build, _ in self._staged.values())
         return control.Wanted(serving, staged, statuses, self.has_settled and bool(serving))
 
-    def build_failed(self, serial: int, reason: str) -> None:
+    def build_failed(self, serial: int, failure: LoadFailed) -> None:
         if serial in self._staged and not (loaded := self._staged[serial][1]).done():
-            loaded.set_exception(LoadFailed(reason))
+            loaded.set_exception(failure)
         # A new worker could not load what the others serve. All must serve the same.
         for served in self._all_served():
             if served.build.serial == serial:
                 record = self.records[served.build.name]
                 del record.serving[served.build.version]
-                if is_whole(served.build.path, served.files):
-                    record.failures[served.key] = LoadFailed(reason)
+                if served.copy.is_whole() and served.key in record.keys.values():
+                    record.failures[served.key] = failure
                 self._fleet.plan_changed()
                 self.converge(record)
 
+    def has_lost_copy(self, serial: int) -> bool:
+        """Of a build that serves."""
+        return any(
+            each.build.serial == serial and not each.copy.is_whole() for each in self._all_served()
+        )
+
     async def restore_copies(self) -> None:
-        """Copies again what has been deleted from the cache, where the source is still the same."""
-        served = self._all_served()
+        """Writes again what has been deleted from the cache."""
+        copies = [each.copy for each in self._all_served()]
+        await self.on_disk(lambda: list(map(self.cache.restore, copies)))
 
-        def restore() -> None:
-            for each in served:
-                with contextlib.suppress(SourceChanged, LoadFailed, OSError):
-                    if not is_whole(each.build.path, each.files) and each.files.is_current():
-                        self._cache.copy_of(each.files)
+    def _note_removal(self, record: ModelRecord) -> None:
+        if record.listing is not None:
+            self.removed.pop(record.name, None)
+        elif record.serving:
+            self.removed[record.name] = None
+            if len(self.removed) > _MAX_REMEMBERED_REMOVALS:
+                del self.removed[next(iter(self.removed))]
 
-        await self.on_disk(restore)
+    def _plan_retry(self, record: ModelRecord) -> None:
+        timer, delay_s = self._retries.pop(record.name, (None, 0.0))
+        if timer:
+            timer.cancel()
+        if record.machine_faults() and not record.is_unloaded:
+            delay_s = min(max(2 * delay_s, _FIRST_RETRY_S), _MAX_RETRY_S)
+            timer = asyncio.get_running_loop().call_later(delay_s, self._retry, record)
+            self._retries[record.name] = (timer, delay_s)
+
+    def _retry(self, record: ModelRecord) -> None:
+        record.retrying = set(record.machine_faults())
+        self.converge(record)
 
     def _all_served(self) -> list[Served]:
         return [served for record in self.records.values() for served in record.serving.values()]
@@ -134,45 +163,56 @@ class Rollout:
                     await self._load(record, step.version)
                 else:
                     self.unload(record, step.version)
+            for key in record.retrying:  # Its version is no longer wanted.
+                record.failures.pop(key, None)
         except SourceChanged:
             log.debug("model '%s' changed while it was being copied", record.name)
         finally:
             del self._converging[record.name]
+            record.retrying.clear()
+            self._plan_retry(record)
             self._fleet.plan_changed()
         if self.has_settled:
             for problem in record.problems():
                 outcome = "; what was serving serves on" if record.serving else ""
+                if record.name in self._retries:
+                    outcome += f"; trying again in {self._retries[record.name][1]:g} s"
                 log.error("cannot load model '%s': %s%s", record.name, problem, outcome)
         if record.listing is None and not (record.serving or record.is_unloaded):
             self.records.pop(record.name, None)
         if not self._converging:
-            in_use = [served.build.path for served in self._all_served()]
-            self._disk.submit(self._cache.tidy, in_use)
+            self._disk.submit(self.cache.tidy)
 
     async def _load(self, record: ModelRecord, version: int) -> None:
         assert record.listing is not None
         key, listed = record.keys[version], record.listing.versions[version]
         files, config = listed.files, listed.config
-        record.loading_version, path = version, None
+        record.loading_version, copy = version, None
         self._fleet.plan_changed()
         try:
             if listed.problem:
                 raise LoadFailed(listed.problem)
             matched = await self._match(record, version, listed)
-            path = await self.on_disk(self._cache.copy_of, files)
-            with self._staging(record.name, version, path, config) as (build, loaded):
-                record.serving[version] = Served(key, files, build, await loaded)
-            self._matched.setdefault(record.name, {})[version] = matched.with_copy(path)
-            for warning in record.serving[version].announcement.warnings:
+            copy = await self.on_disk(self.cache.copy_of, files)
+            with self._staging(record.name, version, copy.path, config) as (build, loaded):
+                announcement = await loaded
+                if not copy.is_whole():  # A worker may have missed a file that it can do without.
+                    raise MachineFault
+                record.serving[version] = Served(key, files, copy, build, announcement)
+            record.failures.pop(key, None)
+            self._matched.setdefault(record.name, {})[version] = matched.with_copy(copy.path)
+            for warning in announcement.warnings:
                 log.warning("model '%s' version %d: %s", record.name, version, warning)
             if self.has_settled:
                 log.info("model '%s' version %d is ready", record.name, version)
         except LoadFailed as error:
-            # A copy that was deleted under the load is no fault of the model's.
-            if path is None or is_whole(path, files):
-                record.failures[key] = error.with_traceback(None)
+            # A new error has no traceback, which would keep the copy in use.
+            record.failures[key] = type(error)(*error.args)
+            if copy and not copy.is_whole():
+                record.failures[key] = MachineFault("its copy was deleted from the cache")
         finally:
-            record.loading_version = None
+            record.loading_version = copy = None
+            record.retrying.discard(key)
 
     async def _match(self, record: ModelRecord, version: int, listed: Version) -> MatchedFiles:
         """Raises Waiting for an update of which only some files have arrived."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import ipaddress
 import logging
 import os
@@ -15,12 +16,15 @@ from onnxserve.repository.cache import Cache
 from onnxserve.repository.catalog import Catalog
 from onnxserve.repository.layout import Origin
 from onnxserve.supervisor import banner, resources, watchdog
+from onnxserve.supervisor.credentials import CredentialFiles
 from onnxserve.supervisor.fleet import KILL_MARGIN_S, Fleet
 from onnxserve.supervisor.ledger import Ledger
 from onnxserve.supervisor.management import Management
 from onnxserve.supervisor.model_record import ModelRecord
 from onnxserve.supervisor.ports import Ports
 from onnxserve.supervisor.rollout import Rollout
+from onnxserve.supervisor.terminal import Terminal
+from onnxserve.telemetry import logs
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +32,23 @@ Visit = Callable[[list[ModelRecord]], None]
 
 # The addresses come with the banner, unless loading takes longer than this.
 _QUIET_START_S = 2.0
+# A shell sends SIGHUP a moment before it gives up its terminal.
+_HANG_UP_S = 1.0
 _RUN_MEMORY_SHARE = 0.5
 _WORKER_MEMORY_SHARE = 0.9
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, ports: Ports, catalog: Catalog, cache: Cache) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        ports: Ports,
+        catalog: Catalog,
+        cache: Cache,
+        credentials: CredentialFiles,
+    ) -> None:
+        self._credentials = credentials
+        self._terminal = Terminal()
         self._settings = settings
         self._ports = ports
         cores = resources.cpu_budget()
@@ -43,7 +58,8 @@ class Supervisor:
             memory_bytes * _WORKER_MEMORY_SHARE
         )
         start = control.Start(
-            settings,
+            dataclasses.replace(settings, log_format=logs.chosen_format(settings.log_format)),
+            credentials.current,
             supervisor_pid=os.getpid(),
             http_socket_fd=ports.http.fileno(),
             grpc_socket_fd=ports.grpc.fileno(),
@@ -57,7 +73,7 @@ class Supervisor:
             ),
             is_replacement=False,
         )
-        self._ledger = Ledger()
+        self._ledger = Ledger(credentials)
         self._fleet = Fleet(start, self._ledger)
         self._rollout = Rollout(catalog, cache, self._fleet)
         self._has_printed_addresses = False
@@ -70,6 +86,7 @@ class Supervisor:
         """
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._on_sighup)
         fleet, settings = self._fleet, self._settings
         management = Management(self._rollout, fleet, self._ledger)
         try:
@@ -80,13 +97,18 @@ class Supervisor:
                         fleet, self._ledger, self._worker_memory_bytes, settings.stuck_timeout_s
                     )
                 )
+                following = tasks.create_task(self._credentials.follow(fleet.set_credentials))
                 await fleet.run(self._worker_count, self._rollout, management.answer)
                 watching.cancel()
+                following.cancel()
         except* CommandFailed as failures:
             first: BaseException = failures
             while isinstance(first, BaseExceptionGroup):
                 first = first.exceptions[0]
             raise first from None
+        finally:
+            logs.finish_relays()
+            logs.flush_logs()
         return 128 + self._signals[-1] if len(self._signals) > 1 else 0
 
     async def _settle(self) -> None:
@@ -116,7 +138,7 @@ class Supervisor:
         await self._fleet.wait_until(self._fleet.is_complete)
         await rollout.begin_serving()
         slow_start.cancel()
-        self._report_start()
+        await self._report_start()
         while self._settings.poll_interval_s:
             await asyncio.sleep(self._settings.poll_interval_s)
             try:
@@ -146,7 +168,7 @@ class Supervisor:
         if not records and (settings.exit_on_error or not can_change):
             raise StartupFailed(f"no model was found; {self._layout_advice()}")
 
-    def _report_start(self) -> None:
+    async def _report_start(self) -> None:
         settings, records = self._settings, self._rollout.records.values()
         for record in records:
             for problem in record.problems():
@@ -161,9 +183,10 @@ class Supervisor:
                 "listening on %s without --api-key: anyone who can reach it can use it", host
             )
         served = [each for record in records for each in record.serving.values()]
-        print("\n".join(banner.model_lines(served)))
+        await asyncio.to_thread(logs.flush_logs)  # On a terminal, the banner comes last.
+        logs.print_lines(banner.model_lines(served))
         self._print_addresses()
-        print("\n".join(banner.curl_lines(served, self._ports, settings)), flush=True)
+        logs.print_lines(banner.curl_lines(served, self._ports, settings))
 
     def _layout_advice(self) -> str:
         folders = ", ".join(map(str, self._rollout.catalog.sources.repositories))
@@ -172,7 +195,16 @@ class Supervisor:
     def _print_addresses(self) -> None:
         if not (self._has_printed_addresses or self._signals):
             self._has_printed_addresses = True
-            print("\n".join(banner.address_lines(self._ports, self._settings)), flush=True)
+            logs.print_lines(banner.address_lines(self._ports, self._settings))
+
+    def _on_sighup(self) -> None:
+        self._credentials.look_now()
+        self._stop_if_hung_up()
+        asyncio.get_running_loop().call_later(_HANG_UP_S, self._stop_if_hung_up)
+
+    def _stop_if_hung_up(self) -> None:
+        if self._terminal.has_closed() and not self._signals:
+            self._on_signal(signal.SIGHUP)
 
     def _on_signal(self, number: int) -> None:
         self._signals.append(number)

@@ -13,6 +13,7 @@ from typing import Self
 from onnxserve.control import messages as control
 from onnxserve.control.channel import Channel
 from onnxserve.control.run_board import map_board, new_board_fd
+from onnxserve.telemetry.logs import open_relay
 
 _WORKER_ENVIRONMENT = {
     "ORT_DISABLE_TELEMETRY": "1",
@@ -39,26 +40,26 @@ class WorkerProcess:
 
     @classmethod
     async def spawn(cls, start: control.Start) -> Self:
-        ours, theirs = socket.socketpair()
-        board_fd = new_board_fd()
         # Settings, and so secrets, reach a worker only through the channel.
         inherited = {
             key: each for key, each in os.environ.items() if not key.startswith("ONNXSERVE_")
         }
-        try:
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.ExitStack() as fds:
+            fds.callback(os.close, board_fd := new_board_fd())
+            fds.callback(os.close, log_fd := open_relay())
+            board = map_board(board_fd)
             process = await asyncio.create_subprocess_exec(
                 # With -P, a file in the working directory cannot stand in for a module.
                 *(sys.executable, "-P", "-m", "onnxserve.worker", str(theirs.fileno())),
                 stdin=asyncio.subprocess.DEVNULL,
+                stdout=log_fd,
+                stderr=log_fd,
                 pass_fds=(theirs.fileno(), start.http_socket_fd, start.grpc_socket_fd, board_fd),
                 env={"GRPC_VERBOSITY": "NONE"} | inherited | _WORKER_ENVIRONMENT,
                 # Ctrl+C then reaches only the supervisor, which decides what follows.
                 process_group=0,
             )
-            board = map_board(board_fd)
-        finally:
-            theirs.close()
-            os.close(board_fd)
         channel = await Channel.open(ours)
         channel.send(dataclasses.replace(start, run_board_fd=board_fd))
         return cls(process, channel, board)

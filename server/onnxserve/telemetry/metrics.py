@@ -93,6 +93,22 @@ def _state_families(statistics: ServerStatistics, depths: Samples) -> Iterator[I
         ),
     )
     yield _gauge(
+        "onnxserve_model_update",
+        "1 while a ready version is older than its files, because their load failed or waits.",
+        (
+            (_labels(version) | {"state": state}, int(state == update))
+            for version, update in statistics.updates.items()
+            for state in ("failed", "waiting")
+        ),
+    )
+    is_removed = dict.fromkeys((each.name for each in statistics.statuses), 0)
+    is_removed |= dict.fromkeys(statistics.removed_models, 1)
+    yield _gauge(
+        "onnxserve_model_removed",
+        "1 for a model that was served until its files disappeared.",
+        (({"model": name}, flag) for name, flag in is_removed.items()),
+    )
+    yield _gauge(
         "onnxserve_model_load_seconds",
         "What loading and warming up a ready version took.",
         ((_labels(version), load_s) for version, load_s in statistics.load_times_s.items()),
@@ -110,6 +126,16 @@ def _state_families(statistics: ServerStatistics, depths: Samples) -> Iterator[I
             ({"cause": cause, "model": name}, count)
             for (cause, name), count in statistics.interrupted.items()
         ),
+    )
+    yield _gauge(
+        "onnxserve_credentials_unusable",
+        "1 while the files of a certificate or of keys are bad, and the last good ones serve.",
+        (({"kind": kind}, int(flag)) for kind, flag in statistics.unusable_credentials.items()),
+    )
+    yield _counter(
+        "onnxserve_dropped_log_lines_total",
+        "Lines that standard output or error did not take.",
+        [({}, statistics.totals.dropped_log_lines)],
     )
     cpu_s, resident_bytes = statistics.totals.cpu_s, statistics.resident_bytes
     yield _counter("process_cpu_seconds_total", "Of all the server's processes.", [({}, cpu_s)])

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from onnxserve.telemetry.traces import Trace, Tracer
 
 _MAX_LOGGED_CHARACTERS = 300
+# Each write wakes the log's thread, which costs as much as a small request.
+_GATHER_S = 0.01
 
 
 class Watch:
@@ -68,17 +70,18 @@ class Observer:
         trace = None
         if self._tracer and route:
             trace = self._tracer.begin(route, request_id, headers)
-            fields["trace_id"] = trace.id
+            if trace.id:
+                fields["trace_id"] = trace.id
         if peer:
             fields["peer"] = peer
         fields["path"] = path[:_MAX_LOGGED_CHARACTERS]
         return Watch(self, fields, trace)
 
     def log(self, fields: dict[str, object]) -> None:
-        """The lines of one turn of the loop are written together."""
+        """Lines that come within a moment are written together."""
         if self._has_access_log:
             if not self._unlogged:
-                asyncio.get_running_loop().call_soon(self._write_log)
+                asyncio.get_running_loop().call_later(_GATHER_S, self._write_log)
             self._unlogged.append(fields)
 
     def close(self) -> None:

@@ -118,6 +118,7 @@ class WorkerStatistics:
     refused: Counter[str] = field(default_factory=Counter)  # Before any model, by outcome.
     queue_depths: Counter[Version] = field(default_factory=Counter)
     cpu_s: float = 0.0
+    dropped_log_lines: int = 0
 
     def include(self, other: "WorkerStatistics") -> None:
         for version, statistics in other.models.items():
@@ -125,14 +126,18 @@ class WorkerStatistics:
         self.refused.update(other.refused)
         self.queue_depths.update(other.queue_depths)
         self.cpu_s += other.cpu_s
+        self.dropped_log_lines += other.dropped_log_lines
 
 
 @dataclass(frozen=True, slots=True)
 class ServerStatistics:
-    totals: WorkerStatistics  # Its CPU time includes the supervisor's.
+    totals: WorkerStatistics  # Its CPU time and dropped lines include the supervisor's.
     restarts: dict[str, int]  # Of workers, by cause: a signal's name, or what the watchdog saw.
     interrupted: dict[tuple[str, str], int]  # The same, by cause and by a model that was running.
     statuses: list[VersionStatus]
     load_times_s: dict[Version, float]
     worker_count: int
     resident_bytes: int
+    updates: dict[Version, str]  # Of each ready version: `failed`, `waiting`, or nothing.
+    removed_models: list[str]  # They served until their files went, and nobody had asked for that.
+    unusable_credentials: dict[str, bool]  # By kind, for those that come from files.

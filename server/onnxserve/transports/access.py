@@ -12,6 +12,9 @@ _SCHEME = b"bearer"
 
 class Gate:
     def __init__(self, api_keys: Iterable[str], admin_tokens: Iterable[str]) -> None:
+        self.set_keys(api_keys, admin_tokens)
+
+    def set_keys(self, api_keys: Iterable[str], admin_tokens: Iterable[str]) -> None:
         self._api_keys = [_digest(key.encode()) for key in api_keys]
         self._admin_tokens = [_digest(token.encode()) for token in admin_tokens]
         self.guarded = {Access.ADMIN, Access.KEY} if self._api_keys else {Access.ADMIN}

@@ -27,6 +27,7 @@ _STATUSES: dict[type, tuple[int, str]] = {
     errors.TooLarge: (413, "RESOURCE_EXHAUSTED"),
     errors.Unavailable: (503, "UNAVAILABLE"),
     errors.DeadlineExceeded: (504, "DEADLINE_EXCEEDED"),
+    errors.DiskFull: (507, "RESOURCE_EXHAUSTED"),
 }
 # gRPC percent-encodes the message into a trailer, and clients drop trailers over 8 KB.
 _MAX_MESSAGE_BYTES = 2000

@@ -23,6 +23,7 @@ _ERRORS = {
     500: "The server's fault; its log has the detail",
     503: "Not ready; try again after `Retry-After` seconds",
     504: "The time ran out",
+    507: "The disk has no room for an upload or a load",
 }
 
 

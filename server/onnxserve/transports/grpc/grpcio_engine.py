@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import grpc
 
 from onnxserve.config.settings import Settings
+from onnxserve.control.messages import TlsFiles
 from onnxserve.core.errors import StartupFailed
 from onnxserve.transports.endpoints import GrpcCall, GrpcMethod, StreamMethod, UnaryMethod
 from onnxserve.transports.grpc.calls import MAX_CALLS_PER_CONNECTION, Calls, id_metadata
@@ -31,17 +32,22 @@ class GrpcioServer:
         self._settings = settings
         table = _MethodTable(methods, calls)
         self._server = grpc.aio.server(handlers=[table], options=_options(settings))
+        self._tls: TlsFiles | None = None
+        self._tls_in_use: TlsFiles | None = None
+
+    def use_tls(self, tls: TlsFiles) -> None:
+        self._tls = tls
 
     async def start(self, bound: socket.socket) -> None:
         """It cannot adopt the socket, and binds another beside it."""
-        settings, (host, port, *_) = self._settings, bound.getsockname()
+        host, port, *_ = bound.getsockname()
         target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         bound.close()
         try:
-            if settings.tls_cert and settings.tls_key:
-                pair = (settings.tls_key.read_bytes(), settings.tls_cert.read_bytes())
-                client_ca = settings.tls_client_ca and settings.tls_client_ca.read_bytes()
-                credentials = grpc.ssl_server_credentials([pair], client_ca, bool(client_ca))
+            if tls := self._tls:
+                credentials = grpc.dynamic_ssl_server_credentials(
+                    _configuration(tls), self._renewed_configuration, tls.client_ca is not None
+                )
                 self._server.add_secure_port(target, credentials)
             else:
                 self._server.add_insecure_port(target)
@@ -51,6 +57,17 @@ class GrpcioServer:
 
     async def drain(self) -> None:
         await self._server.stop(self._settings.drain_timeout_s + 1)
+
+    def _renewed_configuration(self) -> grpc.ServerCertificateConfiguration | None:
+        """A thread of grpcio's calls it before each handshake."""
+        if (tls := self._tls) is None or tls is self._tls_in_use:
+            return None
+        self._tls_in_use = tls
+        return _configuration(tls)
+
+
+def _configuration(tls: TlsFiles) -> grpc.ServerCertificateConfiguration:
+    return grpc.ssl_server_certificate_configuration([(tls.key, tls.cert)], tls.client_ca)
 
 
 def _options(settings: Settings) -> list[tuple[str, int]]:

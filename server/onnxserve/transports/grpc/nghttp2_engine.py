@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 
 from onnxserve.config.settings import Settings
+from onnxserve.control.messages import TlsFiles
 from onnxserve.core.errors import TooLarge, outcome_of, quoted
 from onnxserve.flow.codec import Codec
 from onnxserve.flow.permit import FREE_BYTES, Permit
@@ -42,6 +43,9 @@ class Nghttp2Server:
         self._methods = {method.path.encode(): method for method in methods}
         self._calls = calls
         self._arriving: dict[InferenceCall, float] = {}
+
+    def use_tls(self, tls: TlsFiles) -> None:
+        self.listener.use_tls(tls)
 
     async def start(self, bound: socket.socket) -> None:
         await self.listener.start(bound, functools.partial(Connection, self))

@@ -33,7 +33,6 @@ _JOINED_WRITE_BYTES = 64 * 1024
 _LINGER_S = 10.0
 _BRIEF_S = 2.0
 _LAST_CALL_S = 0.5
-_SPARE_CONNECTIONS = 256
 _NEVER = float("inf")
 _CLOSE = b"connection: close\r\n"
 
@@ -63,7 +62,6 @@ class Connection(ListenedConnection):
         self._full_reads = 0
         self._is_write_blocked = False
         self._unsent: Permit | None = None  # Of a large reply that the caller has yet to read.
-        self._is_over_limit = False
         # Connections that were opened together should not all be reopened together.
         age_s = limits.max_connection_age_s * random.uniform(0.9, 1) or _NEVER
         self._last_request_after = time.monotonic() + age_s
@@ -78,12 +76,9 @@ class Connection(ListenedConnection):
         self._peer = str((transport.get_extra_info("peername") or [""])[0])
         self._parser = self._new_parser()
         self._listener.connections.add(self)
-        excess = len(self._listener.connections) - self._limits.max_connections
-        if excess > _SPARE_CONNECTIONS:
-            self._transport.abort()
-        elif excess > 0:
+        if len(self._listener.connections) > self._limits.max_connections:
             # It gets one quick request, which is answered if it is a health probe.
-            self._is_over_limit, self._last_request_after = True, 0
+            self.is_over_limit, self._last_request_after = True, 0
             self._close_at = time.monotonic() + _BRIEF_S
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -115,7 +110,7 @@ class Connection(ListenedConnection):
         is_in_request = self._arriving or self._unparsed_bytes or self._target_pieces
         if is_in_request and self._receive_by == _NEVER and not self._is_lingering:
             self._receive_by = time.monotonic() + self._limits.receive_timeout_s
-            if not (self._is_over_limit or self._is_write_blocked):
+            if not (self.is_over_limit or self._is_write_blocked):
                 self._close_at = _NEVER
         self._advance()
         if len(data) >= FULL_READ_BYTES:
@@ -259,7 +254,7 @@ class Connection(ListenedConnection):
             # A small body may as well come first: many clients write it apart from the head.
             if (first.is_complete or first.incoming) and not self._transport.is_closing():
                 self._is_answering, self._close_at = True, _NEVER
-                first.begin(self._peer, self._is_over_limit)
+                first.begin(self._peer, self.is_over_limit)
         is_full = len(exchanges) > 1 or (
             arriving and arriving.incoming and arriving.incoming.is_full
         )
@@ -287,7 +282,7 @@ class Connection(ListenedConnection):
             self._transport.close()
         else:
             self._is_lingering, exchange.incoming = True, None
-            self._close_at = now + (_BRIEF_S if self._is_over_limit else _LINGER_S)
+            self._close_at = now + (_BRIEF_S if self.is_over_limit else _LINGER_S)
         if self._exchanges or not self._is_reading:
             # Not at once, so that a long pipeline neither deepens the stack nor holds the loop.
             asyncio.get_running_loop().call_soon(self._advance)
