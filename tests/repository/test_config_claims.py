@@ -11,6 +11,7 @@ import pytest
 
 from onnxserve.config import triton_devices
 from onnxserve.config.layers import model_config
+from onnxserve.config.text_files import COPIED_TEXT_FOLDER
 from onnxserve.core.element_types import FLOAT32
 from onnxserve.core.errors import LoadFailed
 from onnxserve.core.signature import InputSpec, OutputSpec, Signature
@@ -25,6 +26,7 @@ from support.clients import CLIENTS
 from support.folders import QUICK_POLL, catalog_of, index, write
 from support.refusals import refused
 from support.server import Server
+from support.text_models import POOLED, put_text_model
 
 NEGATE_TEXT = "g (float[n, 3] x) => (float[n, 3] y) { y = Neg(x) }"
 NEGATE = zoo.from_text(NEGATE_TEXT)
@@ -321,6 +323,21 @@ def test_what_config_yaml_says_in_vain(tmp_path, monkeypatch):
     warnings = warm(tmp_path, monkeypatch, graph, text, "config.yaml")[1]
     assert "`samples` is not run, since warmup is off" in warnings
     assert "batching is on, and no requests can be merged: no input has a batch axis" in warnings
+
+
+def test_the_output_list_does_not_change_what_text_uses(tmp_path):
+    folder = put_text_model(tmp_path / COPIED_TEXT_FOLDER, POOLED)
+    path = (folder / "onnx/model.onnx").rename(tmp_path / "model.onnx")
+
+    async def served_with(text):
+        async with engines.serving(path, read(tmp_path, text)[0]) as engine:
+            info = engine.service.model_info("only", "")
+            return info.text.described()["output"], list(info.signature.outputs)
+
+    assert asyncio.run(served_with('output {name: "token_embeddings"}')) == (
+        "sentence_embedding",
+        ["token_embeddings", "sentence_embedding"],
+    )
 
 
 STRAYS = {

@@ -22,7 +22,7 @@ from onnxserve.models.config_warnings import config_warnings
 from onnxserve.models.fingerprint import fingerprint
 from onnxserve.models.info import ModelInfo, TextSupport
 from onnxserve.models.model import Model
-from onnxserve.models.public_signature import public_signature
+from onnxserve.models.public_signature import public_signature, with_listed_outputs
 from onnxserve.models.triton_tensors import completed
 from onnxserve.models.warm_up import ConfigValues, public_example_body, warm_up
 from onnxserve.runtime.failures import plain_reason
@@ -96,6 +96,8 @@ class Loader:
         for session in pool.sessions:
             session.bind(graph)
         signature = public_signature(graph, config)
+        text = self.load_text(build.path, signature, config)
+        signature = with_listed_outputs(signature, config, text)
         try:
             adapter = Adapter(signature, graph, config, self.values.read_defaults(signature))
         except InvalidInput as error:
@@ -115,7 +117,7 @@ class Loader:
             pool.description,
             config,
             batcher.verdict,
-            self.load_text(build.path, signature, config),
+            text,
             known_categories(outline, signature),
         )
         model = Model(info, adapter, pool, scheduler, batcher)

@@ -7,6 +7,7 @@ from onnxserve.config.model_config import UNNAMED, ModelConfig
 from onnxserve.core.errors import LoadFailed, quoted, quoted_list
 from onnxserve.core.signature import InputSpec, Signature
 from onnxserve.core.value_types import TensorType, ValueType
+from onnxserve.models.info import TextSupport
 from onnxserve.models.labels import with_labels
 from onnxserve.models.triton_tensors import public_type, require_fit
 
@@ -29,11 +30,6 @@ def public_signature(graph: Signature, config: ModelConfig) -> Signature:
         inputs[spec.name] = dataclasses.replace(spec, features=features)
     _require_names("labels", config.labels.keys() - {UNNAMED}, outputs)
     outputs = with_labels(outputs, config)
-    if config.triton_outputs:  # Only those that it lists are served, in its order.
-        for_text = config.text.output or config.default_text.output or ""
-        outputs = {
-            name: outputs[name] for name in (*config.triton_outputs, for_text) if name in outputs
-        }
 
     aliases = dict(_alias(*pair, inputs) for pair in config.aliases.items())
     named = Signature(inputs.values(), (), aliases)
@@ -43,6 +39,15 @@ def public_signature(graph: Signature, config: ModelConfig) -> Signature:
     for name in defaults.keys() & inputs:
         inputs[name] = dataclasses.replace(inputs[name], optional=True)
     return Signature(inputs.values(), outputs.values(), aliases, defaults)
+
+
+def with_listed_outputs(public: Signature, config: ModelConfig, text: TextSupport) -> Signature:
+    """Only those that config.pbtxt lists, in its order. The list never changes a text's vector."""
+    if not config.triton_outputs:
+        return public
+    names = dict.fromkeys([*config.triton_outputs, text.described().get("output", "")])
+    outputs = [public.outputs[name] for name in names if name in public.outputs]
+    return Signature(public.inputs.values(), outputs, public.aliases, public.defaults)
 
 
 def _require_names(where: str, names: Collection[str], known: Collection[str]) -> None:

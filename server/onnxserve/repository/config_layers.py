@@ -23,6 +23,8 @@ from onnxserve.repository.layout import Origin, Place
 from onnxserve.repository.model_files import is_open_for_writing
 
 _CONFIG_LIKE = re.compile(r"(.+?)(\.onnx)?\.(ya?ml|pbtxt)(\.txt)?")
+# A larger file is more likely a data set or a graph, and would take long to parse.
+_MAX_ORPHAN_BYTES = 64 * 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,8 +117,9 @@ class ConfigReader:
         """Whether it holds settings, and no model of its name lies beside it."""
         if os.path.lexists(path.with_suffix("")) or os.path.lexists(path.with_suffix(".onnx")):
             return False
-        file = self._read_file(path)
-        return bool(file.layer)
+        if not path.is_file() or path.stat().st_size > _MAX_ORPHAN_BYTES:
+            return False
+        return bool(self._read_file(path).layer)
 
     def _of_folders_around(self, place: Place) -> list[ConfigFile]:
         """A file that is served by itself has the settings that it would have with its folder."""
