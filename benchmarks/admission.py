@@ -204,6 +204,12 @@ CASES: dict[str, Callable[[], Case]] = {
 
 
 def run(case: Case, seconds: float) -> None:
+    outcomes: list[Outcome] = []
+
+    # Python 3.11's runner takes the repr of its task's result, which for large replies is minutes.
+    async def send() -> None:
+        outcomes.extend(await case.send(server, case.sent, seconds))
+
     models = workloads.models(case.model, bystander.MODEL)
     # Work that is left when it stops waiting has no caller.
     with harness.onnxserve(*harness.sources(models), *case.flags, "--drain-timeout=1") as server:
@@ -211,7 +217,7 @@ def run(case: Case, seconds: float) -> None:
             call.check(call.send(server))
         time.sleep(case.quiet_s)
         with bystander.watching(server) as seen:
-            outcomes = uvloop.run(case.send(server, case.sent, seconds))
+            uvloop.run(send())
     for each in outcomes:
         if each.status == OK:
             each.call.check(each.reply)
