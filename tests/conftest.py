@@ -1,8 +1,10 @@
+import gc
 import os
 import re
 import sys
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+gc.disable()  # Until the tests have been collected: imports make many objects and little garbage.
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -13,6 +15,7 @@ from onnxserve.cli import serve
 from onnxserve.cli.main import main
 from support import zoo
 from support.clients import CLIENTS, TENSORPROTO_CLIENTS
+from support.folders import NO_POLL
 from support.server import Server
 
 settings.register_profile(
@@ -25,6 +28,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# An engine passes bytes on, so typed fields would take the same way through it as raw ones.
+ON_BOTH_ENGINES = {name for name in CLIENTS if "grpc" in name and "typed" not in name}
 # Files are dealt out whole, in order. One of these at the end would leave the other cores idle.
 SLOW_FILES = ("test_installs", "test_balancer", "test_workers", "test_command_line", "test_updates")
 
@@ -33,16 +38,21 @@ SLOW_FILES = ("test_installs", "test_balancer", "test_workers", "test_command_li
 def pytest_collection_modifyitems(items):
     for item in items:
         parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        if any(type(each) is str and each in CLIENTS and "grpc" in each for each in parameters):
+        if any(type(each) is str and each in ON_BOTH_ENGINES for each in parameters):
             item.add_marker("grpc")
     items.sort(key=lambda item: item.path.stem not in SLOW_FILES)
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """One server for all tests that only send requests: the demo and the whole zoo."""
     folder = tmp_path_factory.mktemp("zoo")
-    with Server("--demo", "--max-request-bytes=4MiB", *zoo.write_all(folder)) as running:
+    with Server("--demo", "--max-request-bytes=4MiB", NO_POLL, *zoo.write_all(folder)) as running:
         yield running
         assert running.errors() == "", "no request may make the server log anything"
 

@@ -11,7 +11,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 from onnxserve.cli.main import main
 from support import exports, text_models, zoo
-from support.folders import QUICK_POLL, write
+from support.folders import NO_POLL, WITH_ADMIN, write
 from support.server import Server
 
 MARGINS = """g (float[n, 1] Margin, float[n, 1] Margin__) => (float[n, 1] y) {
@@ -54,7 +54,7 @@ def table_server(tmp_path_factory):
     zoo.save(lenient, folder / "lenient.onnx")
     text_models.put_text_model(folder / "words")
     text_models.put_text_model(folder / "scorer", text_models.SCORER)
-    flags = ("--demo", "--api-key=k", "--max-request-bytes=20KB", QUICK_POLL)
+    flags = ("--demo", "--api-key=k", "--max-request-bytes=20KB", NO_POLL, WITH_ADMIN)
     with Server(folder, *flags) as server:
         server.folder, server.http.headers["authorization"] = folder, "Bearer k"
         yield server

@@ -53,14 +53,15 @@ def test_check_reports_every_problem(tmp_path):
     assert all(words in bad.stdout for words in ("broken:", "sample 1 failed", "the same name"))
 
 
-def test_nothing_to_look_at_is_a_failure(tmp_path):
+def test_nothing_to_look_at_is_a_failure(refusal, tmp_path):
     for command in ("check", "inspect"):
         result = run_cli(command, tmp_path)
         assert result.returncode == 1 and "no model was found" in result.stdout + result.stderr
-    assert "name a model file" in run_cli("inspect").stderr
+    assert "name a model file" in refusal("inspect")
 
 
 def test_version_and_help():
     version = run_cli("--version").stdout
     assert f"onnxruntime {onnxruntime.__version__}" in version and "CPUExecutionProvider" in version
-    assert all(f"\n  {name} " in run_cli("help").stdout for name in ("inspect", "check", "predict"))
+    listing = run_cli("help").stdout
+    assert all(f"\n  {name} " in listing for name in ("inspect", "check", "predict"))

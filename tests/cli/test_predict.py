@@ -12,7 +12,7 @@ import pytest
 
 from onnxserve.cli.remote import Remote
 from support import exports, text_models
-from support.folders import put_model, write
+from support.folders import ADMIN, put_model, write
 from support.reference import run_directly
 from support.server import wait_until
 from support.stubs import pb
@@ -180,14 +180,18 @@ def test_a_model_that_changes_between_chunks_is_noticed(
     predict, table_server, monkeypatch, version
 ):
     name, post = f"changing{version}", Remote.post
-    put_model(table_server.folder / name / "1/model.onnx", 1)
-    wait_until(lambda: table_server.http.get(f"/v2/models/{name}/ready").is_success)
+
+    def serve(number, fill):
+        put_model(table_server.folder / name / number / "model.onnx", fill)
+        table_server.http.post(f"/v2/repository/models/{name}/load", headers=ADMIN)
+        wait_until(lambda: fill_of(table_server, name) == fill)
+
+    serve("1", 1)
 
     def post_then_update(*arguments):
         reply = post(*arguments)
         if fill_of(table_server, name) == 1:
-            put_model(table_server.folder / name / version / "model.onnx", 2)
-            wait_until(lambda: fill_of(table_server, name) == 2)
+            serve(version, 2)
         return reply
 
     monkeypatch.setattr(Remote, "post", post_then_update)

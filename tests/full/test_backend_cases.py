@@ -12,6 +12,7 @@ from onnx.backend.test.loader import load_model_tests
 
 from support import zoo
 from support.clients import CLIENTS
+from support.folders import NO_POLL
 from support.reference import assert_same, run_directly
 from support.server import Server
 
@@ -81,7 +82,8 @@ def cases():
 @pytest.fixture(scope="module")
 def server(cases, tmp_path_factory):
     folder = tmp_path_factory.mktemp("backend")
-    with Server(*(zoo.save(case.model, folder / f"{case.name}.onnx") for case in cases)) as running:
+    paths = [zoo.save(case.model, folder / f"{case.name}.onnx") for case in cases]
+    with Server(*paths, NO_POLL) as running:
         yield running
 
 

@@ -127,10 +127,10 @@ def test_a_bad_flag_ends_the_process():
     assert_one_line(run_cli("--demo", "--batching=of"), "--batching is 'of'", "did you mean 'off'")
 
 
-def test_a_bad_config_ends_the_process(tmp_path):
+def test_a_bad_config(refusal, tmp_path):
     (tmp_path / "all.yaml").write_text("labels: [a]")
-    result = run_cli("--demo", f"--config={tmp_path}/all.yaml")
-    assert_one_line(result, "all.yaml: unknown key 'labels'")
+    line = refusal("--demo", *FREE_PORTS, f"--config={tmp_path}/all.yaml")
+    assert "all.yaml: unknown key 'labels'" in line
 
 
 @pytest.mark.parametrize("taken", ["http", "grpc"])
@@ -157,8 +157,9 @@ def test_a_flag_wins_over_its_variable(start_server):
         assert statuses == [400, 413]
 
 
-def test_a_bad_variable_is_named():
-    assert_one_line(run_cli("--demo", env={"ONNXSERVE_HTTP_PORT": "web"}), "ONNXSERVE_HTTP_PORT")
+def test_a_bad_variable_is_named(refusal, monkeypatch):
+    monkeypatch.setenv("ONNXSERVE_HTTP_PORT", "web")
+    assert "ONNXSERVE_HTTP_PORT" in refusal("--demo")
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["-h"], ["serve", "--help"]])

@@ -69,7 +69,6 @@ def test_a_second_signal_ends_it_at_once(start_server, tmp_path):
     assert not worker.is_running()
 
 
-@pytest.mark.grpc
 def test_connections_are_renewed_after_their_maximum_age(start_server, tmp_path):
     flags = ("--max-connection-age=0.3", "--grpc-engine=grpcio")
     server = start_server(put_model(tmp_path / "m.onnx", 1), *flags)

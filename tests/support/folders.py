@@ -9,6 +9,8 @@ from support import zoo
 from support.traffic import WIDTH
 
 QUICK_POLL = "--poll-interval=0.05"
+# For a server that has many models and lives long: each look at the disk takes CPU time.
+NO_POLL = "--poll-interval=0"
 ADMIN = {"authorization": "Bearer admin-secret"}
 WITH_ADMIN = "--admin-token=admin-secret"
 

@@ -18,6 +18,8 @@ import psutil
 ROOT = Path(__file__).resolve().parents[2]
 COMMAND = (sys.executable, "-m", "onnxserve")
 FREE_PORTS = ("--http-port=0", "--grpc-port=0")
+# Otherwise every client would read all the authorities' certificates anew.
+_tls_context = functools.cache(functools.partial(httpx.create_ssl_context, trust_env=False))
 
 
 def wait_until(condition, timeout_s=30, pause_s=0.01):
@@ -113,8 +115,12 @@ class Server:
 
     @functools.cached_property
     def http(self):
-        client = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
-        return self._resources.enter_context(client)
+        return self._resources.enter_context(self._http_client())
+
+    def _http_client(self, **options):
+        return httpx.Client(
+            base_url=self.url, timeout=60, trust_env=False, verify=_tls_context(), **options
+        )
 
     @functools.cached_property
     def channel(self):
@@ -151,7 +157,7 @@ class Server:
     def on_fresh_connections(self, path, json=None):
         """The statuses of 16 requests, which may each reach any worker."""
         method, once = "POST" if json else "GET", httpx.Limits(max_keepalive_connections=0)
-        with httpx.Client(base_url=self.url, limits=once, timeout=60, trust_env=False) as client:
+        with self._http_client(limits=once) as client:
             return [client.request(method, path, json=json).status_code for _ in range(16)]
 
     @contextlib.contextmanager
@@ -172,7 +178,7 @@ class Server:
     def wait_until_busy(self):
         """Returns once a run is clearly under way."""
         before = self.cpu_seconds()
-        wait_until(lambda: self.cpu_seconds() > before + 0.2)
+        wait_until(lambda: self.cpu_seconds() > before + 0.2, pause_s=0.04)
 
     def is_idle(self):
         before = self.cpu_seconds()
