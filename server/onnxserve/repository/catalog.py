@@ -162,7 +162,7 @@ class Catalog:
             return Listing(place, problem=str(error))
         found = self.versions_of(place, layers)
         if not found.files:
-            problem = _why_no_model(place, layers.model_file(), found)
+            problem = layout.why_no_model(place, layers.model_file(), found)
             for warning in () if problem else strays.in_folder_without_model(place):
                 self._warn(warning)
             return Listing(place, problem=problem, config_paths=layers.paths) if problem else None
@@ -227,16 +227,6 @@ class Catalog:
         if message not in self._said and message not in self._said_before:
             log.warning(message)
         self._said[message] = None
-
-
-def _why_no_model(place: Place, file: str | None, found: layout.Versions) -> str:
-    """Empty for a folder that just holds none, or none any more."""
-    if found.skipped and file:
-        return f"its config names the file {quoted(file)}, which does not exist"
-    if found.skipped:
-        return f"it has several .onnx files and no {layout.MODEL_FILE}; pick one with `file:`"
-    is_meant = found.is_numbered or place.origin is Origin.NAMED
-    return "its folder holds no .onnx file" if is_meant else ""
 
 
 def _only_claim(listings: list[Listing]) -> Listing:

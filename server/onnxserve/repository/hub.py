@@ -1,4 +1,4 @@
-"""Downloads `hf://ORG/REPO[/PATH][@REVISION]` into Hugging Face's own cache."""
+"""Downloads `hf://ORG/REPO[@REVISION][/PATH]` into Hugging Face's own cache."""
 
 import contextlib
 import hashlib
@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from urllib.parse import quote, unquote
 
 from onnxserve.config.extras import require_extra
 from onnxserve.config.text_files import (
@@ -19,15 +20,25 @@ from onnxserve.config.text_files import (
     SENTENCE_FILES,
     TEXT_FILES,
 )
-from onnxserve.core.errors import LoadFailed, StartupFailed
+from onnxserve.core.errors import LoadFailed, StartupFailed, quoted_list
 from onnxserve.repository import hub_origin
+from onnxserve.repository.layout import advice_on_parts
+from onnxserve.repository.other_formats import EXPORT_WITH_OPTIMUM
 from onnxserve.schemas.model_file import read_outline, weights_files
 
 log = logging.getLogger(__name__)
 
 SCHEME = "hf://"
+FORM = f"{SCHEME}ORG/REPO[@REVISION][/PATH]"
 
-_ADDRESS = re.compile(rf"{SCHEME}([\w.-]+)/([\w.-]+)(?:/([^@]*))?(?:@(.+))?")
+_REPOSITORY = rf"{SCHEME}(?:models/)?(?P<repository>[\w.-]+/[\w.-]+)"
+# A revision may hold slashes, so what follows it is a path only if it ends as a model's does.
+_ADDRESSES = (
+    re.compile(
+        _REPOSITORY + r"@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+)/(?P<file>.+\.(?i:onnx|ort))"
+    ),
+    re.compile(_REPOSITORY + r"(?:/(?P<file>[^@]*))?(?:@(?P<revision>.+?)/?)?"),
+)
 _DEFAULT_PATH = "onnx/model.onnx"
 _GONE_OR_CLOSED = (401, 403, 404, 410)
 
@@ -71,18 +82,27 @@ class _Snapshot:
             raise failure from None
 
 
+def parse_address(address: str) -> tuple[str, str | None, str]:
+    """The repository, revision and file. The revision may also come last, after the path."""
+    match = next(filter(None, (each.fullmatch(address) for each in _ADDRESSES)), None)
+    if not match:
+        raise StartupFailed(f"{address} is not of the form {FORM}")
+    revision = match["revision"] and unquote(match["revision"])
+    return match["repository"], revision, match["file"] or _DEFAULT_PATH
+
+
 def download(address: str) -> tuple[str, Path]:
     """The repository's name and the model's path. The library shows a progress bar."""
-    match = _ADDRESS.fullmatch(address)
-    if not match:
-        raise StartupFailed(f"{address} is not of the form {SCHEME}ORG/REPO[/PATH][@REVISION]")
+    repository, revision, file = parse_address(address)
     require_extra("hf", "huggingface_hub", address)
     from huggingface_hub.utils import logging as hub_logging
 
     hub_logging.get_logger().handlers.clear()  # Ours has its warnings too.
-    owner, name, file, revision = match.groups()
-    file = file or _DEFAULT_PATH
-    snapshot, model = _Snapshot(f"{owner}/{name}", revision).pinned(file)
+    name, snapshot = repository.partition("/")[2], _Snapshot(repository, revision)
+    try:
+        snapshot, model = snapshot.pinned(file)
+    except _HubFailed as failure:
+        raise StartupFailed(_why_absent(snapshot, file) or str(failure)) from None
     try:
         outline = read_outline(model)
     except LoadFailed:  # Loading it will say why.
@@ -98,6 +118,37 @@ def download(address: str) -> tuple[str, Path]:
         return name, _text_model_folder(snapshot, file, tensor_files) / model.name
     except OSError as error:
         raise StartupFailed(f"cannot keep the files of {address}: {error}") from None
+
+
+def _why_absent(snapshot: _Snapshot, file: str) -> str:
+    """Empty if the hub does not say. The library blames the connection for most refusals."""
+    revision = f"@{quote(snapshot.revision, safe='')}" if snapshot.revision else ""
+    source = f"{SCHEME}{snapshot.repository}{revision}"
+    try:
+        listed = snapshot.files()
+    except _HubFailed as failure:
+        if failure.status not in _GONE_OR_CLOSED:
+            return ""
+        return (
+            f"the hub answers {failure.status} for {source}: check the name and the revision, "
+            "and for a private or gated repository set HF_TOKEN"
+        )
+    if file in listed:
+        return ""
+    models = sorted((each for each in listed if each.lower().endswith(".onnx")), key=_plainest)
+    if not models:
+        return (
+            f"{source} has no .onnx file: {EXPORT_WITH_OPTIMUM}, or look for a repository that "
+            "holds an export of it, as those of onnx-community and Xenova do"
+        )
+    sources = [f"{source}/{each}" for each in models]
+    advice = advice_on_parts(sources) or f". Name one, as in {sources[0]}"
+    return f"{source} has no {file}; it has {quoted_list(models)}{advice}"
+
+
+def _plainest(file: str) -> tuple[int, str]:
+    """Variants add to the name, as in `model_fp16.onnx`."""
+    return len(file), file
 
 
 def _text_model_folder(snapshot: _Snapshot, file: str, tensor_files: dict[str, Path]) -> Path:

@@ -2,12 +2,15 @@
 
 import enum
 import os
-from collections.abc import Callable, Iterator
+import shlex
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from onnxserve.config.checks import ConfigError
+from onnxserve.core.errors import quoted, quoted_list
 from onnxserve.core.names import parse_version
+from onnxserve.repository.other_formats import unconverted_in
 
 MODEL_FILE = "model.onnx"
 CONFIG_STEM = "config"
@@ -43,7 +46,30 @@ class Versions:
 def is_model_folder(folder: Path) -> bool:
     if (folder / MODEL_FILE).is_file() or (folder / _HUB_FOLDER / MODEL_FILE).is_file():
         return True
-    return any(_onnx_files(each) for each in _numbered_folders(folder).values())
+    if any(_onnx_files(each) for each in _numbered_folders(folder).values()):
+        return True
+    return _is_hub_model_of_parts(folder)
+
+
+def _is_hub_model_of_parts(folder: Path) -> bool:
+    """Taken for a repository, it would hold only a model named `onnx` that cannot load."""
+    inner = folder / _HUB_FOLDER
+    if not _is_folder(inner) or len(_onnx_files(inner)) < 2 or _numbered_folders(inner):
+        return False
+    stems = (inner / CONFIG_STEM, inner / "model", inner)
+    if any(
+        _is_there(Path(f"{stem}{end}")) for stem in stems for end in (*_YAML_SUFFIXES, ".pbtxt")
+    ):
+        return False  # It may pick a file.
+    others = (each for each in places_in(folder) if each.path != inner)
+    return not any(not each.is_folder or _may_hold_a_model(each) for each in others)
+
+
+def _may_hold_a_model(place: Place) -> bool:
+    try:
+        return bool(unnumbered_files(place) or _numbered_folders(place.path))
+    except OSError:
+        return True
 
 
 def places_in(repository: Path) -> Iterator[Place]:
@@ -118,6 +144,38 @@ def versions_of(place: Place, file_in: Callable[[Path], str | None]) -> Versions
     if not chosen:
         return Versions({}, tuple(skipped), bool(numbered))
     return Versions({place.version: chosen}, tuple(skipped), folders={place.version: folder})
+
+
+def why_no_model(place: Place, file: str | None, found: Versions) -> str:
+    """Empty for a folder that just holds none, or none any more."""
+    if found.skipped and file:
+        return f"its config names the file {quoted(file)}, which does not exist"
+    if found.skipped:
+        names = [path.name for path in found.skipped]
+        return (
+            f"it has several .onnx files, {quoted_list(names)}, and no {MODEL_FILE}; "
+            f"pick one with `file:` in its config{advice_on_parts(list(map(str, found.skipped)))}"
+        )
+    if not (found.is_numbered or place.origin is Origin.NAMED):
+        return ""
+    other = next(unconverted_in(place.path), "")
+    return f"its folder holds no .onnx file{other and ': '}{other}"
+
+
+def advice_on_parts(sources: Sequence[str]) -> str:
+    """A sentence to add, if these are an encoder and a decoder."""
+    parts = {
+        part: min(fitting, key=len)
+        for part in ("encoder", "decoder")
+        if (fitting := [each for each in sources if part in Path(each).name.lower()])
+    }
+    if len(set(parts.values())) < 2:
+        return ""
+    words = shlex.join(f"{part}={source}" for part, source in parts.items())
+    return (
+        ". An encoder and a decoder are two models, and the caller passes the outputs of one to "
+        f"the other: `onnxserve serve {words}`"
+    )
 
 
 def _pick(folder: Path, file: str | None) -> tuple[Path | None, list[Path]]:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from onnxserve.config.text_files import COPIED_TEXT_FOLDER, TEXT_FILES, TOKENIZER_FILE
 from onnxserve.core.errors import LoadFailed, quoted
+from onnxserve.repository import other_formats
 from onnxserve.schemas.model_file import read_outline, weights_files
 
 
@@ -87,7 +88,7 @@ def examine(path: Path) -> ModelFiles:
     except LoadFailed as error:
         if isinstance(error.__cause__, OSError):
             raise error.__cause__ from None
-        return ModelFiles(path, stamp, problem=str(error))
+        return ModelFiles(path, stamp, problem=other_formats.explain(path) or str(error))
     for location in locations:
         parts = PurePosixPath(location).parts
         if not parts or parts[0].startswith("/") or ".." in parts or "\0" in location:

@@ -1,17 +1,23 @@
 """Turns the sources on the command line into single models and repository folders."""
 
 import dataclasses
+import itertools
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from onnxserve.config.settings import Settings
-from onnxserve.core.errors import StartupFailed, quoted
+from onnxserve.core.errors import StartupFailed, printable, quoted
 from onnxserve.core.names import DEFAULT_MODEL, check_model_name
 from onnxserve.repository import hub
 from onnxserve.repository.layout import Origin, Place, is_model_folder
+from onnxserve.repository.other_formats import unconverted_in
+
+log = logging.getLogger(__name__)
 
 _DEMO_PATH = Path(__file__).parent.parent / "demo/iris.onnx"
+_MAX_REMARKS = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +34,11 @@ def resolve_sources(settings: Settings) -> Sources:
         if location.startswith(hub.SCHEME):
             repository_name, path = hub.download(location)
             models.append(Place(name or repository_name, path, False, origin=Origin.SUPPLIED))
+        elif "://" in location and not os.path.lexists(location):
+            raise StartupFailed(
+                f"{location.partition('://')[0]}:// sources are not read: download the model, or "
+                f"name one on Hugging Face as {hub.FORM}"
+            )
         elif place := _place(name, Path(location).expanduser()):
             models.append(place)
         else:
@@ -44,6 +55,9 @@ def resolve_sources(settings: Settings) -> Sources:
             "nothing to serve: give a model file or a folder, or try `onnxserve serve --demo`"
         )
     _check_names([place.name for place in models])
+    for repository in dict.fromkeys(repositories):
+        for remark in itertools.islice(unconverted_in(repository), _MAX_REMARKS):
+            log.warning("not served from %s: %s", repository, printable(remark))
     return Sources(tuple(models), tuple(dict.fromkeys(repositories)))
 
 

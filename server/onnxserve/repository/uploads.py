@@ -13,6 +13,7 @@ from onnxserve.core.errors import Conflict, DiskFull, InvalidInput, LoadFailed, 
 from onnxserve.repository import layout
 from onnxserve.repository.catalog import Catalog
 from onnxserve.repository.layout import Origin, Place
+from onnxserve.repository.other_formats import explain
 from onnxserve.schemas.model_file import all_nodes, read_outline, weights_files
 
 
@@ -20,7 +21,7 @@ def check_upload(path: Path) -> None:
     try:
         outline = read_outline(path)
     except LoadFailed as error:
-        raise InvalidInput(f"the upload cannot be used: {error}") from None
+        raise InvalidInput(f"the upload cannot be used: {explain(path) or error}") from None
     # An EPContext node names a compiled engine on disk, or holds native code itself.
     if weights_files(outline) or any(node.op_type == "EPContext" for node in all_nodes(outline)):
         raise InvalidInput("an upload must be whole: it cannot name external weights or an engine")

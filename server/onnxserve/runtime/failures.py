@@ -38,6 +38,18 @@ _NOT_A_NUMBER = re.compile(r"sto(?:d|f|i|l|ll|ul|ull)")
 _OPSET_TOO_NEW = re.compile(r"Opset (\d+) is under development.*till opset (\d+)", re.S)
 _IR_TOO_NEW = re.compile(r"Unsupported model IR version: (\d+), max supported IR version: (\d+)")
 _UNSUPPORTED_TYPE = re.compile(r"MLDataType for: (\S+) is not currently registered")
+_UNKNOWN_OPERATOR = re.compile(
+    r"Fatal error: ([^\s:]*):(\S+)\(-?\d+\) is not a registered function"
+)
+_UNKNOWN_STANDARD_OPERATOR = re.compile(r"No Op registered for (\S+) with domain_version of (\d+)")
+_CUSTOM_OPERATORS = "`session.custom_op_libraries` in the model's config"
+_ADVICE_BY_DOMAIN = {
+    "ai.onnx.contrib": "install onnxruntime-extensions, and put the path that its "
+    f"`get_library_path()` gives under {_CUSTOM_OPERATORS}",
+    "com.microsoft": "upgrade onnxruntime, or export the model for this release",
+    "org.pytorch.aten": "only PyTorch can run it, so export the model without ATen fallbacks",
+    "trt.plugins": "it is a TensorRT plugin, so it needs `--execution-providers tensorrt`",
+}
 _WEIGHTS_MISSING = re.compile(r'External data path does not exist: "(?:.*/)?(.*)"')
 _WEIGHTS_CUT_SHORT = re.compile(r"External initializer: (.*) offset:.* out of bounds", re.S)
 
@@ -83,6 +95,18 @@ def load_failure(error: Exception) -> LoadFailed:
         return LoadFailed("there is not enough memory to load it")
     if match := _UNSUPPORTED_TYPE.search(text):
         return LoadFailed(f"it has a value of type {match[1]}, which onnxruntime does not support")
+    if match := _UNKNOWN_OPERATOR.search(text):
+        domain, operator = match.groups()
+        advice = f"put the library that implements it under {_CUSTOM_OPERATORS}"
+        return LoadFailed(
+            f"it uses the operator {quoted(operator)} of the domain {quoted(domain)}, which "
+            f"onnxruntime {onnxruntime.__version__} lacks; {_ADVICE_BY_DOMAIN.get(domain, advice)}"
+        )
+    if match := _UNKNOWN_STANDARD_OPERATOR.search(text):
+        return LoadFailed(
+            f"it uses the operator {quoted(match[1])}, which is not in opset {match[2]}; export it "
+            f"for an opset that has it, or put a library for it under {_CUSTOM_OPERATORS}"
+        )
     if match := _WEIGHTS_MISSING.search(text):
         return LoadFailed(f"its weights file {quoted(match[1])} is missing")
     if match := _WEIGHTS_CUT_SHORT.search(text):
