@@ -6,6 +6,7 @@ import os
 import re
 import resource
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +15,16 @@ from onnx import numpy_helper
 from onnxserve.core.errors import LoadFailed, is_machine_fault
 from support import zoo
 from support.clients import CLIENTS
-from support.folders import ADMIN, QUICK_POLL, WITH_ADMIN, model_bytes, put_model, reason, write
+from support.folders import (
+    ADMIN,
+    QUICK_POLL,
+    WITH_ADMIN,
+    catalog_of,
+    model_bytes,
+    put_model,
+    reason,
+    write,
+)
 from support.metrics import metric
 from support.refusals import refused
 from support.server import Server, wait_until
@@ -139,6 +149,19 @@ def test_a_model_whose_files_disappear_shows_unless_it_was_deleted_on_request(se
     assert removed("retired") is None
     put_model(models / "lost.onnx", 1)
     wait_until(lambda: removed("lost") == 0)
+
+
+def test_a_config_that_the_disk_failed_to_give_is_read_again(tmp_path, monkeypatch):
+    def fail(_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    put_model(tmp_path / "m.onnx", 1)
+    write(tmp_path / "m.yaml", "warmup: false")
+    catalog = catalog_of(tmp_path)
+    with monkeypatch.context() as failing:
+        failing.setattr(Path, "read_bytes", fail)
+        assert "Input/output error" in catalog.scan()["m"].problem
+    assert catalog.scan()["m"].versions[1].config.warmup is False
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import threading
+from pathlib import Path
 
 import httpx
 import pytest
@@ -51,7 +52,7 @@ def full_pipe():
 
 
 def test_a_pipe_that_nobody_reads_stops_nothing(tmp_path):
-    # onnxruntime then writes by itself, from native code: some hundred kilobytes for the load.
+    # onnxruntime then writes by itself, from native code.
     (tmp_path / "loud.yaml").write_text("session: {log_severity_level: 0}")
     reading, writing = full_pipe()
     flags = (f"--config={tmp_path / 'loud.yaml'}", "--log-level=verbose")
@@ -99,3 +100,11 @@ def test_lines_for_a_reader_that_has_gone_are_counted():
         writer.start()
         writer.write(b"one\ntwo\n")
         wait_until(lambda: writer.dropped_lines == 2)
+
+
+def test_a_report_to_a_full_disk_ends_in_one_line(tmp_path):
+    with Path("/dev/full").open("wb") as full:
+        command = [*COMMAND, "check", "--demo", f"--cache-dir={tmp_path}"]
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, timeout=60)
+    assert result.returncode == 1
+    assert result.stderr == "onnxserve: cannot write the output: No space left on device\n"

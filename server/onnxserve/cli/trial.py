@@ -11,7 +11,7 @@ from typing import NamedTuple, NoReturn
 
 from onnxserve.cli import serve
 from onnxserve.cli.remote import Remote
-from onnxserve.core.errors import CommandFailed
+from onnxserve.core.errors import CommandFailed, is_disk_full
 from onnxserve.repository.cache import Cache
 from onnxserve.repository.catalog import Catalog
 from onnxserve.repository.sources import resolve_sources
@@ -58,9 +58,17 @@ def run_trial(arguments: argparse.Namespace, examine: Callable[[Trial], bool]) -
     verdicts = []
 
     def visit(records: list[ModelRecord]) -> None:
-        verdicts.append(examine(Trial(records, catalog.passed_over, catalog.warnings, remote)))
+        try:
+            verdict = examine(Trial(records, catalog.passed_over, catalog.warnings, remote))
+            print(end="", flush=True)
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            sys.stdout = None  # The exit would try to flush it again.
+            raise CommandFailed(f"cannot write the output: {error.strerror}") from None
+        verdicts.append(verdict)
 
     cache = Cache(settings.cache_dir, settings.max_cache_bytes)
     asyncio.run(Supervisor(settings, ports, catalog, cache, CredentialFiles(settings)).run(visit))
-    sys.stdout.flush()
+    print(end="", flush=True)
     os._exit(0 if verdicts == [True] else 1)

@@ -12,6 +12,7 @@ from onnxserve.config.layers import Layer, defaults_layer, model_layer
 from onnxserve.config.model_config import Folder
 from onnxserve.config.triton_config import read_triton_config
 from onnxserve.config.yaml_config import has_foreign_keys, parse_yaml
+from onnxserve.core.errors import is_machine_fault
 from onnxserve.repository.model_files import Stamp, stamp_or_none
 
 _MAX_FILE_BYTES = 16 * 2**20
@@ -37,9 +38,12 @@ class ConfigFile:
     problem: str = ""
     is_foreign: bool = False  # Its keys are mostly another program's.
     label_files: tuple[LabelFile, ...] = ()
+    is_machine_fault: bool = False  # Reading the same files again may then work.
 
     def is_current(self) -> bool:
-        return all(stamp_or_none(path) == stamp for path, stamp in self.stamps.items())
+        return not self.is_machine_fault and all(
+            stamp_or_none(path) == stamp for path, stamp in self.stamps.items()
+        )
 
 
 def read_model_config(path: Path) -> ConfigFile:
@@ -91,6 +95,12 @@ def _read(path: Path, parse: Callable[[str, Folder], tuple[Layer, Sequence[str]]
     except ConfigError as error:
         named = str(error).startswith(f"{path.name} ")
         problem = str(error) if named else f"{path.name}: {error}"
-        return ConfigFile(stamps, {}, problem=problem, is_foreign=isinstance(error, _ForeignFile))
+        return ConfigFile(
+            stamps,
+            {},
+            problem=problem,
+            is_foreign=isinstance(error, _ForeignFile),
+            is_machine_fault=is_machine_fault(error),
+        )
     named_warnings = tuple(f"{path.name}: {each}" for each in warnings)
     return ConfigFile(stamps, layer, named_warnings, label_files=tuple(label_files))
