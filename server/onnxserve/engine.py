@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnxserve.codecs.plain_json.config_values import read_defaults, read_sample
-from onnxserve.codecs.plain_json.suggestions import example_body
+from onnxserve.codecs.plain_json.config_values import CONFIG_VALUES
 from onnxserve.codecs.v2.grpc_format import GrpcCodec
 from onnxserve.config.settings import Settings
 from onnxserve.console.routes import console_routes
@@ -19,7 +18,7 @@ from onnxserve.flow.turns import Turns
 from onnxserve.models.loader import Loader
 from onnxserve.models.reconciler import Reconciler
 from onnxserve.models.registry import Registry
-from onnxserve.models.warm_up import ConfigValues
+from onnxserve.models.remote_models import RemoteModels
 from onnxserve.routes import tensorproto_grpc, v2_grpc
 from onnxserve.routes.grpc_health import HEALTH_SERVICE, health_methods
 from onnxserve.routes.grpc_reflection import REFLECTION_SERVICES, reflection_methods
@@ -35,6 +34,7 @@ from onnxserve.routes.v2_rest import rest_routes, v2_fallback
 from onnxserve.routes.v2_stream import InferStreams
 from onnxserve.runtime.memory import RunMemory
 from onnxserve.runtime.pool import PoolOpener
+from onnxserve.scheduling.remote import ProcessLinks
 from onnxserve.scheduling.run_threads import RunThreads
 from onnxserve.tasks.text.loading import load_text
 from onnxserve.telemetry.observer import Observer
@@ -50,7 +50,6 @@ if TYPE_CHECKING:
     from onnxserve.telemetry.traces import Tracer
 
 _SHARED_WEIGHTS_FROM_BYTES = 2**20
-_BUFFERED_SHARE_OF_MEMORY = 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +63,10 @@ class Owner:
 
 
 class Engine:
-    """Make it on the event loop that will run it, and keep `reconciler.run()` going there."""
+    """Make it on the event loop that will run it, and keep `reconciler.run()` going there.
+
+    With model processes, `links.run()` must go on too.
+    """
 
     def __init__(self, settings: Settings, resources: control.Resources, owner: Owner) -> None:
         self._settings = settings
@@ -74,12 +76,7 @@ class Engine:
         self.memory = RunMemory(resources.run_memory_bytes)
         self.observer = Observer(settings.has_access_log, _tracer(settings))
         self.service = Service(self._registry, settings, self._ask, owner.upload_folder)
-        budget_bytes = settings.max_buffered_bytes or min(
-            settings.buffer_budget_bytes,
-            max(
-                int(resources.memory_bytes * _BUFFERED_SHARE_OF_MEMORY), settings.max_request_bytes
-            ),
-        )
+        budget_bytes = settings.buffer_bytes_within(resources.memory_bytes)
         self.budget = Budget(budget_bytes)
         self.turns = turns = Turns()
         self.flow = Flow(self._registry, turns, self.observer, settings)
@@ -89,11 +86,15 @@ class Engine:
             RunThreads(owner.run_board),
             self.memory,
             turns.at_end,
-            ConfigValues(read_sample, read_defaults, example_body),
+            CONFIG_VALUES,
             load_text,
             default_queue_bytes=budget_bytes // 2,
         )
-        self.reconciler = Reconciler(self._registry, loader, owner.report, settings.stuck_timeout_s)
+        self.links = ProcessLinks(turns.at_end)
+        remote = RemoteModels(self.links, load_text, owner.report)
+        self.reconciler = Reconciler(
+            self._registry, loader, owner.report, settings.stuck_timeout_s, remote
+        )
 
     def want(self, wanted: control.Wanted) -> None:
         self.reconciler.want(replace(wanted, statuses=public_statuses(wanted.statuses)))

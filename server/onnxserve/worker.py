@@ -11,39 +11,24 @@ if __name__ == "__main__":
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # It is the supervisor's to answer.
 
 import asyncio
-import contextlib
-import ctypes
 import functools
 import logging
-import os
 import socket
-import sys
 from typing import Protocol
 
-import uvloop
-
+from onnxserve import child
 from onnxserve.config.settings import Settings
 from onnxserve.control import messages as control
 from onnxserve.control.channel import Channel
-from onnxserve.control.run_board import map_board
 from onnxserve.control.tls import UnusableTls
-from onnxserve.core.errors import StartupFailed
 from onnxserve.engine import Engine, Owner
-from onnxserve.runtime.memory import keep_freed_memory
-from onnxserve.runtime.options import set_runtime_log
 from onnxserve.runtime.providers import installation_warning
-from onnxserve.telemetry.logs import configure_logging, dropped_log_lines, flush_logs
+from onnxserve.telemetry.logs import dropped_log_lines
 from onnxserve.transports.grpc.calls import Calls
 from onnxserve.transports.http.connection import Connection
 from onnxserve.transports.listener import Listener
 
 log = logging.getLogger("onnxserve.worker")
-
-_HEARTBEAT_S = 0.25
-_HEARTBEATS_BETWEEN_MEMORY_CHECKS = 4
-_SWITCH_INTERVAL_S = 0.001
-_OBJECTS_BETWEEN_COLLECTIONS = 10_000
-_PR_SET_PDEATHSIG = 1
 
 
 class GrpcServer(Protocol):
@@ -58,12 +43,12 @@ class GrpcServer(Protocol):
 
 
 class Worker:
-    def __init__(self, channel: Channel, start: control.Start) -> None:
+    def __init__(self, channel: Channel, board: memoryview, start: control.Start) -> None:
         settings = start.settings
         self._channel = channel
         self._start = start
         self._drain: asyncio.Future[control.Drain] = asyncio.get_running_loop().create_future()
-        owner = Owner(channel.send, channel.ask, map_board(start.run_board_fd), start.cache_dir)
+        owner = Owner(channel.send, channel.ask, board, start.cache_dir)
         self.engine = engine = Engine(settings, start.resources, owner)
         self._grpc_socket = socket.socket(fileno=start.grpc_socket_fd)
         address, grpc_port, *_ = self._grpc_socket.getsockname()
@@ -76,9 +61,11 @@ class Worker:
     async def serve(self) -> None:
         """Returns once it has drained."""
         async with asyncio.TaskGroup() as tasks:
+            engine = self.engine
+            beat = child.beat(self._channel, engine.memory, engine.links.give_back)
             background = [
                 tasks.create_task(each)
-                for each in (self._listen(), self._beat(), self.engine.reconciler.run())
+                for each in (self._listen(), beat, engine.reconciler.run(), engine.links.run())
             ]
             if self._start.is_replacement:
                 await self.engine.reconciler.has_caught_up.wait()
@@ -100,6 +87,10 @@ class Worker:
     def _hear(self, message: object) -> None:
         if isinstance(message, control.Drain) and not self._drain.done():
             self._drain.set_result(message)
+        elif isinstance(message, control.NewLink):
+            self.engine.links.add_link(message.process_name, *self._channel.take_files())
+        elif isinstance(message, control.ProcessEnded):
+            self.engine.links.process_ended(message)
         elif isinstance(message, control.Credentials):
             try:
                 self._use(message)
@@ -126,16 +117,6 @@ class Worker:
         """systemd signals every process at once; the supervisor's Drain then follows by itself."""
         self._channel.send(control.Leaving())
 
-    async def _beat(self) -> None:
-        memory = self.engine.memory
-        giving_back: asyncio.Task[None] | None = None
-        while True:
-            for _ in range(_HEARTBEATS_BETWEEN_MEMORY_CHECKS):
-                self._channel.send(control.Heartbeat())
-                await asyncio.sleep(_HEARTBEAT_S)
-            if (giving_back is None or giving_back.done()) and memory.has_much_to_give_back():
-                giving_back = asyncio.create_task(asyncio.to_thread(memory.give_back))
-
     async def _finish(self, drain: control.Drain) -> None:
         settings = self._start.settings
         self._http.keeps_alive = False
@@ -161,47 +142,14 @@ def _grpc_server(engine: Engine, settings: Settings, calls: Calls) -> GrpcServer
     return Nghttp2Server(engine.grpc_methods(), settings, calls, engine.turns.at_end)
 
 
-def _tune_interpreter() -> None:
-    # Imported modules never become garbage; without this, each full collection walks them.
-    gc.freeze()
-    # Requests in flight alone pass the usual 700, and are freed without the collector.
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    gc.enable()
-    keep_freed_memory()
-    # Beside a thread that decodes, the loop waits this long each time that it needs the lock.
-    sys.setswitchinterval(_SWITCH_INTERVAL_S)
-
-
-async def _main(control_fd: int) -> None:
-    channel = await Channel.open(socket.socket(fileno=control_fd))
-    start = await channel.receive()
-    if not isinstance(start, control.Start):
-        return
-    with contextlib.suppress(AttributeError):
-        # A worker that is stuck would not notice the closed channel.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != start.supervisor_pid:
-        return
-    configure_logging(start.settings.log_level, start.settings.log_format)
-    set_runtime_log(is_verbose=start.settings.log_level == "verbose")
+async def _live(channel: Channel, board: memoryview, start: control.Start) -> None:
     if warning := installation_warning():
         log.warning(warning)
-    status = 0
-    try:
-        worker = Worker(channel, start)
-        _tune_interpreter()
-        await worker.serve()
-        worker.engine.observer.close()
-    except* StartupFailed as failures:
-        channel.send(control.CannotStart(str(failures.exceptions[0])))
-        status = 1
-    except* Exception:
-        log.exception("the worker failed")
-        status = 1
-    flush_logs()
-    # A normal exit would wait for any load or run that cannot be interrupted.
-    os._exit(status)
+    worker = Worker(channel, board, start)
+    child.tune_interpreter()
+    await worker.serve()
+    worker.engine.observer.close()
 
 
 if __name__ == "__main__":
-    uvloop.run(_main(int(sys.argv[1])))
+    child.run(_live)

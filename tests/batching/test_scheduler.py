@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from onnxserve.analysis.batch_layout import BatchLayout, Padding
-from onnxserve.core.errors import DeadlineExceeded, InvalidInput, Unavailable
+from onnxserve.core.errors import DeadlineExceeded, InvalidInput, TooBusy
 from onnxserve.runtime.pool import Pool
 from onnxserve.scheduling.admission import Admission
 from onnxserve.scheduling.brief_runs import BriefRuns
@@ -187,7 +187,7 @@ async def test_a_backlog_spends_no_run_on_requests_whose_time_would_end_in_it():
     tasks = [await rig.submit([[n]], timeout_s=each) for n, each in enumerate(timeouts_s)]
     rig.now_ns += 55 * 10**9  # The machine has stalled.
     # The first found a free slot. The last is late too, but has nobody to make way for.
-    assert await rig.answers(*tasks) == [[[0]], Unavailable, Unavailable, [[-3]], [[-4]]]
+    assert await rig.answers(*tasks) == [[[0]], TooBusy, TooBusy, [[-3]], [[-4]]]
 
 
 async def taught(seconds, x=((1,),)):
@@ -201,7 +201,7 @@ async def taught(seconds, x=((1,),)):
 
 async def refusals_of_a_burst(rig, x=((1,),)):
     tasks = [await rig.submit(x, timeout_s=1) for _ in range(32)]
-    return (await rig.answers(*tasks)).count(Unavailable)
+    return (await rig.answers(*tasks)).count(TooBusy)
 
 
 @scenario
@@ -231,7 +231,7 @@ async def test_what_was_let_in_is_refused_once_it_is_known_to_be_hopeless():
     rig.during_run = during_run
     await asyncio.to_thread(rig.lanes.pop())
     answers = await rig.answers(*tasks)
-    assert answers[:10] == [[[-1]]] * 10 and answers[11:] == [Unavailable] * 19
+    assert answers[:10] == [[[-1]]] * 10 and answers[11:] == [TooBusy] * 19
     assert seen_waiting[4] < 10
 
 

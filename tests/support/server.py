@@ -128,7 +128,17 @@ class Server:
         return self._resources.enter_context(grpc.insecure_channel(self.grpc_address, options))
 
     def workers(self):
-        return psutil.Process(self.process.pid).children()
+        return self._children("onnxserve.worker")
+
+    def model_processes(self):
+        return self._children("onnxserve.model_process")
+
+    def _children(self, module):
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [child] * (module in child.cmdline())
+        return found
 
     def replace_worker(self):
         """Kills one, and returns once another listens on both ports in its place."""
@@ -173,7 +183,9 @@ class Server:
             call.cancel()
 
     def cpu_seconds(self):
-        return sum(sum(worker.cpu_times()[:2]) for worker in self.workers())
+        return sum(
+            sum(worker.cpu_times()[:2]) for worker in (*self.workers(), *self.model_processes())
+        )
 
     def wait_until_busy(self):
         """Returns once a run is clearly under way."""

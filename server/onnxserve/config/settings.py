@@ -208,7 +208,7 @@ class Settings:
                 object.__setattr__(self, f"{name}_file", None)
         if self.model_name and not self.model_path:
             raise StartupFailed("--model-name names the model of --model-path; or use NAME=FILE")
-        if self.buffer_budget_bytes < self.max_request_bytes:
+        if self.max_buffered_bytes and self.max_buffered_bytes < self.max_request_bytes:
             raise StartupFailed("--max-buffered-bytes must be at least --max-request-bytes")
 
     @property
@@ -227,6 +227,8 @@ class Settings:
         others = self.model_name or self.sources or self.repositories or self.demo
         return bool(self.model_path) and not others
 
-    @property
-    def buffer_budget_bytes(self) -> int:
-        return self.max_buffered_bytes or max(8 * self.max_request_bytes, 64 * _MIB)
+    def buffer_bytes_within(self, worker_memory_bytes: int) -> int:
+        return self.max_buffered_bytes or min(
+            max(8 * self.max_request_bytes, 64 * _MIB),
+            max(worker_memory_bytes // 4, self.max_request_bytes),
+        )

@@ -1,11 +1,11 @@
-"""Carries control messages between the supervisor and a worker, and pairs up answers."""
+"""Carries control messages between the supervisor and a child, and pairs up answers."""
 
 import asyncio
 import itertools
 import logging
 import pickle
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from onnxserve.core.errors import ServeError, Unavailable
 log = logging.getLogger(__name__)
 
 _LENGTH_PREFIX_BYTES = 4
+_MAX_FILES_PER_MESSAGE = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,7 @@ class Channel:
     """Messages over one end of a socket pair. Both ends are ours, so pickle is safe."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.file_socket: socket.socket | None = None  # asyncio's streams cannot carry files.
         self._reader = reader
         self._writer = writer
         self._numbers = itertools.count()
@@ -47,6 +49,22 @@ class Channel:
         if not self._writer.is_closing():
             payload = pickle.dumps(message)
             self._writer.write(len(payload).to_bytes(_LENGTH_PREFIX_BYTES, "big") + payload)
+
+    def send_files(self, message: object, fds: Sequence[int]) -> None:
+        """On that message the other side must call `take_files`. Raises OSError."""
+        if self.file_socket is None:
+            raise BrokenPipeError
+        socket.send_fds(self.file_socket, [b"."], fds)
+        self.send(message)
+
+    def take_files(self) -> list[int]:
+        assert self.file_socket
+        return socket.recv_fds(self.file_socket, 1, _MAX_FILES_PER_MESSAGE)[1]
+
+    def close_file_socket(self) -> None:
+        if self.file_socket:
+            self.file_socket.close()
+            self.file_socket = None
 
     async def ask(self, question: object) -> Any:
         """Both ends must be in `listen`. Raises Unavailable if the other process goes first."""

@@ -1,22 +1,42 @@
-"""What the supervisor and a worker say to each other."""
+"""What the supervisor and its children say to each other."""
 
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from onnxserve.config.model_config import ModelConfig
 from onnxserve.config.settings import Settings
 
+STUCK_RUN = "stuck run"
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """Where a build runs, and why."""
+
+    cause: str = "default"  # One word, for metrics.
+    reason: str = ""
+    # The names of its model processes, each with its GPU. With none, it runs in every worker.
+    processes: Mapping[str, int | None] = field(default_factory=dict)
+
+    @property
+    def kind(self) -> str:
+        return "process" if self.processes else "worker"
+
 
 @dataclass(frozen=True, slots=True)
 class Build:
-    """One version's files and config, frozen. A change to either makes a new build."""
+    """One version's files and config, frozen. A change to either, or a move, makes a new build."""
 
     serial: int  # From 1, and never used again.
     name: str
     version: int
     path: Path  # A private copy, which nothing writes to.
     config: ModelConfig
+    placement: Placement = Placement()
+    # After a move, from its former place. With it, workers hold its requests while it loads.
+    description: bytes = field(default=b"", repr=False)
 
 
 class State(enum.Enum):
@@ -39,7 +59,7 @@ class VersionStatus:
 
 @dataclass(frozen=True, slots=True)
 class Resources:
-    """One worker's share of the machine."""
+    """One process's share of the machine."""
 
     cpu_budget: int
     memory_bytes: int
@@ -66,15 +86,36 @@ class Credentials:
 
 
 @dataclass(frozen=True, slots=True)
-class Start:
+class Setup:
     """First and once."""
+
+    supervisor_pid: int
+    run_board_fd: int
+    fault_fd: int
+    file_socket_fd: int
+    log_level: str
+    log_format: str
+    start: object  # A Start, or a StartModels.
+
+
+@dataclass(frozen=True, slots=True)
+class StartModels:
+    """What a model process is to be."""
+
+    resources: Resources
+    stuck_timeout_s: float
+    default_queue_bytes: int
+    shared_tensor_bytes: int  # The room of each link, in each direction.
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    """What a worker is to be."""
 
     settings: Settings
     credentials: Credentials
-    supervisor_pid: int
     http_socket_fd: int
     grpc_socket_fd: int
-    run_board_fd: int
     cache_dir: Path
     resources: Resources
     is_replacement: bool  # It then takes no traffic until it has the current models.
@@ -88,6 +129,22 @@ class Wanted:
     staged: tuple[Build, ...]  # To load and warm up, but not yet to serve.
     statuses: tuple[VersionStatus, ...]
     is_ready: bool
+    # Of builds in model processes, one from each. Only those that are new to this worker.
+    descriptions: Mapping[int, tuple[bytes, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class NewLink:
+    """Between a worker and a model process. It comes with a socket and their shared memory."""
+
+    process_name: str
+
+
+@dataclass(frozen=True, slots=True)
+class ProcessEnded:
+    process_name: str
+    cause: str
+    running: frozenset[int]  # The run board's members of the runs that may have ended it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +159,7 @@ class ChangedStatistics:
     """Answered with WorkerStatistics, less the models that have not changed since the last time."""
 
 
-# From a worker.
+# From a worker or a model process.
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,7 +169,7 @@ class CaughtUp:
 
 @dataclass(frozen=True, slots=True)
 class Accepting:
-    """Both ports answer."""
+    """A worker's ports answer, or a model process has what it is to serve."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +187,7 @@ class Loaded:
     load_s: float
     warm_up_doubt: str  # Why it has not been seen to run, if it has not.
     warnings: tuple[str, ...] = ()  # Of what its config says in vain.
+    description: bytes = field(default=b"", repr=False)  # All that another process needs of it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,8 +203,26 @@ class Heartbeat:
 
 
 @dataclass(frozen=True, slots=True)
-class RunIsStuck:
-    model_name: str
+class MustRestart:
+    """A run of that build cannot be stopped, or has left its GPU unusable."""
+
+    serial: int
+    cause: str
+
+
+@dataclass(frozen=True, slots=True)
+class Described:
+    """From a model process, when a batching verdict has changed."""
+
+    serial: int
+    description: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Released:
+    """From a worker: it has no more requests for that build of a model process."""
+
+    serial: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -34,6 +34,14 @@ class ElementType:
     def raw_size_bytes(self, element_count: int) -> int:
         return (element_count * self.bits + 7) // 8
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """They are told apart by identity, so another process must get its own."""
+        return _by_number, (self.number,)
+
+
+def _by_number(number: int) -> ElementType:
+    return BY_NUMBER[number]
+
 
 def _row(
     number: int, onnx_name: str, name: str, family: Family, bits: int, typed_field: str

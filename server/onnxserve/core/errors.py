@@ -69,6 +69,10 @@ class DeadlineExceeded(ServeError):
     """The request's time ran out."""
 
 
+class ModelProcessEnded(ServeError):
+    """The request was running when the process of its model crashed or was killed."""
+
+
 class LoadFailed(Exception):
     """A model cannot be served. The message is one line, for the operator."""
 

@@ -82,6 +82,10 @@ class Signature:
         types += [spec.type for spec in self.outputs.values()]
         self.can_stack = all(type(each) is TensorType and each.element.in_numpy for each in types)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        specs = list(self.inputs.values()), list(self.outputs.values())
+        return Signature, (*specs, self.aliases, self.defaults)
+
     def lines(self) -> list[str]:
         """For a person to read: one aligned line for each input and output."""
         rows = [

@@ -177,9 +177,8 @@ class Flow:
                     f"model {quoted(model.info.name)} has been replaced: its fingerprint is "
                     f"{model.info.fingerprint}, and the request expects {quoted(expected)}"
                 )
-            # No time goes into decoding what would be refused. A brief request needs no room.
-            if not (model.scheduler.brief_runs and model.scheduler.brief_runs.keys):
-                model.scheduler.check_room(deadline)
+            # No time goes into decoding what would be refused.
+            model.scheduler.check_room(deadline, may_be_brief=True)
         return Group(model, requests, deadline, self._max_output_bytes, self._take_alone)
 
     def _deadline(self, requests: Sequence[Request]) -> Deadline:

@@ -221,8 +221,8 @@ class Group:
     def _on_abandon(self, request: Request) -> None:
         self._record_failure(request, asyncio.CancelledError())
         for job in self._jobs:
-            if request in job.members and all(each.is_over for each in job.members):
-                self.model.scheduler.cancel(job)
+            if request in job.members:
+                self.model.scheduler.leave(job, job.members.index(request))
         for task in () if self._open_count else self._tasks:
             task.cancel()
 

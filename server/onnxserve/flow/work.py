@@ -100,7 +100,7 @@ async def _run_parts(
         await ended
     finally:
         for job in queued:
-            model.scheduler.cancel(job)
+            model.scheduler.leave(job, 0)
         # The functions above refer to each other, and would keep these until a collection.
         untaken.clear()
         parts.clear()

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from onnxserve.analysis.batch_layout import BatchingVerdict
 from onnxserve.analysis.made_up_inputs import Categories, Shapes
 from onnxserve.config.model_config import ModelConfig
+from onnxserve.control.messages import Placement
 from onnxserve.core.signature import Signature
 
 
@@ -30,9 +31,10 @@ class ModelInfo:
     fingerprint: str  # Changes with whatever may change its answers.
     signature: Signature
     properties: Mapping[str, str]  # The model file's own metadata.
-    session: Mapping[str, Any]  # Providers and options, as read back from the live session.
+    session: dict[str, Any]  # Providers and options, as read back from the live session.
     config: ModelConfig
     batching: BatchingVerdict
+    placement: Placement
     text: TextSupport
     categories: Categories  # For the server's own use: callers see them only under `publish`.
     # The path and body of a request to try, which holds nothing that `publish` leaves out.

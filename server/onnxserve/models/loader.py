@@ -1,9 +1,10 @@
 """Takes a build from its file to a warmed-up model."""
 
 import asyncio
+import contextlib
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -32,6 +33,7 @@ from onnxserve.runtime.providers import CPU_PROVIDER
 from onnxserve.scheduling.admission import Admission
 from onnxserve.scheduling.batcher import Batcher
 from onnxserve.scheduling.brief_runs import BriefRuns
+from onnxserve.scheduling.job import Job
 from onnxserve.scheduling.run_threads import RunThreads
 from onnxserve.scheduling.scheduler import Scheduler
 from onnxserve.schemas.model_file import read_outline
@@ -42,6 +44,20 @@ log = logging.getLogger(__name__)
 # Loading a file this large leaves freed memory behind that is worth returning.
 _TIDY_AFTER_BYTES = 4 * 2**20
 
+LoadText = Callable[[Path, Signature, ModelConfig], TextSupport]  # The text task's.
+
+
+@contextlib.contextmanager
+def as_load_failure(build: Build) -> Iterator[None]:
+    """Whatever goes wrong: no model may take the others down."""
+    try:
+        yield
+    except LoadFailed:
+        raise
+    except Exception as error:
+        log.debug("model '%s' did not load", build.name, exc_info=True)
+        raise LoadFailed(plain_reason(f"{type(error).__name__}: {error}")) from None
+
 
 @dataclass(frozen=True, slots=True)
 class Loader:
@@ -50,18 +66,14 @@ class Loader:
     memory: RunMemory
     at_end_of_turn: Callable[[Callable[[], None]], None]
     values: ConfigValues
-    load_text: Callable[[Path, Signature, ModelConfig], TextSupport]  # The text task's.
+    load_text: LoadText
     default_queue_bytes: int
+    on_start: Callable[[Sequence[Job]], None] | None = None  # As the scheduler's.
 
     async def load(self, build: Build) -> Model:
-        """Raises LoadFailed, whatever went wrong: no model may take the others down."""
-        try:
+        """Raises LoadFailed."""
+        with as_load_failure(build):
             return await self._load(build)
-        except LoadFailed:
-            raise
-        except Exception as error:
-            log.debug("model '%s' did not load", build.name, exc_info=True)
-            raise LoadFailed(plain_reason(f"{type(error).__name__}: {error}")) from None
 
     async def _load(self, build: Build) -> Model:
         outline = await asyncio.to_thread(read_outline, build.path)
@@ -72,12 +84,16 @@ class Loader:
             queue.max_requests, queue.max_bytes or self.default_queue_bytes, pool.concurrency
         )
         start_thread = functools.partial(self.threads.start, build.serial)
-        scheduler = Scheduler(pool, admission, self.memory, start_thread, self.at_end_of_turn)
+        scheduler = Scheduler(
+            pool, admission, self.memory, start_thread, self.at_end_of_turn, on_start=self.on_start
+        )
         try:
-            model = await asyncio.to_thread(self._assemble, build, outline, pool, scheduler)
+            model, batcher = await asyncio.to_thread(
+                self._assemble, build, outline, pool, scheduler
+            )
             if build.config.warmup:
                 await warm_up(model, self.values, len(pool.sessions))
-                await model.batcher.probe_with_synthetic_rows(model.info.made_up_shapes)
+                await batcher.probe_with_synthetic_rows(model.info.made_up_shapes)
             public_example = model.example_with(await public_example_body(model, self.values))
             model.info = replace(model.info, public_example=public_example)
         except Exception:
@@ -90,7 +106,7 @@ class Loader:
 
     def _assemble(
         self, build: Build, outline: onnx_pb.ModelProto, pool: Pool, scheduler: Scheduler
-    ) -> Model:
+    ) -> tuple[Model, Batcher]:
         graph = read_signature(outline, pool.sessions[0].inferred_outputs())
         config = completed(build.config, graph)
         for session in pool.sessions:
@@ -117,12 +133,19 @@ class Loader:
             pool.description,
             config,
             batcher.verdict,
+            build.placement,
             text,
             known_categories(outline, signature),
         )
-        model = Model(info, adapter, pool, scheduler, batcher)
+
+        async def release() -> None:
+            await batcher.wait_until_idle()
+            await scheduler.wait_until_idle()
+            await asyncio.to_thread(pool.close)
+
+        model = Model(info, adapter, scheduler, release)
         model.warnings += config_warnings(info, graph, layout)
-        return model
+        return model, batcher
 
 
 def _may_run_on_loop(

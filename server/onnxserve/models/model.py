@@ -1,7 +1,7 @@
 """One loaded version, lent to requests and closed after the last of them."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 from urllib.parse import quote
 
@@ -11,9 +11,7 @@ from onnxserve.core.errors import printable
 from onnxserve.core.tensors import INLINE_BYTES, Array, Stack, Value, total_bytes
 from onnxserve.models.adapter import Adapter
 from onnxserve.models.info import ModelInfo
-from onnxserve.runtime.pool import Pool
-from onnxserve.scheduling.batcher import Batcher
-from onnxserve.scheduling.job import Deadline, Job, RunResult
+from onnxserve.scheduling.job import Deadline, Job, Queue, RunResult
 from onnxserve.scheduling.long_work import LongWork
 from onnxserve.scheduling.scheduler import Scheduler
 
@@ -22,19 +20,21 @@ class Model:
     """For the event loop only."""
 
     def __init__(
-        self, info: ModelInfo, adapter: Adapter, pool: Pool, scheduler: Scheduler, batcher: Batcher
+        self,
+        info: ModelInfo,
+        adapter: Adapter,
+        scheduler: Queue,
+        release: Callable[[], Awaitable[None]],
     ) -> None:
         self.info = info
         self.scheduler = scheduler
-        self.batcher = batcher
+        self.adapter = adapter
         self.long_work = LongWork(info.config.queue.max_requests)
         self.example_body: str | None = None  # A request that warm-up saw work. It may be private.
         self.warm_up_doubt = "" if info.config.warmup else "warmup is off"
         self.warnings: list[str] = []  # For the operator: what its config says in vain.
-        self._adapter = adapter
-        self._pool = pool
+        self._release = release
         self._lease_count = 0
-        self._probing: asyncio.Task[None] | None = None
         self._last_lease_ended: asyncio.Event | None = None
 
     def add(
@@ -50,8 +50,8 @@ class Model:
         """As `Scheduler.add`, for checked inputs as callers give them. No names means all."""
         signature = self.info.signature
         selected, rows = signature.select_outputs(output_names), signature.row_count(inputs)
-        if self._adapter.changes_inputs:
-            inputs = self._adapter.to_graph(inputs)
+        if self.adapter.changes_inputs:
+            inputs = self.adapter.to_graph(inputs)
             stacks = stacks and _shaped_like(inputs, stacks, len(members))
         return self.scheduler.add(
             members, inputs, stacks, selected, rows, deadline, on_done, is_admitted
@@ -59,8 +59,6 @@ class Model:
 
     def outputs_of(self, jobs: Sequence[Job]) -> Mapping[str, Stack] | None:
         """For all the members of jobs that have run. None if those are best taken job by job."""
-        if self.batcher.wants_samples:
-            self._offer_samples(jobs)
         each = list(map(_stacked_outputs, jobs))
         stacks = each[0]
         if len(each) > 1:
@@ -70,29 +68,24 @@ class Model:
                 stacks = {name: np.concatenate([own[name] for own in each]) for name in stacks}
             except ValueError:  # Their shapes differ.
                 return None
-        if not self._adapter.changes_outputs:
+        if not self.adapter.changes_outputs:
             return stacks
         arrays = {name: stack for name, stack in stacks.items() if isinstance(stack, np.ndarray)}
-        first = self._adapter.from_graph({name: stack[0, ...] for name, stack in arrays.items()})
+        first = self.adapter.from_graph({name: stack[0, ...] for name, stack in arrays.items()})
         return stacks | _shaped_like(first, arrays, sum(job.count for job in jobs))
 
     async def run_own(self, inputs: Mapping[str, Value], timeout_s: float) -> dict[str, Value]:
         """For warming up. It is neither merged nor counted."""
+        assert isinstance(self.scheduler, Scheduler), "a model is warmed up where it runs"
         selected = self.info.signature.select_outputs(())
-        result = await self.scheduler.run_own(self._adapter.to_graph(inputs), selected, timeout_s)
-        return self._adapter.from_graph(result.outputs)
-
-    def _offer_samples(self, jobs: Sequence[Job]) -> None:
-        for job in jobs:
-            if job.count == 1 and (samples := self.batcher.offer(job.inputs)):
-                self.begin_lease()
-                self._probing = asyncio.create_task(self.batcher.decide(samples))
-                self._probing.add_done_callback(lambda _: self.end_lease())
-                return
+        result = await self.scheduler.run_own(self.adapter.to_graph(inputs), selected, timeout_s)
+        return self.adapter.from_graph(result.outputs)
 
     def lines(self) -> list[str]:
         """For a person to read."""
-        notes = (f"batching {self.info.batching}", self.info.text.summary())
+        notes = [f"batching {self.info.batching}", self.info.text.summary()]
+        if self.info.placement.processes:
+            notes.append(f"in a model process: {self.info.placement.reason}")
         return [*self.info.signature.lines(), *(printable(note) for note in notes if note)]
 
     def example(self) -> tuple[str, str] | None:
@@ -116,8 +109,7 @@ class Model:
         if self._lease_count:
             self._last_lease_ended = asyncio.Event()
             await self._last_lease_ended.wait()
-        await self.scheduler.wait_until_idle()
-        await asyncio.to_thread(self._pool.close)
+        await self._release()
 
 
 def _stacked_outputs(job: Job) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Makes what this worker has loaded follow the supervisor's snapshots."""
+"""Makes what this process has loaded follow the supervisor's snapshots."""
 
 import asyncio
 import functools
@@ -10,7 +10,8 @@ from onnxserve.core.errors import LoadFailed, is_machine_fault
 from onnxserve.models.loader import Loader
 from onnxserve.models.model import Model
 from onnxserve.models.registry import Registry
-from onnxserve.scheduling.scheduler import StuckWatch
+from onnxserve.models.remote_models import RemoteModels, description_of
+from onnxserve.scheduling.scheduler import Scheduler, StuckWatch
 
 
 class Reconciler:
@@ -22,14 +23,16 @@ class Reconciler:
         loader: Loader,
         report: Callable[[object], None],
         stuck_timeout_s: float,
+        remote: RemoteModels | None = None,
     ) -> None:
         self.has_caught_up = asyncio.Event()  # Set once all that should serve has been loaded.
         self._registry = registry
         self._loader = loader
+        self._remote = remote
         self._report = report
         self._stuck_timeout_s = stuck_timeout_s
         self._wanted = control.Wanted((), (), (), is_ready=False)
-        self._loaded: dict[int, Model] = {}
+        self.loaded: dict[int, Model] = {}
         self._failed: set[int] = set()
         self._has_news = asyncio.Event()
         self._closing: set[asyncio.Task[None]] = set()
@@ -37,6 +40,8 @@ class Reconciler:
     def want(self, wanted: control.Wanted) -> None:
         """Takes effect at once for what is loaded. `run` loads the rest."""
         self._wanted = wanted
+        if self._remote:
+            self._remote.follow(wanted)
         self._apply()
         self._has_news.set()
 
@@ -51,7 +56,10 @@ class Reconciler:
     def _next_missing(self) -> control.Build | None:
         for builds in (self._wanted.serving, self._wanted.staged):
             for build in builds:
-                if build.serial not in self._loaded and build.serial not in self._failed:
+                if build.serial in self.loaded or build.serial in self._failed:
+                    continue
+                # No worker waits for a model process: its other models' callers would too.
+                if not build.placement.processes or (self._remote and self._remote.can_load(build)):
                     return build
             if not self.has_caught_up.is_set():
                 self._apply()
@@ -61,15 +69,18 @@ class Reconciler:
     async def _load(self, build: control.Build) -> None:
         self._report(control.Loading(build.serial))
         began = time.monotonic()
+        loader = self._remote if self._remote and build.placement.processes else self._loader
         try:
-            model = await self._loader.load(build)
+            model = await loader.load(build)
         except LoadFailed as error:
             self._failed.add(build.serial)
             self._report(control.NotLoaded(build.serial, str(error), is_machine_fault(error)))
             return
-        report_stuck = functools.partial(self._report, control.RunIsStuck(build.name))
-        model.scheduler.stuck_watch = StuckWatch(self._stuck_timeout_s, report_stuck)
-        self._loaded[build.serial] = model
+        if isinstance(model.scheduler, Scheduler):
+            stuck = control.MustRestart(build.serial, control.STUCK_RUN)
+            report_stuck = functools.partial(self._report, stuck)
+            model.scheduler.stuck_watch = StuckWatch(self._stuck_timeout_s, report_stuck)
+        self.loaded[build.serial] = model
         load_s = time.monotonic() - began
         self._report(
             control.Loaded(
@@ -79,6 +90,7 @@ class Reconciler:
                 load_s,
                 model.warm_up_doubt,
                 tuple(model.warnings),
+                description_of(model),
             )
         )
         if self.has_caught_up.is_set() and all(
@@ -89,13 +101,13 @@ class Reconciler:
     def _apply(self) -> None:
         wanted = self._wanted
         serving = [
-            self._loaded[each.serial] for each in wanted.serving if each.serial in self._loaded
+            self.loaded[each.serial] for each in wanted.serving if each.serial in self.loaded
         ]
         self._registry.replace(serving, wanted.statuses)
         serials = {build.serial for build in (*wanted.serving, *wanted.staged)}
         self._failed &= serials
-        for serial in self._loaded.keys() - serials:
-            task = asyncio.create_task(self._close(self._loaded.pop(serial)))
+        for serial in self.loaded.keys() - serials:
+            task = asyncio.create_task(self._close(self.loaded.pop(serial)))
             self._closing.add(task)
             task.add_done_callback(self._closing.discard)
 

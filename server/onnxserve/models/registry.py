@@ -46,10 +46,11 @@ class Registry:
         return [(name, version) for name, versions in self._ready.items() for version in versions]
 
     def take_changed_statistics(self) -> StatisticsByVersion:
-        """Those that requests have added to since the last call."""
+        """Those that requests or runs have added to since the last call."""
         changed = {}
         for version, statistics in self._statistics.items():
             count = statistics.succeeded.count + statistics.failed.count
+            count += sum(runs.count for runs in statistics.runs_by_rows.values())
             if count != self._reported_counts.get(version, 0):
                 self._reported_counts[version], changed[version] = count, statistics
         return changed

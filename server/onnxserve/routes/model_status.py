@@ -104,6 +104,7 @@ def _metadata_body(info: ModelInfo) -> dict[str, Any]:
         "session": without_paths(dict(info.session)),
         "batching": dataclasses.asdict(info.batching)
         | {"reason": public_reason(info.batching.reason)},
+        "placement": {"kind": info.placement.kind, "reason": info.placement.reason},
         "text": info.text.described(),
         "example": example and {"path": example[0], "body": example[1]},
     }

@@ -3,6 +3,7 @@
 `auto` merges when the graph shows that rows stay apart, a probe agrees, and merging is faster.
 """
 
+import asyncio
 import logging
 from collections.abc import Hashable, Sequence
 from typing import cast
@@ -17,7 +18,7 @@ from onnxserve.core.signature import Signature
 from onnxserve.core.tensors import Array, total_bytes
 from onnxserve.scheduling import probe
 from onnxserve.scheduling.grouping import Cost, Merging
-from onnxserve.scheduling.job import RunResult
+from onnxserve.scheduling.job import Job, RunResult
 from onnxserve.scheduling.merging import Merger
 from onnxserve.scheduling.probe import Request
 from onnxserve.scheduling.scheduler import Scheduler
@@ -41,7 +42,6 @@ class Batcher:
         scheduler: Scheduler,
     ) -> None:
         self.verdict = BatchingVerdict(config.mode)
-        self.wants_samples = False
         self._name = name
         self._config = config
         self._graph = graph
@@ -49,42 +49,51 @@ class Batcher:
         self._merger = Merger(layout)
         self.verdict.padding_reason = layout.padding.obstacle if layout.padding else ""
         self._samples: dict[Hashable, Request] = {}
+        self._probing: asyncio.Task[None] | None = None
         scheduler.on_mismatch = self._turn_off
         if config.mode == "off":
             self.verdict.reason = "the config says so"
         elif config.mode == "on" and layout.row_inputs:
             self._activate(None, "the config says so")
-            self.wants_samples = not layout.obstacle
+            self._want_samples(not layout.obstacle)
         elif layout.obstacle:
             self.verdict.reason = layout.obstacle
         else:
             self.verdict.reason = "it waits for two different requests to probe with"
-            self.wants_samples = True
+            self._want_samples(True)
 
     async def probe_with_synthetic_rows(self, working_shapes: Shapes | None) -> None:
         """At usual sizes, whose timings say more; failing that, at those that warm-up found."""
         for shapes in ({}, working_shapes) if working_shapes else ({},):
-            if self.wants_samples and (
+            is_undecided = self._scheduler.on_answered is not None
+            if is_undecided and (
                 requests := probe.synthetic_requests(self._graph, self._merger, shapes)
             ):
                 await self.decide(requests)
 
-    def offer(self, request: Request) -> list[Request] | None:
-        """Takes a request that the model has answered. Gives two to probe with, once it has."""
+    async def wait_until_idle(self) -> None:
+        if self._probing:
+            await asyncio.wait([self._probing])
+
+    def _want_samples(self, are_wanted: bool) -> None:
+        self._scheduler.on_answered = self._take_sample if are_wanted else None
+
+    def _take_sample(self, job: Job) -> None:
+        """Probes once the model has answered two different requests that could merge."""
+        request = job.inputs
         extent = self._merger.extent(request, ())
         if extent is None or total_bytes(request) > _MAX_SAMPLE_BYTES:
-            return None
+            return
         earlier = self._samples.setdefault((extent.key, extent.rows), request)
         pairs = (
             cast(tuple[Array, Array], (earlier[name], request[name]))
             for name in self._merger.layout.row_inputs
         )
         if not all(np.array_equal(*pair) for pair in pairs):
-            self.wants_samples = False
-            return [earlier, request]
-        if len(self._samples) > _MAX_SAMPLES:
+            self._want_samples(False)
+            self._probing = asyncio.create_task(self.decide([earlier, request]))
+        elif len(self._samples) > _MAX_SAMPLES:
             del self._samples[next(iter(self._samples))]
-        return None
 
     async def decide(self, requests: Sequence[Request]) -> None:
         """Leaves the question open if the model rejects the requests, or is too busy for them."""
@@ -94,9 +103,10 @@ class Batcher:
                 await self._try_padding(requests)
         except ServeError as error:
             log.debug("model '%s' was not probed: %s", self._name, error)
-            self.wants_samples = True
+            self._want_samples(True)
             return
-        self.wants_samples, self._samples = False, {}
+        self._want_samples(False)
+        self._samples = {}
         self.verdict.safe = not finding.difference
         gain = f"merged rows run {finding.speedup:.2f} times as fast"
         if self._config.mode == "on":
@@ -136,6 +146,7 @@ class Batcher:
     def _turn_off(self, reason: str) -> None:
         if self.verdict.active:
             log.warning("model '%s': batching is now off: %s", self._name, reason)
-        self._scheduler.merging, self.wants_samples = None, False
+        self._scheduler.merging = None
+        self._want_samples(False)
         self.verdict.safe = self.verdict.active = self.verdict.pads = False
         self.verdict.reason = reason

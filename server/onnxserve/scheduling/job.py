@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from onnxserve.core.tensors import Value
+from onnxserve.core.tensors import Array, Value
 from onnxserve.runtime.session import RunControl
 from onnxserve.scheduling.merging import Extent, Merger
+from onnxserve.telemetry.statistics import ModelStatistics
 
 
 class Deadline(NamedTuple):
@@ -22,6 +23,32 @@ class RunResult(NamedTuple):
     outputs: dict[str, Value]
     started_ns: int
     run_ns: int
+
+
+class Queue(Protocol):
+    """What a request needs of a scheduler, in this process or in another. See `Scheduler`."""
+
+    statistics: ModelStatistics
+    slot_count: int
+
+    @property
+    def after_pause(self) -> list[Callable[[], None]] | None: ...
+
+    def add(
+        self,
+        members: Sequence[Any],
+        inputs: Mapping[str, Value],
+        stacks: Mapping[str, Array] | None,
+        output_names: Sequence[str],
+        rows: int,
+        deadline: Deadline,
+        on_done: Callable[[list["Job"]], None],
+        is_admitted: bool = False,
+    ) -> list["Job"]: ...
+
+    def leave(self, job: "Job", place: int) -> None: ...
+    def check_room(self, deadline: Deadline, may_be_brief: bool = False) -> None: ...
+    def depth(self) -> int: ...
 
 
 class Run:
@@ -40,7 +67,7 @@ class Job:
     __slots__ = (
         *("brief_key", "count", "deadline", "expected", "extent", "inputs", "is_own", "is_taken"),
         *("measured_by", "members", "on_done", "outcome", "output_names", "queued_ns", "rows"),
-        *("run", "size_bytes", "timer"),
+        *("run", "runs_alone", "size_bytes", "timer", "waiting_count"),
     )
 
     def __init__(
@@ -55,7 +82,7 @@ class Job:
     ) -> None:
         """`rows` and `size_bytes` are each member's. `on_done` gets jobs that end together."""
         self.members = members  # Whatever stands for the requests; the scheduler only counts them.
-        self.count = len(members)
+        self.count = self.waiting_count = len(members)
         self.inputs = inputs
         self.output_names = output_names
         self.rows = rows
@@ -64,6 +91,7 @@ class Job:
         self.on_done: Callable[[list[Job]], None] | None = on_done  # None once the job is over.
         self.outcome: RunResult | Exception | None = None
         self.is_own = False  # The server's own runs are neither merged nor counted.
+        self.runs_alone = False
         self.brief_key: Hashable = None
         self.queued_ns = 0
         self.expected = (0, 0)  # In nanoseconds: its share of a run, and the whole of that run.
@@ -75,7 +103,7 @@ class Job:
 
     def extent_from(self, merger: Merger) -> Extent | None:
         """Worked out only once others are waiting too, so a lone caller never pays for it."""
-        if self.measured_by is not merger and not self.is_own:
+        if self.measured_by is not merger and not self.runs_alone:
             self.extent, self.measured_by = merger.extent(self.inputs, self.output_names), merger
         return self.extent
 

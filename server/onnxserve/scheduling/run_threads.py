@@ -2,11 +2,13 @@
 
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from onnxserve.control.run_board import MAX_RUN_THREADS
+from onnxserve.control import run_board
+from onnxserve.control.run_board import MEMBER, NO_LONE_MEMBER, SERIAL, THREAD
+from onnxserve.scheduling.job import Job
 
 Result = TypeVar("Result")
 
@@ -16,9 +18,9 @@ class RunThreads:
 
     def __init__(self, board: memoryview) -> None:
         self._board = board
-        self._slot_numbers = itertools.count()
+        self._slots = itertools.count(step=run_board.SLOT_CELLS)
         self._own = threading.local()
-        self._executor = ThreadPoolExecutor(MAX_RUN_THREADS - 1, "run", self._take_slot)
+        self._executor = ThreadPoolExecutor(run_board.MAX_RUN_THREADS - 1, "run", self._take_slot)
         self._take_slot()  # For the event loop.
 
     def start(self, serial: int, work: Callable[[], None]) -> None:
@@ -26,11 +28,19 @@ class RunThreads:
         self._executor.submit(self.run_here, serial, work)
 
     def run_here(self, serial: int, work: Callable[..., Result], *arguments: object) -> Result:
-        self._board[self._own.slot] = serial
+        cell = self._own.slot + SERIAL
+        self._board[cell] = serial
         try:
             return work(*arguments)
         finally:
-            self._board[self._own.slot] = 0
+            self._board[cell] = 0
+
+    def note_members(self, jobs: Sequence[Job]) -> None:
+        """Before a run in a model process, where members are the workers' numbers."""
+        members = jobs[0].members if len(jobs) == 1 else ()
+        lone = members[0] if len(members) == 1 else None
+        self._board[self._own.slot + MEMBER] = lone or NO_LONE_MEMBER
 
     def _take_slot(self) -> None:
-        self._own.slot = next(self._slot_numbers)
+        self._own.slot = next(self._slots)
+        self._board[self._own.slot + THREAD] = threading.get_ident()

@@ -25,6 +25,7 @@ class Runner:
     run_again: Callable[[Job], Run | None]  # After a merged run has failed; None if nobody waits.
     clock_ns: Callable[[], int]
     cpu_clock_ns: Callable[[], int]
+    on_start: Callable[[Sequence[Job]], None] | None
 
     def run(
         self,
@@ -54,6 +55,8 @@ class Runner:
     ) -> Finished:
         """A failure has one outcome, whatever the number of jobs."""
         first, started_ns, started_cpu_ns = jobs[0], self.clock_ns(), self.cpu_clock_ns()
+        if self.on_start:
+            self.on_start(jobs)
         try:
             if merger and len(jobs) > 1:
                 extents = [job.extent for job in jobs if job.extent]

@@ -54,10 +54,13 @@ class Scheduler:
         start_thread: Callable[[Callable[[], None]], None],
         at_end_of_turn: Callable[[Callable[[], None]], None],
         clock_ns: Callable[[], int] = time.monotonic_ns,
+        on_start: Callable[[Sequence[Job]], None] | None = None,
     ) -> None:
+        """`on_start` is called before each run, by the thread that makes it."""
         self.merging: Merging | None = None  # None while requests run alone.
         self.brief_runs: BriefRuns | None = None  # None where every run needs a thread.
         self.on_mismatch: Callable[[str], None] = lambda _: None
+        self.on_answered: Callable[[Job], None] | None = None
         self.stuck_watch: StuckWatch | None = None
         self.statistics = ModelStatistics()
         self.slot_count = pool.concurrency
@@ -79,7 +82,8 @@ class Scheduler:
         self._delivery_is_due = False
         self._next_review_ns = 0
         self._in_thread = Runner(
-            memory.run, self._finish, self._mismatch, self._run_again, clock_ns, time.thread_time_ns
+            *(memory.run, self._finish, self._mismatch, self._run_again),
+            *(clock_ns, time.thread_time_ns, on_start),
         )
         self._brief_session = pool.sessions[0]
         self._brief_jobs: deque[Job] = deque()
@@ -87,7 +91,7 @@ class Scheduler:
         self._brief_run = run = Run(0, 0)  # Nothing can stop those runs, so one serves them all.
         finish = self._brief_finished.append
         self._on_loop = Runner(
-            memory.run_at_once, finish, self._mismatch, lambda _: run, clock_ns, clock_ns
+            memory.run_at_once, finish, self._mismatch, lambda _: run, clock_ns, clock_ns, on_start
         )
 
     def add(
@@ -100,6 +104,7 @@ class Scheduler:
         deadline: Deadline,
         on_done: Callable[[list[Job]], None],
         is_admitted: bool = False,
+        runs_alone: bool = False,
     ) -> list[Job]:
         """Queues requests that are alike. `on_done` hears of each later, of refused ones too.
 
@@ -118,16 +123,16 @@ class Scheduler:
                 refusal = Finished([refused], [no_room(limit, deadline.timeout_s)], 0)
                 self._at_end_of_turn(functools.partial(self._settle, [refusal]))
                 count, jobs = room, [refused]
-        is_timed = bool(count and brief_runs and not is_brief and brief_runs.wants_timing(key))
-        shares = divide(None if is_timed else merging, inputs, stacks, count, size_bytes)
+        if count and brief_runs and not is_brief and brief_runs.wants_timing(key):
+            runs_alone = True
+        shares = divide(None if runs_alone else merging, inputs, stacks, count, size_bytes)
         for places, own_inputs, extent in shares:
             job = Job(
                 members[places], own_inputs, output_names, rows, size_bytes, deadline, on_done
             )
             job.brief_key, job.queued_ns, job.extent = key, now_ns, extent
+            job.runs_alone = runs_alone
             jobs.append(job)
-            if is_timed and merging:
-                job.measured_by = merging.merger  # With no extent, it runs alone.
             if not is_brief:
                 self._queue(job)
                 continue
@@ -149,7 +154,7 @@ class Scheduler:
                 ended.set_result(jobs[0].outcome)
 
         job = Job([None], inputs, output_names, 0, total_bytes(inputs), deadline, on_done)
-        job.is_own, job.queued_ns = True, self._clock_ns()
+        job.is_own, job.runs_alone, job.queued_ns = True, True, self._clock_ns()
         self._queue(job)
         try:
             outcome: RunResult | Exception = await ended
@@ -165,8 +170,16 @@ class Scheduler:
             self._give_up(job)
             job.forget()
 
-    def check_room(self, deadline: Deadline) -> None:
-        """Raises Unavailable if even the smallest request for the lanes would be refused now."""
+    def leave(self, job: Job, place: int) -> None:
+        """The caller of the member in that place has gone. The last to go cancels the job."""
+        job.waiting_count -= 1
+        if not job.waiting_count:
+            self.cancel(job)
+
+    def check_room(self, deadline: Deadline, may_be_brief: bool = False) -> None:
+        """Raises Unavailable if even the smallest request would be refused now."""
+        if may_be_brief and self.brief_runs and self.brief_runs.keys:
+            return
         now_ns = self._clock_ns()
         room, limit = self._admission.room(0, deadline.at_ns - now_ns, now_ns)
         if not room:
@@ -306,6 +319,9 @@ class Scheduler:
                     by_owner.setdefault(on_done, []).append(job)
             if isinstance(outcomes[0], RunResult) and not jobs[0].is_own:
                 self.statistics.add_run(rows, outcomes[0].run_ns)
+                for job in jobs if self.on_answered else ():
+                    if self.on_answered and job.count == 1 and job.inputs:
+                        self.on_answered(job)
         for on_done, own_jobs in by_owner.items():
             on_done(own_jobs)
             for job in own_jobs:

@@ -5,13 +5,15 @@ import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable
-from typing import Protocol
+from collections.abc import Awaitable, Callable
 
 from onnxserve.control import messages as control
 from onnxserve.core.errors import LoadFailed, MachineFault, StartupFailed, Unavailable, quoted_list
+from onnxserve.supervisor.blame import FAILED_LOAD
+from onnxserve.supervisor.child_process import ChildProcess
+from onnxserve.supervisor.deaths import Deaths, Plan
 from onnxserve.supervisor.ledger import Ledger
-from onnxserve.supervisor.worker_process import WorkerProcess
+from onnxserve.supervisor.model_processes import ModelProcesses
 
 log = logging.getLogger(__name__)
 
@@ -24,33 +26,23 @@ _MAX_START_BACKOFF_S = 30.0
 _SNAPSHOT_PAUSE_PER_MODEL_S = 1e-4
 # A worker that is stuck cannot enforce its own limit on draining.
 KILL_MARGIN_S = 2.0
-_FAILED_LOAD = "failed load"
-# These ends of a worker are never the doing of the model that it was loading.
-_BLAMELESS_CAUSES = ("SIGTERM", "SIGINT", "SIGQUIT", _FAILED_LOAD)
-
-
-class Plan(Protocol):
-    """What the fleet is to serve."""
-
-    def snapshot(self) -> control.Wanted: ...
-    def build_failed(self, serial: int, failure: LoadFailed) -> None: ...
-    def has_lost_copy(self, serial: int) -> bool: ...
-    def collect_loads(self, serials: Iterable[int]) -> None: ...
-    async def restore_copies(self) -> None: ...
 
 
 class Fleet:
-    def __init__(self, start: control.Start, ledger: Ledger) -> None:
-        self.workers: list[WorkerProcess] = []
+    def __init__(
+        self, start: control.Start, start_models: control.StartModels, ledger: Ledger
+    ) -> None:
+        self.workers: list[ChildProcess] = []
+        self.model_processes = ModelProcesses(
+            start.settings, start_models, ledger, self.workers, self.plan_changed
+        )
         self._start = start
         self._ledger = ledger
         self._progress = asyncio.Event()
         self._is_stopping = False
         self._has_started = False
         self._wanted_revision = 0
-        self._applied_revisions: dict[WorkerProcess, int] = {}
-        self._names: dict[int, str] = {}  # By serial, for the builds that a worker may be running.
-        self._suspects: set[int] = set()
+        self._applied_revisions: dict[ChildProcess, int] = {}
         self._tasks = asyncio.TaskGroup()
 
     async def run(
@@ -58,13 +50,21 @@ class Fleet:
     ) -> None:
         """Returns once `stop` has ended every worker. Raises StartupFailed, in a group."""
         self._plan, self._answer, self._count = plan, answer, count
+        self._deaths = Deaths(plan)
+        self.model_processes.begin(plan, self._deaths)
+        placing = asyncio.create_task(self._keep_models_placed())
         try:
             async with self._tasks:
                 for _ in range(count):
                     self._tasks.create_task(self._keep_one_worker())
         finally:
+            placing.cancel()
             self.kill_all()
             await asyncio.gather(*(worker.ended() for worker in self.workers))
+            await self.model_processes.stop()
+
+    def children(self) -> list[ChildProcess]:
+        return [*self.workers, *self.model_processes.processes()]
 
     def plan_changed(self) -> None:
         self._wanted_revision += 1
@@ -95,7 +95,10 @@ class Fleet:
 
     def loaded_everywhere(self, serial: int) -> control.Loaded | None:
         reports = [worker.loaded.get(serial) for worker in self._staying()]
-        return reports[0] if reports and all(reports) else None
+        if not (reports and all(reports) and (first := reports[0])):
+            return None
+        load_s = first.load_s + self.model_processes.load_time_s(serial)
+        return dataclasses.replace(first, load_s=load_s)
 
     def is_complete(self) -> bool:
         return sum(worker.is_accepting for worker in self._staying()) == self._count
@@ -113,7 +116,7 @@ class Fleet:
         for worker in self.workers:
             worker.kill()
 
-    def _staying(self) -> list[WorkerProcess]:
+    def _staying(self) -> list[ChildProcess]:
         return [worker for worker in self.workers if not worker.is_leaving]
 
     async def _keep_one_worker(self) -> None:
@@ -134,25 +137,27 @@ class Fleet:
             if not self._is_stopping:
                 await self._plan.restore_copies()
 
-    async def _wait_for_departure(self, worker: WorkerProcess) -> None:
+    async def _wait_for_departure(self, worker: ChildProcess) -> None:
         await self.wait_until(lambda: worker.is_leaving)
-        self._plan.collect_loads(self._names)  # It may have been the only one still loading.
+        self._plan.collect_loads(self._deaths.names)  # It may have been the only one still loading.
 
-    async def _spawn(self, is_replacement: bool) -> WorkerProcess | None:
+    async def _spawn(self, is_replacement: bool) -> ChildProcess | None:
         start = dataclasses.replace(self._start, is_replacement=is_replacement)
         try:
-            worker = await WorkerProcess.spawn(start)
+            ports = (start.http_socket_fd, start.grpc_socket_fd)
+            worker = await ChildProcess.spawn("onnxserve.worker", start.settings, start, ports)
         except OSError as error:
             self._cannot_start(f"cannot start a worker: {error.strerror}")
             return None
         self.workers.append(worker)
+        worker.on_crashed_thread = lambda: self._deaths.note_crashed_thread(worker)
         worker.channel.send(self._start.credentials)  # They may have changed meanwhile.
         self._applied_revisions[worker] = 0
         if self._is_stopping:
             worker.kill()
         return worker
 
-    async def _follow(self, worker: WorkerProcess) -> None:
+    async def _follow(self, worker: ChildProcess) -> None:
         updating = self._tasks.create_task(self._keep_updated(worker))
         await worker.channel.listen(lambda message: self._hear(worker, message), self._answer)
         ending = await worker.ended()
@@ -164,28 +169,45 @@ class Fleet:
         self._ledger.close_account(worker)
         if not was_expected:
             self._report_death(worker, ending)
-        self.notify()
+        self.plan_changed()  # It holds no build of a model process any more.
 
-    async def _keep_updated(self, worker: WorkerProcess) -> None:
+    def _take_snapshot(self) -> control.Wanted:
+        """Model processes follow it at once."""
+        wanted = self._plan.snapshot()
+        held = {serial for worker in self.workers for serial in worker.described}
+        self._deaths.keep_names(wanted, self.children())
+        self.model_processes.follow((*wanted.serving, *wanted.staged), held)
+        return wanted
+
+    async def _keep_models_placed(self) -> None:
+        """Also while no worker asks for a snapshot."""
+        while True:
+            revision, wanted = self._wanted_revision, self._take_snapshot()
+            await asyncio.sleep(len(wanted.statuses) * _SNAPSHOT_PAUSE_PER_MODEL_S)
+            while self._wanted_revision == revision:
+                await self._progress.wait()
+
+    async def _keep_updated(self, worker: ChildProcess) -> None:
         with contextlib.suppress(Unavailable):  # It has died, which `_follow` deals with.
             while True:
                 await self.wait_until(
                     lambda: self._applied_revisions[worker] < self._wanted_revision
                 )
-                revision, wanted = self._wanted_revision, self._plan.snapshot()
-                names = {build.serial: build.name for build in (*wanted.serving, *wanted.staged)}
-                running = {serial for each in self.workers for serial in each.running_serials()}
-                self._names = {
-                    each: self._names[each] for each in running & self._names.keys()
-                } | names
-                worker.loaded = {each: worker.loaded[each] for each in names.keys() & worker.loaded}
-                await worker.channel.ask(wanted)
+                revision, wanted = self._wanted_revision, self._take_snapshot()
+                builds = {build.serial: build for build in (*wanted.serving, *wanted.staged)}
+                worker.loaded = {
+                    each: worker.loaded[each] for each in builds.keys() & worker.loaded
+                }
+                news = self.model_processes.news_for(worker, builds.values())
+                await worker.channel.ask(dataclasses.replace(wanted, descriptions=news))
                 self._applied_revisions[worker] = revision
                 self.notify()
                 await asyncio.sleep(len(wanted.statuses) * _SNAPSHOT_PAUSE_PER_MODEL_S)
 
-    def _hear(self, worker: WorkerProcess, message: object) -> None:
-        worker.last_heard_at = time.monotonic()
+    def _hear(self, worker: ChildProcess, message: object) -> None:
+        is_first, worker.last_heard_at = worker.last_heard_at is None, time.monotonic()
+        if is_first:
+            self.model_processes.link()
         match message:
             case control.Heartbeat():
                 return
@@ -195,23 +217,29 @@ class Fleet:
                 worker.loading_serial = serial
                 return
             case control.Loaded(serial):
-                worker.loading_serial, worker.loaded[serial] = None, message
-                self._suspects.discard(serial)
+                worker.loaded[serial] = message
+                self._deaths.note_loaded(worker, serial)
                 self._plan.collect_loads([serial])
             case control.NotLoaded():
                 worker.loading_serial = None
                 self._load_failed(worker, message)
-            case control.RunIsStuck(name) if not worker.is_leaving:
-                log.error("a run of model '%s' cannot be stopped; replacing its worker", name)
-                self._ledger.count_restart("stuck run", [name])
+            case control.MustRestart(serial, cause) if not worker.is_leaving:
+                (name,) = self._deaths.names_of([serial])
+                trouble = "cannot be stopped" if cause == control.STUCK_RUN else f"met a {cause}"
+                log.error("a run of model '%s' %s; replacing its worker", name, trouble)
+                self._ledger.count_restart(cause, [name])
+                self._deaths.note_culprit(worker, serial, cause)
                 self._replace(worker)
+            case control.Released(serial):
+                del worker.described[serial]
+                self.plan_changed()
             case control.Leaving() if not worker.is_leaving:
                 self._replace(worker)
             case control.CannotStart(reason):
                 worker.kill(reason)
         self.notify()
 
-    def _load_failed(self, worker: WorkerProcess, report: control.NotLoaded) -> None:
+    def _load_failed(self, worker: ChildProcess, report: control.NotLoaded) -> None:
         serial, reason = report.serial, report.reason
         if self._plan.has_lost_copy(serial):
             reason = "its copy in the cache has gone"
@@ -221,35 +249,32 @@ class Fleet:
         is_served = any(each.is_accepting and serial in each.loaded for each in self._staying())
         if is_served and not worker.is_accepting:
             # One worker fewer for a while is better than taking the model from the others.
-            log.error("a new worker cannot load model '%s': %s", self._names.get(serial), reason)
-            worker.kill(_FAILED_LOAD)
+            log.error(
+                "a new worker cannot load model '%s': %s", self._deaths.names.get(serial), reason
+            )
+            worker.kill(FAILED_LOAD)
         elif not worker.killed_for:
             self._plan.build_failed(serial, MachineFault(reason))
 
-    def _replace(self, worker: WorkerProcess) -> None:
+    def _replace(self, worker: ChildProcess) -> None:
         worker.is_leaving = True
         self._tasks.create_task(self._retire(worker))
 
-    async def _retire(self, worker: WorkerProcess) -> None:
+    async def _retire(self, worker: ChildProcess) -> None:
         """Its other callers are served until the replacement is ready, and then drained."""
         await self.wait_until(lambda: self.is_complete() or worker not in self.workers)
         worker.channel.send(control.Drain(is_shutdown=False))
         limit_s = self._start.settings.drain_timeout_s + KILL_MARGIN_S
         asyncio.get_running_loop().call_later(limit_s, worker.kill, "it did not drain")
 
-    def _report_death(self, worker: WorkerProcess, ending: str) -> None:
+    def _report_death(self, worker: ChildProcess, ending: str) -> None:
         cause = worker.killed_for or ending
-        serials, loading = worker.running_serials(), worker.loading_serial
-        running = sorted({self._names.get(serial, "?") for serial in serials - {loading}})
+        running = self._deaths.names_of(
+            {run.serial for run in worker.runs()} - {worker.loading_serial}
+        )
         self._ledger.count_restart(cause, running)
-        if loading is not None and cause not in _BLAMELESS_CAUSES:
-            # A run beside the load, or a kill from outside, may be the real cause: try once more.
-            is_doubtful = bool(running) or cause == "SIGKILL"
-            if not is_doubtful or loading in self._suspects:
-                stage = "its warm-up" if loading in serials else "loading it"
-                self._plan.build_failed(loading, LoadFailed(f"{stage} ended the worker ({cause})"))
-                return
-            self._suspects.add(loading)
+        if self._deaths.judge(worker, cause, "the worker"):
+            return
         if worker.is_accepting or self._has_started:
             log.error(
                 "worker %d ended (%s); models running: %s", worker.pid, cause, quoted_list(running)

@@ -1,4 +1,4 @@
-"""The whole server's statistics: each worker's last report, and what departed workers left."""
+"""The whole server's statistics: each process's last report, and what departed ones left."""
 
 import asyncio
 import contextlib
@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterable, Sequence
 
 from onnxserve.control import messages as control
 from onnxserve.core.errors import Unavailable
+from onnxserve.supervisor.child_process import ChildProcess
 from onnxserve.supervisor.credentials import CredentialFiles
 from onnxserve.supervisor.model_record import ModelRecord
-from onnxserve.supervisor.worker_process import WorkerProcess
 from onnxserve.telemetry.logs import dropped_log_lines
 from onnxserve.telemetry.process_memory import resident_memory_bytes
 from onnxserve.telemetry.statistics import ServerStatistics, WorkerStatistics
@@ -25,12 +25,13 @@ class Ledger:
 
     def __init__(self, credentials: CredentialFiles) -> None:
         self._credentials = credentials
-        self._reports: dict[WorkerProcess, WorkerStatistics] = {}
+        self._reports: dict[ChildProcess, WorkerStatistics] = {}
         self._departed = WorkerStatistics()
         self._restarts: Counter[str] = Counter()
+        self._model_process_restarts: Counter[tuple[str, str]] = Counter()
         self._interrupted: Counter[tuple[str, str]] = Counter()
 
-    async def refresh(self, workers: Iterable[WorkerProcess]) -> None:
+    async def refresh(self, workers: Iterable[ChildProcess]) -> None:
         # A late report must still be taken, since a worker sends each change only once.
         if asking := [
             asyncio.create_task(self._ask(each)) for each in workers if each.is_accepting
@@ -39,11 +40,13 @@ class Ledger:
 
     def totals(
         self,
-        workers: Sequence[WorkerProcess],
+        workers: Sequence[ChildProcess],
+        model_processes: Sequence[ChildProcess],
         records: Collection[ModelRecord],
         removed: Iterable[str],
     ) -> ServerStatistics:
         totals = WorkerStatistics(cpu_s=time.process_time(), dropped_log_lines=dropped_log_lines())
+        children = (*workers, *model_processes)
         for report in (self._departed, *self._reports.values()):
             totals.include(report)
         return ServerStatistics(
@@ -57,7 +60,7 @@ class Ledger:
                 for version, served in record.serving.items()
             },
             sum(each.is_accepting and not each.is_leaving for each in workers),
-            sum(map(resident_memory_bytes, [os.getpid(), *(each.pid for each in workers)])),
+            sum(map(resident_memory_bytes, [os.getpid(), *(each.pid for each in children)])),
             {
                 (record.name, version): record.update_state(version)
                 for record in records
@@ -65,9 +68,17 @@ class Ledger:
             },
             list(removed),
             self._credentials.unusable(),
+            {
+                (record.name, version): served.build.placement
+                for record in records
+                for version, served in record.serving.items()
+            },
+            sum(each.is_accepting for each in model_processes),
+            dict(self._model_process_restarts),
+            sum(each.shared_memory_bytes() for each in model_processes),
         )
 
-    def close_account(self, worker: WorkerProcess) -> None:
+    def close_account(self, worker: ChildProcess) -> None:
         self._departed.include(self._reports.pop(worker, WorkerStatistics()))
         self._departed.queue_depths.clear()
 
@@ -75,7 +86,10 @@ class Ledger:
         self._restarts[cause] += 1
         self._interrupted.update((cause, name) for name in running_models)
 
-    async def _ask(self, worker: WorkerProcess) -> None:
+    def count_model_process_restart(self, cause: str, models: Iterable[str]) -> None:
+        self._model_process_restarts.update((cause, name) for name in models)
+
+    async def _ask(self, worker: ChildProcess) -> None:
         with contextlib.suppress(Unavailable):
             report: WorkerStatistics = await worker.channel.ask(control.ChangedStatistics())
             if earlier := self._reports.get(worker):

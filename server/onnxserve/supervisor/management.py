@@ -49,9 +49,10 @@ class Management:
                     self._listing = asyncio.create_task(self._index())
                 return await self._listing
             case control.WholeStatistics():
-                await self._ledger.refresh(self._fleet.workers)
+                await self._ledger.refresh(self._fleet.children())
                 records, removed = self._rollout.records.values(), self._rollout.removed
-                return self._ledger.totals(self._fleet.workers, records, removed)
+                model_processes = self._fleet.model_processes.processes()
+                return self._ledger.totals(self._fleet.workers, model_processes, records, removed)
         return None
 
     async def _load(self, name: str) -> None:

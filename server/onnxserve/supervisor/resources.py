@@ -5,6 +5,26 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from onnxserve.config.settings import Settings
+from onnxserve.control.messages import Resources
+
+_RUN_MEMORY_SHARE = 0.5
+_USABLE_MEMORY_SHARE = 0.9
+
+
+def share_of(settings: Settings, cores: int, memory_bytes: int, count: int) -> Resources:
+    """For each of so many processes."""
+    return Resources(
+        max(1, cores // count),
+        settings.max_worker_memory_bytes or usable_bytes(memory_bytes // count),
+        settings.max_run_memory_bytes or int(memory_bytes // count * _RUN_MEMORY_SHARE),
+        shares_weights=count > 1,
+    )
+
+
+def usable_bytes(memory_bytes: int) -> int:
+    return int(memory_bytes * _USABLE_MEMORY_SHARE)
+
 
 def cpu_budget(root: Path = Path("/")) -> int:
     """The smaller of the affinity mask and the cgroup quota. Tests give another `root`."""

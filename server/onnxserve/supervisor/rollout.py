@@ -6,9 +6,10 @@ a snapshot make it serve, and drop the build that it replaces, in one step.
 
 import asyncio
 import contextlib
+import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
@@ -23,6 +24,7 @@ from onnxserve.repository.catalog import Catalog
 from onnxserve.repository.listing import Version
 from onnxserve.supervisor.fleet import Fleet
 from onnxserve.supervisor.model_record import ModelRecord, Served
+from onnxserve.supervisor.placement import Placer
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +38,7 @@ _MAX_REMEMBERED_REMOVALS = 1000
 
 
 class Rollout:
-    def __init__(self, catalog: Catalog, cache: Cache, fleet: Fleet) -> None:
+    def __init__(self, catalog: Catalog, cache: Cache, fleet: Fleet, placer: Placer) -> None:
         self.catalog = catalog
         self.records: dict[str, ModelRecord] = {}
         self.has_settled = False  # Until then the banner speaks, and the log does not.
@@ -44,6 +46,8 @@ class Rollout:
         self.removed: dict[str, None] = {}
         self.cache = cache
         self._fleet = fleet
+        self._placer = placer
+        self._moves: set[asyncio.Task[None]] = set()
         # One thread, so the catalog and the cache need no locks.
         self._disk = ThreadPoolExecutor(1, thread_name_prefix="disk")
         self._serials = itertools.count(1)
@@ -93,8 +97,35 @@ class Rollout:
 
     async def try_out(self, name: str, version: int, path: Path, config: ModelConfig) -> None:
         """Loads and warms up a file without serving it. Raises LoadFailed."""
-        with self._staging(name, version, path, config) as (_, loaded):
+        size_bytes = (await self.on_disk(path.stat)).st_size
+        placement = await self.on_disk(self._placer.place, name, config, size_bytes)
+        with self._staging(name, version, path, config, placement) as (_, loaded):
             await loaded
+
+    def note_crash(self, suspects: Collection[str], cause: str, is_of_load: bool) -> None:
+        """Moves the suspects into processes of their own, and those who are cleared back."""
+        self._placer.note_crash(suspects, cause, is_of_load)
+        for served in self._all_served():
+            build, size_bytes = served.build, sum(served.copy.sizes().values())
+            placement = self._placer.place(build.name, build.config, size_bytes)
+            if placement.cause == build.placement.cause:
+                continue
+            log.warning(
+                "model '%s' moves to %s: %s",
+                *(build.name, "the workers" if placement.kind == "worker" else "another process"),
+                placement.reason,
+            )
+            if build.placement.cause in ("default", "gpu"):  # Among others, it may not run again.
+                moved = dataclasses.replace(
+                    build,
+                    serial=next(self._serials),
+                    placement=placement,
+                    description=served.announcement.description,
+                )
+                self._swap(served, moved)
+            else:
+                self._moves.add(task := asyncio.create_task(self._move(served, placement)))
+                task.add_done_callback(self._moves.discard)
 
     def collect_loads(self, serials: Iterable[int]) -> None:
         for serial in self._staged.keys() & serials:
@@ -131,6 +162,22 @@ class Rollout:
         """Writes again what has been deleted from the cache."""
         copies = [each.copy for each in self._all_served()]
         await self.on_disk(lambda: list(map(self.cache.restore, copies)))
+
+    async def _move(self, served: Served, placement: control.Placement) -> None:
+        """It serves on from where it is, also if it cannot be loaded in the new place."""
+        old = served.build
+        with (
+            contextlib.suppress(LoadFailed),
+            self._staging(old.name, old.version, old.path, old.config, placement) as (new, loaded),
+        ):
+            await loaded
+            self._swap(served, new)
+
+    def _swap(self, served: Served, build: control.Build) -> None:
+        record = self.records.get(build.name)
+        if record and record.serving.get(build.version) is served:
+            record.serving[build.version] = dataclasses.replace(served, build=build)
+            self._fleet.plan_changed()
 
     def _note_removal(self, record: ModelRecord) -> None:
         if record.listing is not None:
@@ -194,7 +241,9 @@ class Rollout:
                 raise LoadFailed(listed.problem)
             matched = await self._match(record, version, listed)
             copy = await self.on_disk(self.cache.copy_of, files)
-            with self._staging(record.name, version, copy.path, config) as (build, loaded):
+            size_bytes = sum(copy.sizes().values())
+            place = await self.on_disk(self._placer.place, record.name, config, size_bytes)
+            with self._staging(record.name, version, copy.path, config, place) as (build, loaded):
                 announcement = await loaded
                 if not copy.is_whole():  # A worker may have missed a file that it can do without.
                     raise MachineFault
@@ -229,9 +278,9 @@ class Rollout:
 
     @contextlib.contextmanager
     def _staging(
-        self, name: str, version: int, path: Path, config: ModelConfig
+        self, name: str, version: int, path: Path, config: ModelConfig, placement: control.Placement
     ) -> Iterator[tuple[control.Build, asyncio.Future[control.Loaded]]]:
-        build = control.Build(next(self._serials), name, version, path, config)
+        build = control.Build(next(self._serials), name, version, path, config, placement)
         self._staged[build.serial] = (build, asyncio.get_running_loop().create_future())
         self._fleet.plan_changed()
         try:

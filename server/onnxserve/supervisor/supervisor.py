@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import ipaddress
 import logging
-import os
 import signal
 from collections.abc import Callable
 
@@ -21,6 +20,7 @@ from onnxserve.supervisor.fleet import KILL_MARGIN_S, Fleet
 from onnxserve.supervisor.ledger import Ledger
 from onnxserve.supervisor.management import Management
 from onnxserve.supervisor.model_record import ModelRecord
+from onnxserve.supervisor.placement import Placer
 from onnxserve.supervisor.ports import Ports
 from onnxserve.supervisor.rollout import Rollout
 from onnxserve.supervisor.terminal import Terminal
@@ -34,8 +34,6 @@ Visit = Callable[[list[ModelRecord]], None]
 _QUIET_START_S = 2.0
 # A shell sends SIGHUP a moment before it gives up its terminal.
 _HANG_UP_S = 1.0
-_RUN_MEMORY_SHARE = 0.5
-_WORKER_MEMORY_SHARE = 0.9
 
 
 class Supervisor:
@@ -53,29 +51,35 @@ class Supervisor:
         self._ports = ports
         cores = resources.cpu_budget()
         self._worker_count = count = settings.workers or cores
-        memory_bytes = resources.memory_budget_bytes() // count
-        self._worker_memory_bytes = settings.max_worker_memory_bytes or int(
-            memory_bytes * _WORKER_MEMORY_SHARE
+        memory_bytes = resources.memory_budget_bytes()
+        for_worker = resources.share_of(settings, cores, memory_bytes, count)
+        for_models = resources.share_of(settings, cores, memory_bytes, 1)
+        self._memory_limits = watchdog.MemoryLimits(
+            for_worker.memory_bytes,
+            for_models.memory_bytes,
+            max(count * for_worker.memory_bytes, resources.usable_bytes(memory_bytes)),
         )
         start = control.Start(
             dataclasses.replace(settings, log_format=logs.chosen_format(settings.log_format)),
             credentials.current,
-            supervisor_pid=os.getpid(),
             http_socket_fd=ports.http.fileno(),
             grpc_socket_fd=ports.grpc.fileno(),
-            run_board_fd=-1,  # Each worker gets its own.
             cache_dir=cache.folder,
-            resources=control.Resources(
-                max(1, cores // count),
-                self._worker_memory_bytes,
-                settings.max_run_memory_bytes or int(memory_bytes * _RUN_MEMORY_SHARE),
-                shares_weights=count > 1,
-            ),
+            resources=for_worker,
             is_replacement=False,
         )
         self._ledger = Ledger(credentials)
-        self._fleet = Fleet(start, self._ledger)
-        self._rollout = Rollout(catalog, cache, self._fleet)
+        buffer_bytes = settings.buffer_bytes_within(for_worker.memory_bytes)
+        start_models = control.StartModels(
+            for_models,
+            settings.stuck_timeout_s,
+            default_queue_bytes=count * buffer_bytes // 2,
+            # One request may take a worker past its budget.
+            shared_tensor_bytes=buffer_bytes
+            + max(settings.max_reply_bytes, 8 * settings.max_request_bytes),
+        )
+        self._fleet = Fleet(start, start_models, self._ledger)
+        self._rollout = Rollout(catalog, cache, self._fleet, Placer(count))
         self._has_printed_addresses = False
         self._signals: list[int] = []
 
@@ -94,7 +98,7 @@ class Supervisor:
                 self._serving = tasks.create_task(self._visit(visit) if visit else self._serve())
                 watching = tasks.create_task(
                     watchdog.watch(
-                        fleet, self._ledger, self._worker_memory_bytes, settings.stuck_timeout_s
+                        fleet, self._ledger, self._memory_limits, settings.stuck_timeout_s
                     )
                 )
                 following = tasks.create_task(self._credentials.follow(fleet.set_credentials))

@@ -43,6 +43,7 @@ def metrics_text(statistics: ServerStatistics, with_triton_names: bool) -> bytes
     models = dict.fromkeys(ready, ModelStatistics()) | statistics.totals.models
     depths = [(_labels(each), statistics.totals.queue_depths[each]) for each in ready]
     families = [*_request_families(statistics, models), *_state_families(statistics, depths)]
+    families += _placement_families(statistics)
     if with_triton_names:
         families += _triton_families(models, depths)
     return "".join(itertools.chain.from_iterable(families)).encode(errors="backslashreplace")
@@ -140,6 +141,29 @@ def _state_families(statistics: ServerStatistics, depths: Samples) -> Iterator[I
     cpu_s, resident_bytes = statistics.totals.cpu_s, statistics.resident_bytes
     yield _counter("process_cpu_seconds_total", "Of all the server's processes.", [({}, cpu_s)])
     yield _gauge("process_resident_memory_bytes", "Of them too.", [({}, resident_bytes)])
+
+
+def _placement_families(statistics: ServerStatistics) -> Iterator[Iterable[str]]:
+    yield _gauge(
+        "onnxserve_model_placement",
+        "1 for where a ready version runs, and why.",
+        (
+            (_labels(version) | {"placement": placement.kind, "cause": placement.cause}, 1)
+            for version, placement in statistics.placements.items()
+        ),
+    )
+    count, shared_bytes = statistics.model_process_count, statistics.shared_tensor_bytes
+    yield _gauge("onnxserve_model_processes", "Model processes that take traffic.", [({}, count)])
+    yield _counter(
+        "onnxserve_model_process_restarts_total",
+        "Model processes that ended unasked, for each model that they held.",
+        (
+            ({"cause": cause, "model": name}, count)
+            for (cause, name), count in statistics.model_process_restarts.items()
+        ),
+    )
+    meaning = "Memory in which tensors cross between workers and model processes."
+    yield _gauge("onnxserve_shared_tensor_bytes", meaning, [({}, shared_bytes)])
 
 
 def _triton_families(

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from onnxserve.control.messages import VersionStatus
+from onnxserve.control.messages import Placement, VersionStatus
 
 # The upper bounds of a histogram's buckets, from 50 microseconds to 100 seconds.
 BUCKET_BOUNDS_NS = [step * 10**power for power in range(3, 10) for step in (50, 100, 250)][:-1]
@@ -141,3 +141,7 @@ class ServerStatistics:
     updates: dict[Version, str]  # Of each ready version: `failed`, `waiting`, or nothing.
     removed_models: list[str]  # They served until their files went, and nobody had asked for that.
     unusable_credentials: dict[str, bool]  # By kind, for those that come from files.
+    placements: dict[Version, Placement]
+    model_process_count: int
+    model_process_restarts: dict[tuple[str, str], int]  # By cause, and by a model that it held.
+    shared_tensor_bytes: int

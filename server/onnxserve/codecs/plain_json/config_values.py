@@ -6,10 +6,12 @@ from onnxserve.analysis.made_up_inputs import Categories
 from onnxserve.codecs.json_values.nulls import Nulls
 from onnxserve.codecs.json_values.tensors import read_leaves, read_nested
 from onnxserve.codecs.plain_json.reading import read_request, read_value
+from onnxserve.codecs.plain_json.suggestions import example_body
 from onnxserve.core.errors import quoted
 from onnxserve.core.signature import Signature
 from onnxserve.core.tensors import Value
 from onnxserve.core.value_types import TensorType, present_type
+from onnxserve.models.warm_up import ConfigValues
 
 
 def read_sample(
@@ -40,3 +42,6 @@ def read_defaults(signature: Signature) -> dict[str, Value]:
             if (item := signature.defaults[feature]) is not None:
                 read_leaves([item], declared.element, [], f"feature {quoted(feature)}")
     return defaults
+
+
+CONFIG_VALUES = ConfigValues(read_sample, read_defaults, example_body)

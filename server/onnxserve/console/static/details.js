@@ -6,13 +6,17 @@ import { count, shortened } from "./format.js";
 const MAX_NAMES = 12;
 const MAX_UNFOLDED_CHARACTERS = 200;
 
-export function details({ signature, session, batching, text, properties }) {
+export function details({ signature, session, batching, placement, text, properties }) {
   const { task, origins, ...textSettings } = text;
   const running = {
     Providers: session.execution_providers.join(", "),
     Batching: [
       element("strong", {}, batching.active ? "Requests are merged" : "Requests run alone"),
       element("div", { class: "quiet" }, batching.reason),
+    ],
+    Placement: [
+      element("strong", {}, placement.kind === "process" ? "In a model process" : "In each worker"),
+      element("div", { class: "quiet" }, placement.reason),
     ],
     Pool: `${count(session.sessions, "session")}, ${count(session.concurrency, "run")} at once`,
     Threads: `${session.intra_op_num_threads} for each run`,

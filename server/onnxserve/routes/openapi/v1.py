@@ -105,6 +105,7 @@ MODEL_METADATA = operation(
             metadata=OBJECT,
             properties=by_name(STRING),
             session=OBJECT,
+            placement=record({"kind": STRING, "reason": STRING}),
             batching=record(
                 {"mode": STRING, "reason": STRING}
                 | dict.fromkeys(("safe", "active", "pads"), BOOLEAN)

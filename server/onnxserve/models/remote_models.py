@@ -1,0 +1,105 @@
+"""A worker's stand-ins for the models that model processes have loaded. For the event loop only."""
+
+import asyncio
+import dataclasses
+import pickle
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
+
+from onnxserve.control import messages as control
+from onnxserve.models.adapter import Adapter
+from onnxserve.models.info import ModelInfo, TextSupport
+from onnxserve.models.loader import LoadText, as_load_failure
+from onnxserve.models.model import Model
+from onnxserve.scheduling.remote import ProcessLinks, RemoteScheduler
+
+
+class _Description(NamedTuple):
+    info: ModelInfo  # Where it takes text, without that: each worker loads a tokenizer.
+    adapter: Adapter
+    slot_count: int
+    example_body: str | None
+    warm_up_doubt: str
+    warnings: list[str]
+
+
+def description_of(model: Model) -> bytes:
+    """All that a worker needs of it. The supervisor passes it on unread."""
+    info = model.info
+    if info.text.described()["task"]:
+        info = dataclasses.replace(info, text=cast(TextSupport, None))
+    notes = (model.example_body, model.warm_up_doubt, model.warnings)
+    return pickle.dumps(_Description(info, model.adapter, model.scheduler.slot_count, *notes))
+
+
+class RemoteModels:
+    """A stand-in needs no living process, so a worker can start while one is down."""
+
+    def __init__(
+        self, links: ProcessLinks, load_text: LoadText, report: Callable[[object], None]
+    ) -> None:
+        self._links = links
+        self._load_text = load_text
+        self._report = report
+        self._wanted: set[int] = set()
+        self._descriptions: dict[int, Sequence[bytes]] = {}  # One from each of a build's processes.
+        self._open: dict[int, tuple[ModelInfo, RemoteScheduler]] = {}
+
+    def follow(self, wanted: control.Wanted) -> None:
+        self._wanted = {build.serial for build in (*wanted.serving, *wanted.staged)}
+        self._descriptions |= wanted.descriptions
+        for serial, (info, scheduler) in self._open.items():
+            if serial in wanted.descriptions:
+                _update(info, scheduler, list(map(pickle.loads, wanted.descriptions[serial])))
+            if serial not in self._wanted:
+                scheduler.retire()
+        self._release_unused()
+
+    def can_load(self, build: control.Build) -> bool:
+        return build.serial in self._descriptions
+
+    async def load(self, build: control.Build) -> Model:
+        """Raises LoadFailed."""
+        parts: list[_Description] = list(map(pickle.loads, self._descriptions[build.serial]))
+        info, names = parts[0].info, list(build.placement.processes)
+        info = dataclasses.replace(info, placement=build.placement, session={})
+        scheduler = RemoteScheduler(
+            self._links, names, build.serial, info.config.queue.max_requests
+        )
+        _update(info, scheduler, parts)
+        self._open[build.serial] = (info, scheduler)
+
+        async def close() -> None:
+            scheduler.close()
+            del self._open[build.serial]
+            self._release_unused()
+
+        try:
+            with as_load_failure(build):
+                text = info.text or await asyncio.to_thread(
+                    self._load_text, build.path, info.signature, info.config
+                )
+        except Exception:
+            await close()
+            raise
+        model = Model(dataclasses.replace(info, text=text), parts[0].adapter, scheduler, close)
+        model.example_body, model.warm_up_doubt = parts[0].example_body, parts[0].warm_up_doubt
+        model.warnings = parts[0].warnings
+        return model
+
+    def _release_unused(self) -> None:
+        for serial in self._descriptions.keys() - self._wanted - self._open.keys():
+            del self._descriptions[serial]
+            self._report(control.Released(serial))
+
+
+def _update(info: ModelInfo, scheduler: RemoteScheduler, parts: Sequence[_Description]) -> None:
+    """With what may change while it serves."""
+    for name, value in dataclasses.asdict(parts[0].info.batching).items():
+        setattr(info.batching, name, value)
+    scheduler.slot_count = sum(part.slot_count for part in parts)
+    info.session.update(
+        parts[0].info.session,
+        sessions=sum(part.info.session["sessions"] for part in parts),
+        concurrency=scheduler.slot_count,
+    )

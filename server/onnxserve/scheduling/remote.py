@@ -1,0 +1,282 @@
+"""A worker's side of a model that runs in model processes. For the event loop only.
+
+The real scheduler is over there. This side keeps each request's inputs until it is answered, so
+that the end of a process fails only the requests that may have caused it.
+"""
+
+import asyncio
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from onnxserve.control import link as wire
+from onnxserve.control.link import Link, Message
+from onnxserve.control.messages import ProcessEnded
+from onnxserve.core.errors import ModelProcessEnded, ServeError, Unavailable, deadline_passed
+from onnxserve.core.tensors import Array, Value
+from onnxserve.scheduling.admission import no_room
+from onnxserve.scheduling.job import Deadline, Job, RunResult
+from onnxserve.telemetry.statistics import ModelStatistics
+
+# A living process keeps deadlines itself. This side looks this often for those that it missed.
+_DEADLINE_CHECK_S = 0.05
+# The process refuses what its queue cannot take, but brief requests never count against that.
+_MAX_UNANSWERED_BEYOND_QUEUE = 4096
+_MEMBER_NUMBER_BITS = 40
+
+
+class _Group(Job):
+    """Requests that are alike, of which some have no outcome yet."""
+
+    __slots__ = ("is_admitted", "is_retry", "link", "number", "open", "owner", "stacks")
+
+    number: int
+    owner: "RemoteScheduler"
+    open: set[int]  # The places of those members.
+    stacks: Mapping[str, Array] | None
+    is_admitted: bool
+    is_retry: bool
+    link: "ProcessLink | None"  # None while it waits for a process.
+
+
+class ProcessLink(Link):
+    """To one model process, for as long as that lives."""
+
+    def __init__(self, memory_fd: int, at_end_of_turn: Callable[..., None]) -> None:
+        super().__init__(memory_fd, True, at_end_of_turn)
+        self.groups: dict[int, _Group] = {}
+
+    def hear(self, message: Message) -> None:
+        _, number, parts = message
+        outcomes = [
+            (start, count, RunResult(self.tensors.unpack(outcome[0]), outcome[1], outcome[2]))
+            if type(outcome) is tuple
+            else (start, count, outcome)
+            for start, count, outcome in parts
+        ]
+        if group := self.groups.get(number):
+            group.owner.settle(group, outcomes)
+
+
+class ProcessLinks:
+    """All of one worker's links, by the name of the process."""
+
+    def __init__(self, at_end_of_turn: Callable[[Callable[[], None]], None]) -> None:
+        self.at_end_of_turn = at_end_of_turn
+        self.by_name: dict[str, ProcessLink] = {}
+        self.schedulers: dict[str, set[RemoteScheduler]] = defaultdict(set)
+        # A member's number tells it from those of every other worker on a crashed process's board.
+        self.next_number = os.getpid() << _MEMBER_NUMBER_BITS
+        self._news: asyncio.Queue[tuple[str, int, int] | ProcessEnded] = asyncio.Queue()
+
+    def add_link(self, process_name: str, socket_fd: int, memory_fd: int) -> None:
+        self._news.put_nowait((process_name, socket_fd, memory_fd))
+
+    def process_ended(self, ended: ProcessEnded) -> None:
+        self._news.put_nowait(ended)
+
+    async def run(self) -> None:
+        """Takes the news in order: a process's end comes before the link to its successor."""
+        while True:
+            news = await self._news.get()
+            await (self._end(news) if isinstance(news, ProcessEnded) else self._begin(*news))
+
+    def give_back(self) -> None:
+        for link in self.by_name.values():
+            link.tensors.give_back()
+
+    async def _begin(self, process_name: str, socket_fd: int, memory_fd: int) -> None:
+        link = ProcessLink(memory_fd, self.at_end_of_turn)
+        await link.connect(socket_fd)
+        self.by_name[process_name] = link
+        for scheduler in self.schedulers.get(process_name, ()):
+            scheduler.send_waiting()
+
+    async def _end(self, ended: ProcessEnded) -> None:
+        link = self.by_name[ended.process_name]
+        await link.is_lost.wait()  # The answers that it had sent come first.
+        del self.by_name[ended.process_name]
+        for group in list(link.groups.values()):
+            group.owner.recover(group, ended)
+
+
+class RemoteScheduler:
+    """A `Queue`."""
+
+    after_pause = None
+
+    def __init__(
+        self,
+        links: ProcessLinks,
+        process_names: Sequence[str],
+        serial: int,
+        max_waiting: int,
+    ) -> None:
+        self.slot_count = 1  # Over all its processes.
+        self.statistics = ModelStatistics()
+        self._links = links
+        self._process_names = process_names
+        self._serial = serial
+        self._max_waiting = max_waiting
+        self._groups: dict[int, _Group] = {}
+        self._open_count = 0
+        self._is_watching = self._is_retired = False
+        for name in process_names:
+            links.schedulers[name].add(self)
+
+    def add(
+        self,
+        members: Sequence[Any],
+        inputs: Mapping[str, Value],
+        stacks: Mapping[str, Array] | None,
+        output_names: Sequence[str],
+        rows: int,
+        deadline: Deadline,
+        on_done: Callable[[list[Job]], None],
+        is_admitted: bool = False,
+    ) -> list[Job]:
+        group = _Group(members, inputs, output_names, rows, 0, deadline, on_done)
+        group.number, group.owner, group.stacks = self._links.next_number, self, stacks
+        group.is_admitted, group.is_retry, group.link = is_admitted, False, None
+        group.open = set(range(group.count))
+        self._links.next_number += group.count
+        self._groups[group.number] = group
+        self._open_count += group.count
+        if not self._is_watching:
+            self._watch_deadlines()
+        self._send(group)
+        return [group]
+
+    def leave(self, job: Job, place: int) -> None:
+        assert isinstance(job, _Group)
+        if place in job.open:
+            if job.link:
+                job.link.send((wire.LEAVE, job.number, place))
+            self._close(job, [place])
+            if not job.open:
+                job.forget()
+
+    def check_room(self, deadline: Deadline, may_be_brief: bool = False) -> None:
+        beyond = self._open_count - self._max_waiting - self.slot_count
+        if beyond >= 0 and (beyond >= _MAX_UNANSWERED_BEYOND_QUEUE or not self._best_link()):
+            raise no_room("queue.max_requests", deadline.timeout_s)
+
+    def depth(self) -> int:
+        """Of those that wait for a process. A process counts its own queue."""
+        return sum(len(group.open) for group in self._groups.values() if not group.link)
+
+    def retire(self) -> None:
+        """Its build is no longer wanted, so no process will be started for it again."""
+        self._is_retired = True
+        self.send_waiting()
+
+    def close(self) -> None:
+        for name in self._process_names:
+            self._links.schedulers[name].discard(self)
+            if not self._links.schedulers[name]:
+                del self._links.schedulers[name]
+
+    def settle(
+        self, group: _Group, outcomes: Iterable[tuple[int, int, RunResult | Exception]]
+    ) -> None:
+        """Each outcome comes with the place and the number of the members that it is for."""
+        on_done, jobs = group.on_done, []
+        assert on_done
+        for start, count, outcome in outcomes:
+            if not self._close(group, range(start, start + count)):
+                continue
+            job: Job = group
+            if count < group.count:
+                members = group.members[start : start + count]
+                job = Job(members, {}, group.output_names, group.rows, 0, group.deadline, on_done)
+            job.outcome = outcome
+            jobs.append(job)
+        on_done(jobs)
+        if not group.open:
+            group.forget()
+
+    def send_waiting(self) -> None:
+        for group in [each for each in self._groups.values() if not each.link]:
+            if group.open:
+                self._send(group)
+
+    def recover(self, group: _Group, ended: ProcessEnded) -> None:
+        """Fails the members that were running alone. The others go again, each by itself."""
+        if not group.open:  # Its caller left when another group failed.
+            return
+        failed = [
+            place
+            for place in group.open
+            # With no run to blame, trying again and again might end process after process.
+            if group.number + place in ended.running or (group.is_retry and not ended.running)
+        ]
+        group.link, group.is_retry = None, True
+        self._fail(group, failed, ModelProcessEnded(f"the model's process ended ({ended.cause})"))
+        if group.open:
+            self._send(group)
+
+    def _best_link(self) -> ProcessLink | None:
+        best = None
+        for name in self._process_names:
+            link = self._links.by_name.get(name)
+            if link and not link.is_lost.is_set():
+                best = link if best is None or len(link.groups) < len(best.groups) else best
+        return best
+
+    def _send(self, group: _Group) -> None:
+        if (link := self._best_link()) is None:
+            if self._is_retired:
+                gone = Unavailable("the model's process ended while it was being replaced")
+                self._links.at_end_of_turn(lambda: self._fail(group, sorted(group.open), gone))
+            return
+        group.link, link.groups[group.number] = link, group
+        stacks = group.stacks
+        if stacks is None or (len(group.open) == group.count and not group.is_retry):
+            self._send_part(link, group, range(group.count), stacks or group.inputs)
+            return
+        for place in sorted(group.open):
+            inputs = {name: stack[place, ...] for name, stack in stacks.items()}
+            self._send_part(link, group, range(place, place + 1), inputs)
+
+    def _send_part(
+        self, link: ProcessLink, group: _Group, places: range, values: Mapping[str, Value]
+    ) -> None:
+        try:
+            packed = link.tensors.pack(values)
+        except ServeError as error:
+            refusal = error.with_traceback(None)
+            self._links.at_end_of_turn(lambda: self._fail(group, places, refusal))
+            return
+        what = (self._serial, packed, group.output_names, group.rows, *group.deadline)
+        how = (group.is_admitted or group.is_retry, group.is_retry)
+        link.send((wire.RUN, group.number, places.start, len(places), *what, *how))
+
+    def _fail(self, group: _Group, places: Iterable[int], error: Exception) -> None:
+        if failed := [(place, 1, error) for place in places if place in group.open]:
+            self.settle(group, failed)
+
+    def _close(self, group: _Group, places: Iterable[int]) -> int:
+        """Returns how many of them were open."""
+        count_before = len(group.open)
+        group.open.difference_update(places)
+        closed_count = count_before - len(group.open)
+        self._open_count -= closed_count
+        if closed_count and not group.open:
+            del self._groups[group.number]
+            if group.link:
+                del group.link.groups[group.number]
+            group.stacks = group.link = group.on_done = None
+        return closed_count
+
+    def _watch_deadlines(self) -> None:
+        self._is_watching = True
+        asyncio.get_running_loop().call_later(_DEADLINE_CHECK_S, self._check_deadlines)
+
+    def _check_deadlines(self) -> None:
+        self._is_watching, now_ns = False, time.monotonic_ns()
+        if self._groups:
+            self._watch_deadlines()
+        for group in [each for each in self._groups.values() if each.deadline.at_ns < now_ns]:
+            self._fail(group, sorted(group.open), deadline_passed(group.deadline.timeout_s))

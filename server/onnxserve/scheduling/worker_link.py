@@ -1,0 +1,85 @@
+"""A model process's side of its link to one worker. For the event loop only."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, cast
+
+from onnxserve.control import link as wire
+from onnxserve.control.link import Link, Message
+from onnxserve.core.errors import ServeError, Unavailable
+from onnxserve.core.tensors import Array
+from onnxserve.scheduling.job import Deadline, Job, RunResult
+from onnxserve.scheduling.scheduler import Scheduler
+
+
+class WorkerLink(Link):
+    """The members of its jobs are ranges of the worker's numbers for them."""
+
+    def __init__(
+        self,
+        memory_fd: int,
+        at_end_of_turn: Callable[[Callable[[], None]], None],
+        find_scheduler: Callable[[int], Scheduler | None],
+    ) -> None:
+        super().__init__(memory_fd, False, at_end_of_turn)
+        self._find_scheduler = find_scheduler
+        self._unanswered: dict[int, dict[Job, Scheduler]] = {}  # By the number of their group.
+
+    def hear(self, message: Message) -> None:
+        if message[0] == wire.LEAVE:
+            self._leave(*message[1:])
+            return
+        _, number, start, count, serial, packed, output_names, rows, *rest = message
+        at_ns, timeout_s, is_admitted, runs_alone = rest
+        inputs, stacks = self.tensors.unpack(packed), None
+        if (scheduler := self._find_scheduler(serial)) is None:
+            gone = Unavailable("the model is no longer loaded")
+            self.send((wire.DONE, number, [(start, count, gone)]))
+            return
+        if count > 1:
+            stacks = cast(dict[str, Array], inputs)
+            inputs = {name: stack[0, ...] for name, stack in stacks.items()}
+        jobs = scheduler.add(
+            range(number + start, number + start + count),
+            *(inputs, stacks, output_names, rows, Deadline(at_ns, timeout_s)),
+            functools.partial(self._on_done, number),
+            is_admitted,
+            runs_alone,
+        )
+        self._unanswered.setdefault(number, {}).update(dict.fromkeys(jobs, scheduler))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
+        unanswered, self._unanswered = self._unanswered, {}
+        for jobs in unanswered.values():
+            for job, scheduler in jobs.items():
+                scheduler.cancel(job)
+
+    def _leave(self, number: int, place: int) -> None:
+        for job, scheduler in list(self._unanswered.get(number, {}).items()):
+            if number + place in job.members:
+                scheduler.leave(job, place)
+                if job.on_done is None:
+                    self._forget(number, job)
+
+    def _on_done(self, number: int, jobs: list[Job]) -> None:
+        parts = []
+        for job in jobs:
+            parts.append((job.members[0] - number, job.count, self._packed(job.outcome)))
+            self._forget(number, job)
+        self.send((wire.DONE, number, parts))
+
+    def _packed(self, outcome: RunResult | Exception | None) -> Any:
+        if isinstance(outcome, RunResult):
+            try:
+                return self.tensors.pack(outcome.outputs), outcome.started_ns, outcome.run_ns
+            except ServeError as error:
+                return error.with_traceback(None)
+        # The worker logs it under its request. The runtime's own classes may not cross.
+        return outcome if isinstance(outcome, ServeError) else RuntimeError(repr(outcome))
+
+    def _forget(self, number: int, job: Job) -> None:
+        jobs = self._unanswered[number]
+        del jobs[job]
+        if not jobs:
+            del self._unanswered[number]

@@ -1,0 +1,234 @@
+"""A model in a process of its own: what a crash costs, and who is blamed for it."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+
+from support import stubs, v2, zoo
+from support.clients import CLIENTS
+from support.folders import ADMIN, QUICK_POLL, WITH_ADMIN, put_model, write
+from support.refusals import Refused, checked, refused
+from support.server import Server, wait_until
+from support.traffic import fill_of, flawless_traffic
+
+# With 32 bits, the runtime divides longer vectors in a way that does not crash.
+DIVIDE = zoo.from_text("g (int64[n] a, int64[n] b) => (int64[n] y) { y = Div(a, b) }")
+FATAL = {"a": np.int64([-(2**63)]), "b": np.int64([-1])}
+REPEAT = zoo.from_text("g (string[1] x, int64[1] n) => (string[m] y) { y = Expand(x, n) }")
+# One operator, which cannot be interrupted, and takes minutes for a side of 1,500.
+POOL = zoo.from_text("""g (int64[4] shape) => (float[1, 1, h, w] y) {
+    ones = ConstantOfShape<value = float[1] {1}>(shape)
+    y = LpPool<kernel_shape = [300, 300]>(ones)
+}""")
+
+
+def halves(number):
+    return {"a": np.int64([2 * number]), "b": np.int64([2])}
+
+
+def placement(server, model):
+    return server.http.get(f"/v1/models/{model}/metadata").json().get("placement", {})
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.fixture(scope="module")
+def bare(tmp_path_factory):
+    models = tmp_path_factory.mktemp("apart")
+    put_model(models / "m.onnx", 1)
+    flags = (QUICK_POLL, WITH_ADMIN, "--max-worker-memory=400MB", "--stuck-timeout=3")
+    with Server(models, *flags) as server:
+        server.models = models
+        yield server
+        assert "worker" not in server.errors()
+
+
+@pytest.fixture
+def apart(bare):
+    """Adds a model in its own process, beside a healthy one whose worker must live on."""
+    names, workers = [], bare.workers()
+
+    def add(name, model, config=""):
+        write(bare.models / f"{name}.yaml", f"placement: process\n{config}")
+        zoo.save(model, bare.models / f"{name}.onnx")
+        checked(bare.http.post(f"/v2/repository/models/{name}/load", headers=ADMIN))
+        names.append(name)
+        return bare
+
+    yield add
+    assert (fill_of(bare), bare.workers()) == (1, workers)
+    for name in names:
+        (bare.models / f"{name}.onnx").unlink()
+    wait_until(lambda: not bare.model_processes())
+
+
+def test_a_crash_fails_only_the_call_that_caused_it(apart):
+    server = apart("divide", DIVIDE)
+    for name in ("v2-grpc-raw", "plain-json"):
+        client = CLIENTS[name](server)
+        with flawless_traffic(server, 1), refused(500, "the model's process ended (SIGFPE)"):
+            client.infer("divide", FATAL)
+        assert server.http.get("/v2/models/divide/ready").is_success
+        assert client.infer("divide", halves(3))["y"].tolist() == [3]
+    metrics = server.http.get("/metrics").text
+    assert 'onnxserve_model_process_restarts_total{cause="SIGFPE",model="divide"} 2\n' in metrics
+    labels = 'model="divide",version="1",placement="process",cause="config"'
+    assert f"onnxserve_model_placement{{{labels}}} 1\n" in metrics
+    assert placement(server, "divide") == {"kind": "process", "reason": "its config says so"}
+
+
+def test_the_innocent_members_of_a_merged_run_get_their_answers(apart):
+    config = "batching: {mode: on, max_rows: 9, max_delay_ms: 10000}\npool: {concurrency: 1}"
+    server = apart("merged", DIVIDE, config)
+    infer = stubs.InferenceStub(server.channel).ModelInfer
+    requests = [FATAL if number == 4 else halves(number) for number in range(9)]
+    calls = [infer.future(v2.grpc_request("merged", each), timeout=60) for each in requests]
+    assert "process ended (SIGFPE)" in calls.pop(4).exception().details()
+    answers = [np.frombuffer(call.result().raw_output_contents[0], np.int64) for call in calls]
+    assert np.concatenate(answers).tolist() == [0, 1, 2, 3, 5, 6, 7, 8]
+    # Once merged, and once alone.
+    assert '{cause="SIGFPE",model="merged"} 2\n' in server.http.get("/metrics").text
+
+
+def test_a_kill_fails_what_runs_and_not_what_waits(apart):
+    server = apart("loop", zoo.MODELS["loop"], "pool: {concurrency: 1}")
+    (process,), client = server.model_processes(), CLIENTS["v2-rest-json"](server)
+    with ThreadPoolExecutor() as callers:
+        idle_s = sum(process.cpu_times()[:2])
+        running = callers.submit(client.infer, "loop", zoo.ENDLESS)
+        wait_until(lambda: sum(process.cpu_times()[:2]) > idle_s + 0.2)
+        waiting = callers.submit(client.infer, "loop", {"steps": np.array([7])})
+        depth = 'onnxserve_queue_depth{model="loop",version="1"} 1\n'
+        wait_until(lambda: depth in server.http.get("/metrics").text)
+        process.kill()
+        with refused(500, "the model's process ended (SIGKILL)"):
+            running.result()
+        assert waiting.result()["total"].tolist() == [7]
+
+
+def test_deadlines_and_cancellation_reach_the_run(apart):
+    server = apart("endless", zoo.MODELS["loop"], "pool: {concurrency: 1}")
+    (process,), infer = server.model_processes(), stubs.InferenceStub(server.channel).ModelInfer
+    request, quick = v2.grpc_request("endless", zoo.ENDLESS), {"steps": np.array([7])}
+    with refused(504):
+        infer(request, timeout=0.3)
+    idle_s = sum(process.cpu_times()[:2])
+    call = infer.future(request)
+    wait_until(lambda: sum(process.cpu_times()[:2]) > idle_s + 0.2)
+    call.cancel()
+    assert CLIENTS["plain-json"](server).infer("endless", quick)["total"].tolist() == [7]
+    process.suspend()  # The worker keeps the deadline of a process that stands still.
+    body = {"inputs": [{"name": "steps", "datatype": "INT64", "shape": [1], "data": [7]}]}
+    reply = server.http.post(
+        "/v2/models/endless/infer", json=body | {"parameters": {"timeout": 200_000}}
+    )
+    process.resume()
+    assert reply.status_code == 504
+    assert server.model_processes() == [process]
+
+
+def test_memory_that_runs_away_ends_only_that_process(apart):
+    client = CLIENTS["v2-grpc-raw"](apart("repeat", REPEAT))
+    with refused(500, "the model's process ended (memory limit)"):
+        client.infer("repeat", {"x": np.array(["x" * 10**6], object), "n": np.array([3000])})
+    inputs = {"x": np.array(["a"], object), "n": np.array([2])}
+    assert client.infer("repeat", inputs)["y"].tolist() == ["a", "a"]
+
+
+def test_a_run_that_cannot_be_stopped_ends_only_that_process(apart):
+    server = apart("pool", POOL, "warmup: false")
+    (process,), infer = server.model_processes(), stubs.InferenceStub(server.channel).ModelInfer
+    with refused(504):
+        infer(v2.grpc_request("pool", {"shape": np.array([1, 1, 1500, 1500])}), timeout=1.5)
+    wait_until(lambda: is_gone(process))
+    inputs = {"shape": np.array([1, 1, 300, 300])}
+    assert CLIENTS["v2-rest-json"](server).infer("pool", inputs)["y"].item() == pytest.approx(300)
+
+
+def test_an_update_fails_no_call_and_leaves_no_process_behind(apart):
+    server = apart("updated", zoo.matmul(64, 2))
+    (old,) = server.model_processes()
+    with flawless_traffic(server, 2, 3, model="updated") as traffic:
+        put_model(server.models / "updated.onnx", 3)
+        traffic.wait_for(3)
+        wait_until(lambda: is_gone(old))
+
+
+def test_large_tensors_cross_in_memory_that_is_counted_and_given_back(apart):
+    server = apart("image", zoo.MODELS["image"])
+
+    def shared_bytes():
+        metrics = server.http.get("/metrics").text
+        return int(metrics.split("\nonnxserve_shared_tensor_bytes ")[1].split()[0])
+
+    x = np.random.default_rng(0).random((1, 3, 1000, 1000), np.float32)
+
+    def is_seen_in_use():
+        assert np.array_equal(CLIENTS["v2-grpc-raw"](server).infer("image", {"x": x})["y"], -x)
+        return shared_bytes() >= x.nbytes
+
+    wait_until(is_seen_in_use)
+    wait_until(lambda: shared_bytes() < 2**20, pause_s=0.1)
+    (process,) = server.model_processes()
+    assert not [each for each in process.memory_maps() if each.path.startswith("/dev/shm")]
+
+
+@pytest.mark.grpc
+def test_a_model_that_crashes_a_worker_moves_and_no_other_is_blamed(start_server, tmp_path):
+    zoo.save(DIVIDE, tmp_path / "divide.onnx")
+    zoo.write(tmp_path, "loop")
+    put_model(tmp_path / "m.onnx", 1)
+    server = start_server(tmp_path, QUICK_POLL)
+    assert placement(server, "divide")["kind"] == "worker"
+    client = CLIENTS["v2-grpc-raw"](server)
+    with server.calling("loop", zoo.ENDLESS):
+        write(tmp_path / "slow.yaml", "samples: [{steps: [3000000]}]")
+        zoo.save(zoo.MODELS["loop"], tmp_path / "slow.onnx")
+        wait_until(lambda: server.http.get("/v2/models/slow/ready").status_code == 503)
+        with refused(503):
+            client.infer("divide", FATAL)
+    assert set(server.on_fresh_connections("/v2/models/m/ready")) == {200}
+    body = {"inputs": {"a": [6], "b": [2]}}
+    assert set(server.on_fresh_connections("/v1/models/divide:predict", json=body)) == {200}
+    moved = {"kind": "process", "reason": "it has ended a process (SIGFPE)"}
+    assert placement(server, "divide") == moved
+    wait_until(lambda: placement(server, "slow"))
+    assert [placement(server, name)["kind"] for name in ("loop", "slow")] == ["worker"] * 2
+
+    def is_refused_by_its_process():
+        try:
+            client.infer("divide", FATAL)
+        except Refused as refusal:  # The channel may still be reconnecting.
+            return refusal.status == 500
+
+    wait_until(is_refused_by_its_process)
+    with flawless_traffic(server, 1):
+        assert is_refused_by_its_process()
+
+
+def test_workers_share_one_process_which_no_kill_orphans(start_server, tmp_path):
+    put_model(tmp_path / "m.onnx", 1)
+    write(tmp_path / "m.yaml", "placement: process")
+    server = start_server(tmp_path, "--workers=2")
+    (process,), body = server.model_processes(), {"instances": [[0] * 64]}
+    server.replace_worker()
+    for worker in server.workers():
+        with server.only_running(worker):
+            assert set(server.on_fresh_connections("/score", json=body)) == {200}
+    (found,) = server.http.get("/v2/models/stats").json()["model_stats"]
+    assert (found["inference_count"], found["execution_count"]) == (32, 32)
+    process.send_signal(signal.SIGTERM)  # As systemd sends it to all.
+    assert fill_of(server) == 1
+    assert server.model_processes() == [process]
+    everyone = [process, *server.workers()]
+    process.suspend()
+    server.process.kill()
+    wait_until(lambda: all(map(is_gone, everyone)))
