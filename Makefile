@@ -58,6 +58,7 @@ bench: .venv/dev.stamp
 	$(BIN)/python benchmarks/compare.py --chart build/benchmarks.svg $(BENCH_ARGS)
 	$(BIN)/python benchmarks/mixed.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/placement.py
 	$(BIN)/python benchmarks/batching.py
 	$(BIN)/python benchmarks/lifecycle.py
 	$(BIN)/python benchmarks/overload.py

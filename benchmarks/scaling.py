@@ -50,12 +50,22 @@ def second_worker(rounds: int, seconds: float) -> None:
             harness.onnxserve(source, "--workers=2", cores=harness.CORES[:2]) as two_workers,
         ):
             servers = (one_core, one_worker, two_workers)
+            for server in servers:
+                load.closed_loop(server, sent, 32, 0.2)
             rates = [
-                [load.closed_loop(each, sent, 32, seconds).rate for each in servers]
+                [load.closed_loop(each, sent, 32, 2 * seconds).rate for each in servers]
+                for _ in range(rounds)
+            ]
+            alone_ms = [
+                [load.closed_loop(each, sent, 1, seconds).p50_ms for each in servers]
                 for _ in range(rounds)
             ]
         one, two = (spread([each[at] / each[0] for each in rates], 2) for at in (1, 2))
-        print(f"{model}, two cores against one: one worker {one}, two workers {two}", flush=True)
+        print(f"{model}, two cores against one: one worker {one}, two workers {two}")
+        rate, latency = (spread([a / b for _, a, b in each], 2) for each in (rates, alone_ms))
+        print(
+            f"{model}, one worker against two: rate {rate}, one caller's p50 {latency}", flush=True
+        )
 
 
 CELLS = {"large": large_tensors, "workers": second_worker}

@@ -111,6 +111,23 @@ def write_repeater(path: Path) -> Path:
     return _write(path, graph)
 
 
+def write_divider(path: Path) -> Path:
+    """The lowest integer, divided by -1, kills the process that runs it."""
+    return _write(path, "divide (int64[n] a, int64[n] b) => (int64[n] y) { y = Div(a, b) }")
+
+
+def write_heavy(path: Path) -> Path:
+    """400 MB of weights, in 24 layers."""
+    layers = " ".join(f"h{at + 1} = MatMul(h{at}, w{at})" for at in range(24))
+    graph = f"heavy (float[n, 2048] h0) => (float[n, 2048] h24) {{ {layers} }}"
+    return _write(path, graph, **{f"w{at}": (2048, 2048) for at in range(24)})
+
+
+def heavy_inputs() -> Inputs:
+    """So small that 24 layers of growth leave them finite."""
+    return {"h0": np.full((1, 2048), 1e-30, np.float32)}
+
+
 def write_image_model(path: Path) -> Path:
     """float32 [N, 3, 224, 224] through GlobalAveragePool, so that moving the image is the work."""
     graph = "image (float[n, 3, 224, 224] x) => (float[n, 3, 1, 1] y) { y = GlobalAveragePool(x) }"
@@ -280,6 +297,8 @@ _WRITERS = {
     "reranker": write_reranker,
     "sums": write_row_sums,
     "repeater": write_repeater,
+    "divide": write_divider,
+    "heavy": write_heavy,
 }
 
 

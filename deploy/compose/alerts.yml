@@ -85,3 +85,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A worker of {{ $labels.instance }} was replaced: {{ $labels.cause }}"
+
+      - alert: OnnxserveModelProcessRestarted
+        expr: >-
+          (increase(onnxserve_model_process_restarts_total[15m]) > 0)
+          or (onnxserve_model_process_restarts_total unless onnxserve_model_process_restarts_total offset 15m)
+        labels: {severity: warning}
+        annotations:
+          summary: "The process of {{ $labels.model }} on {{ $labels.instance }} ended: {{ $labels.cause }}"

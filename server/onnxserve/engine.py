@@ -49,8 +49,6 @@ from onnxserve.transports.sites import SiteCheck
 if TYPE_CHECKING:
     from onnxserve.telemetry.traces import Tracer
 
-_SHARED_WEIGHTS_FROM_BYTES = 2**20
-
 
 @dataclass(frozen=True, slots=True)
 class Owner:
@@ -80,9 +78,8 @@ class Engine:
         self.budget = Budget(budget_bytes)
         self.turns = turns = Turns()
         self.flow = Flow(self._registry, turns, self.observer, settings)
-        prepack_from_bytes = _SHARED_WEIGHTS_FROM_BYTES if resources.shares_weights else None
         loader = Loader(
-            PoolOpener(resources.cpu_budget, prepack_from_bytes),
+            PoolOpener(resources.cpu_budget, resources.shares_weights),
             RunThreads(owner.run_board),
             self.memory,
             turns.at_end,

@@ -34,6 +34,8 @@ tests:
       - {series: 'onnxserve_worker_restarts_total{instance="a", cause="first"}', values: _x25 1x5}
       - {series: 'onnxserve_worker_restarts_total{instance="a", cause="again"}', values: 1x25 2x5}
       - {series: 'onnxserve_worker_restarts_total{instance="a", cause="long ago"}', values: 1x30}
+      - {series: 'onnxserve_model_process_restarts_total{instance="a", cause="first", model="apart"}', values: _x25 1x5}
+      - {series: 'onnxserve_model_process_restarts_total{instance="a", cause="long ago", model="apart"}', values: 1x30}
     promql_expr_test:
       - expr: count by (alertname, instance, model, cause) (ALERTS{alertstate="firing"})
         eval_time: 30m
@@ -45,6 +47,7 @@ tests:
           - {value: 1, labels: '{alertname="OnnxserveModelFailed", model="faulty"}'}
           - {value: 1, labels: '{alertname="OnnxserveWorkerRestarted", instance="a", cause="first"}'}
           - {value: 1, labels: '{alertname="OnnxserveWorkerRestarted", instance="a", cause="again"}'}
+          - {value: 1, labels: '{alertname="OnnxserveModelProcessRestarted", instance="a", cause="first", model="apart"}'}
           - {value: 1, labels: '{alertname="OnnxserveUpdateFailed", model="junk"}'}
           - {value: 1, labels: '{alertname="OnnxserveUpdateWaiting", model="half"}'}
           - {value: 1, labels: '{alertname="OnnxserveModelRemoved", model="gone"}'}

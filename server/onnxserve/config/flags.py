@@ -49,8 +49,8 @@ def flag_group(title: str) -> Callable[..., Any]:
 
 def key_flag(group: Callable[..., Any], path: str) -> Any:
     """A flag with the type and the description of the config key that it sets."""
-    section, name = path.split(".")
-    key = keys_of(getattr(ModelConfig(), section))[name]
+    *sections, name = path.split(".")
+    key = keys_of(functools.reduce(getattr, sections, ModelConfig()))[name]
     default = f" (default: {key.default})" if isinstance(key.default, str) else ""
     return group(None, key.metadata["description"] + default, key=path, kind=key.type)
 

@@ -130,7 +130,7 @@ _ExecutionMode = Annotated[str, one_of("sequential", "parallel", metavar="MODE")
 _BatchingMode = Annotated[str, one_of("auto", "on", "off", true="on", false="off", metavar="MODE")]
 _Pooling = Annotated[str, one_of("mean", "first", "last", "max", "none", cls="first")]
 _Activation = Annotated[str, one_of("sigmoid", "none")]
-_Placement = Annotated[str, one_of("auto", "worker", "process")]
+_Placement = Annotated[str, one_of("auto", "worker", "process", metavar="PLACE")]
 _Published = Annotated[str, one_of("samples", "categories")]
 _Version = Annotated[int, checks.whole_number(0, 10**18)]
 

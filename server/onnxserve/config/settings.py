@@ -122,6 +122,7 @@ class Settings:
     config_path: File | None = _defaults(
         None, "a YAML file of them; the flags below win over it", "config")
     batching: Any = key_flag(_defaults, "batching.mode")
+    placement: Any = key_flag(_defaults, "placement")
     execution_providers: Any = key_flag(_defaults, "session.execution_providers")
     intra_op_num_threads: Any = key_flag(_defaults, "session.intra_op_num_threads")
     inter_op_num_threads: Any = key_flag(_defaults, "session.inter_op_num_threads")
@@ -212,13 +213,13 @@ class Settings:
             raise StartupFailed("--max-buffered-bytes must be at least --max-request-bytes")
 
     @property
-    def model_defaults(self) -> dict[str, dict[str, Any]]:
+    def model_defaults(self) -> dict[str, Any]:
         """From flags, checked, and nested as in a config file. They win over --config."""
-        layer: dict[str, dict[str, Any]] = {}
+        layer: dict[str, Any] = {}
         for flag in flags_of(self):
             if flag.key and (value := getattr(self, flag.setting)) is not None:
-                section, key = flag.key.split(".")
-                layer.setdefault(section, {})[key] = value
+                section, _, key = flag.key.rpartition(".")
+                (layer.setdefault(section, {}) if section else layer)[key] = value
         return layer
 
     @property

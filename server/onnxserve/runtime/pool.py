@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 # A model this small rarely gains from splitting one run, and a folder may hold hundreds of them.
 _SINGLE_THREAD_MODEL_BYTES = 256 * 1024
+# From this size, sessions that have the same weights map them from one pre-packed file.
+_SHARED_WEIGHTS_FROM_BYTES = 2**20
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +35,7 @@ class Pool:
     sessions: Sequence[Session]
     concurrency: int
     description: dict[str, Any]  # What is in effect, for metadata.
+    crowded_from: int = 2  # With so many runs under way, each does best with one thread.
 
     def slots(self) -> list[Session]:
         """One entry for each run that may be under way, spread evenly over the sessions."""
@@ -46,8 +49,7 @@ class Pool:
 @dataclass(frozen=True, slots=True)
 class PoolOpener:
     cpu_budget: int
-    # Models of this size or more are loaded from their pre-packed form, which is a mapped file.
-    prepack_from_bytes: int | None = None
+    shares_weights: bool = False  # With other workers.
 
     def open(
         self, source: Path | bytes, outline: onnx_pb.ModelProto, config: ModelConfig, prune: Pruner
@@ -60,7 +62,10 @@ class PoolOpener:
         weights_folder = source.parent if isinstance(source, Path) else None
         source = _as_run(source, outline)
         is_on_cpu = [each.name for each in asked] == [providers.CPU_PROVIDER]
-        should_prepack = is_on_cpu and size_bytes >= (self.prepack_from_bytes or float("inf"))
+        # Threads that share a run wait for each other, and with no core to spare they wait long.
+        wants_twin = is_on_cpu and threads > 1 and _leaves_threads_open(config)
+        is_large = size_bytes >= _SHARED_WEIGHTS_FROM_BYTES
+        should_prepack = is_on_cpu and is_large and (self.shares_weights or wants_twin)
 
         session_config = config.session
         if session_config.enable_mem_pattern is None:
@@ -74,17 +79,23 @@ class PoolOpener:
             opener = _SessionOpener(session_config, chosen, threads, weights_folder)
             packed = opener.open_prepacked(source) if should_prepack else None
             native = packed or opener.open(source)
-            description = options_in_effect(native, config.session) | {"prepacked": bool(packed)}
+            twin, alone = None, replace(opener, threads=1)
+            if wants_twin and (packed or not is_large):
+                twin = alone.open_prepacked(source) if packed else alone.open(source)
+            description = options_in_effect(native, config.session) | {
+                "prepacked": bool(packed),
+                "one_thread_when_busy": bool(twin),
+            }
             # Other providers can take minutes to compile a graph, which no request should wait for.
-            sessions.append(
-                Session(native, PartialGraphs(prune, opener.open_part) if is_on_cpu else None)
-            )
+            parts = PartialGraphs(prune, opener.open_part) if is_on_cpu else None
+            sessions.append(Session(native, parts, twin))
         least = len(sessions) if is_on_cpu else 2 * len(sessions)
         concurrency = config.pool.concurrency or max(self.cpu_budget, least)
         return Pool(
             sessions,
             concurrency,
             description | {"sessions": len(sessions), "concurrency": concurrency},
+            crowded_from=self.cpu_budget // 2 + 1,
         )
 
 
@@ -130,6 +141,16 @@ class _SessionOpener:
 
 def _as_run(source: Path | bytes, outline: onnx_pb.ModelProto) -> Path | bytes:
     return without_zipmaps(with_available_locales(source, outline), outline)
+
+
+def _leaves_threads_open(config: ModelConfig) -> bool:
+    """Some sums round by the number of threads, and `batching: off` is bit for bit."""
+    return (
+        not config.session.intra_op_num_threads
+        and config.session.execution_mode == "sequential"
+        and config.pool.concurrency != 1
+        and config.batching.mode != "off"
+    )
 
 
 def _has_fixed_shapes(outline: onnx_pb.ModelProto) -> bool:

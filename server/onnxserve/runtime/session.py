@@ -27,9 +27,10 @@ from onnxserve.runtime.partial_graphs import PartialGraphs
 class RunControl:
     """Lets another thread stop one run, between two nodes. It is of no use after that."""
 
-    __slots__ = ("options",)
+    __slots__ = ("is_crowded", "options")
 
     def __init__(self) -> None:
+        self.is_crowded = False  # Other runs keep the other cores busy.
         self.options = onnxruntime.RunOptions()
         # A rejected value is the caller's news, and the runtime would log the value with it.
         self.options.log_severity_level = FATAL_ONLY
@@ -42,9 +43,14 @@ class Session:
     """Any number of threads may run at once. `close` must come after the last run has returned."""
 
     def __init__(
-        self, native: onnxruntime.InferenceSession, partial_graphs: PartialGraphs | None
+        self,
+        native: onnxruntime.InferenceSession,
+        partial_graphs: PartialGraphs | None,
+        one_thread: onnxruntime.InferenceSession | None = None,
     ) -> None:
+        """`one_thread` is a twin for crowded runs, since no run can choose its own threads."""
         self._native = native
+        self._one_thread = one_thread or native
         self._partial_graphs = partial_graphs
 
     def inferred_outputs(self) -> dict[str, tuple[str, Sequence[Dimension]]]:
@@ -69,7 +75,7 @@ class Session:
                     f"output {quoted(spec.name)} is a {spec.type}, which cannot be returned; "
                     "ask only for the other outputs"
                 )
-        native = self._native
+        native = self._one_thread if control.is_crowded else self._native
         if self._partial_graphs and len(output_names) < len(self._signature.outputs):
             native = self._partial_graphs.session_for(output_names) or native
         try:
@@ -88,7 +94,7 @@ class Session:
 
     def close(self) -> None:
         """Frees the weights and threads now: nothing else refers to the native sessions."""
-        self._native = self._partial_graphs = None
+        self._native = self._one_thread = self._partial_graphs = None
 
     def _run_with_ort_values(
         self,

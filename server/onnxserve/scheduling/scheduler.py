@@ -66,6 +66,7 @@ class Scheduler:
         self.slot_count = pool.concurrency
         # During a pause under a backlog, steps that are best taken when it ends. Otherwise None.
         self.after_pause: list[Callable[[], None]] | None = None
+        self._crowded_from = pool.crowded_from
         self._admission = admission
         self._start_thread = start_thread
         self._at_end_of_turn = at_end_of_turn
@@ -350,6 +351,7 @@ class Scheduler:
                 self._pass_over_the_late(now_ns)
             jobs = take(self._waiting, merging)
             run, requests = Run(len(jobs), now_ns), [job.inputs for job in jobs]
+            run.control.is_crowded = self.slot_count - len(self._free_slots) >= self._crowded_from
             for job in jobs:
                 job.run = run
         self._in_thread.run(session, merging and merging.merger, run, jobs, requests)
