@@ -36,7 +36,109 @@ LOOK_UP = PLACES + (
     "u = Unsqueeze(r, a1) m = Mul(u, {step}) c = Range(i0, {limit}, i1) p = Add(c, m) "
     "f = Reshape(x, am1) y = Gather(f, p)"
 )
+# As PyTorch's default exporter writes that. `larger` is there only for its shape.
+COORDINATES = PLACES + (
+    "u = Unsqueeze(r, a1) c = Range(i0, i4, i1) larger = Max(u, c) both = Shape(larger) "
+    "e = Expand(u, both) f = Expand(c, both) row = Unsqueeze(e, am1) column = Unsqueeze(f, am1) "
+    "mixed = Unsqueeze(larger, am1) p = Concat<axis = -1>({}) y = GatherND(x, p)"
+)
+# `t` has two tokens for each row, and `across` has the rows for its tokens.
+TOKENS = (
+    "across = Unsqueeze(x, a0) o = Unsqueeze(x, a1) n = Neg(o) t = Concat<axis = 1>(o, n) "
+    "g = Greater(t, zero) h = Cast<to = 6>(g) seen = ReduceMax<keepdims = 0>(h, a2) "
+    "ends = ReduceSum<keepdims = 0>(seen, a1) tt = Transpose<perm = [0, 2, 1]>(t) "
+    "scores = MatMul(t, tt) bias = Unsqueeze(scores, a1) "
+)
+STANDARD = TOKENS + "y = Attention<q_num_heads = 2, kv_num_heads = 2>({})"
+SKIP = TOKENS + "y = com.microsoft.SkipLayerNormalization({}, v)"
+FOUR_BITS = "com.microsoft.MatMulNBits<K = 4, N = 4, block_size = 16>({}, nibbles, byte_scales)"
+
+
+def fused(inputs, first=""):
+    return f"{TOKENS} {first} y = com.microsoft.Attention<num_heads = 2>({inputs})"
+
+
+def multi_head(inputs, first=""):
+    return f"{TOKENS} {first} y = com.microsoft.MultiHeadAttention<num_heads = 2>({inputs})"
+
+
+def embedded(ids, last="", first=""):
+    inputs = f"{ids}, , w, table, , v, v{last}"
+    return f"{TOKENS} {first} y, m = com.microsoft.EmbedLayerNormalization({inputs})"
+
+
+def scan(given, step, axis=0):
+    return f"""last, all = Scan<num_scan_inputs = 1, scan_input_axes = [{axis}],
+        scan_output_axes = [1], body = b (float[] t, float[] e) => (float[] u, float[] o) {{
+            {step} o = Identity(u) }}>({given}) y = Identity(all)"""
+
+
 MIXING = {
+    "coordinates swapped": (COORDINATES.format("column, row"), "place in the batch"),
+    "the place as a column": (COORDINATES.format("row, row"), "place in the batch"),
+    "the larger coordinate as a row": (COORDINATES.format("mixed, column"), "place in the batch"),
+    "the larger coordinate as a column": (COORDINATES.format("row, mixed"), "place in the batch"),
+    "the larger place as data": (PLACES + "m = Max(r, i1) y = Cast<to = 1>(m)", "in the batch"),
+    "coordinates from the data": ("at = ArgMax<axis = 1>(x) y = GatherND(x, at)", "gathers across"),
+    "fused attention over rows": (fused("across, qkv, qkv_bias"), "attends across"),
+    "ends, and then starts": (
+        fused(
+            "t, qkv, qkv_bias, m",
+            first="p = Unsqueeze(ends, a1) q = Concat<axis = 1>(p, p) m = Reshape(q, am1)",
+        ),
+        "does not follow the rows",
+    ),
+    "a mask with the rows for its keys": (
+        fused("t, qkv, qkv_bias, m", first="m = Transpose(seen)"),
+        "does not follow the rows",
+    ),
+    "a bias with the rows for its heads": (
+        multi_head("t, t, t, , , b", first="b = Unsqueeze(scores, a0)"),
+        "does not follow the rows",
+    ),
+    "a short mask with the rows for its heads": (
+        STANDARD.format("t, t, t, scores"),
+        "does not follow the rows",
+    ),
+    "the rows as keys": (multi_head("t, across, across"), "does not follow the rows"),
+    "weights from the rows": (
+        fused("t, k, qkv_bias", first="k = Concat<axis = 1>(x, x, x)"),
+        "parameters from the rows",
+    ),
+    "past state": (
+        multi_head("t, t, t, , , , p, p", first="p = Unsqueeze(t, a1)"),
+        "past state",
+    ),
+    "packed keys and values": (
+        multi_head("t, k, k", first="k = Unsqueeze(t, a1)"),
+        "packed inputs",
+    ),
+    "the rows as a skip for every row": (SKIP.format("t, x"), "does not follow the rows"),
+    "a skip by place": (SKIP.format("across, w2"), "does not follow the rows"),
+    "statistics that may be left unset": (
+        TOKENS + "l, y = com.microsoft.SkipLayerNormalization(t, t, v)",
+        "gives statistics",
+    ),
+    "positions that count the rows": (
+        embedded("i", first="i = Transpose(seen)"),
+        "numbers the tokens across",
+    ),
+    "positions from other rows": (
+        embedded("seen", ", , i", first="i = Transpose(seen)"),
+        "does not follow the rows",
+    ),
+    "four bits over the rows": ("t = Transpose(x) y = " + FOUR_BITS.format("t"), "sums across"),
+    "a transposing product": ("y = com.microsoft.FusedMatMul<transA = 1>(x, x)", "sums across"),
+    "a scan over the rows": (scan("v, x", "u = Add(t, e)"), "steps across"),
+    "in a scan": (scan("x, w", "u = CumSum(t, i0)"), "accumulates across"),
+    "a scan that stacks the count": (
+        "s = Shape(x) " + scan("s, a4", "u = Identity(t)").replace("float[]", "int64[]"),
+        "number of rows as data",
+    ),
+    "a scan whose body gives the count": (
+        "s = Shape(x) " + scan("a0, a4", "u = Gather(s, a0)").replace("float[]", "int64[]"),
+        "sizes of the whole batch",
+    ),
     "mean": ("m = ReduceMean(x, a0) y = Sub(x, m)", "reduces across"),
     "maximum of all": ("m = ReduceMax(x) y = Div(x, m)", "reduces across"),
     "softmax": ("y = Softmax<axis = 0>(x)", "normalises across"),
@@ -109,6 +211,19 @@ MIXING = {
     "rarely, an index": ("k = Greater(x, big) y = NonZero(k)", "depends on the data"),
 }
 APART = {
+    "rows looked up by coordinates": COORDINATES.format("row, column"),
+    "coordinates within each row": "at = ArgMax<axis = 1>(x) y = GatherND<batch_dims = 1>(x, at)",
+    "fused attention with a mask": fused("t, qkv, qkv_bias, seen"),
+    "fused attention with lengths": fused("t, qkv, qkv_bias, ends"),
+    "multi-head attention with a bias": multi_head("t, t, t, qkv_bias, seen, bias"),
+    "standard attention": STANDARD.format("t, t, t, bias"),
+    "a skip": SKIP.format("t, t"),
+    "one skip for all rows": SKIP.format("t, w2"),
+    "fused embeddings": embedded("seen", ", seen, seen"),
+    "four bits": "y = " + FOUR_BITS.format("x"),
+    "a scan over weights": scan("x, w", "u = Sub(t, e)"),
+    "a scan over each row's features": "z = ReduceMin<keepdims = 0>(x, a1) "
+    + scan("z, x", "u = Add(t, e)", axis=1),
     "rows looked up by their place": LOOK_UP.format(step="a4", limit="i4"),
     "mlp": "h = Gemm(x, w, v) r = Relu(h) y = Softmax(r)",
     "dynamic reshape": COUNT
@@ -162,6 +277,16 @@ def test_a_graph_that_keeps_rows_apart_is_accepted(name):
     assert obstacle(model) == ""
     open_session(model).run(None, {"x": requests_of(4)[0]})  # The next check lets a failure pass.
     assert_merging_changes_nothing(model, requests_of(4))
+
+
+def test_a_reshape_may_count_on_a_size_being_1_only_if_it_copies_the_rows():
+    """onnxruntime turns a computed number of rows into -1, which makes more rows of the surplus."""
+    body = "s = Shape(x) n = Gather(s, a0) t = Concat<axis = 0>({}, a4) y = Reshape(x, t)"
+    copied, computed = (model_of(body.format(each), "float[n, h, 4] x") for each in ("a0", "n"))
+    assert obstacle(copied) == ""
+    assert_merging_changes_nothing(copied, requests_of(1, 4))
+    assert_merging_changes_nothing(copied, requests_of(2, 4))
+    assert "another number of elements" in obstacle(computed)
 
 
 @pytest.mark.parametrize("name", ["classifier", "regressor", "lightgbm", "tfidf", "mixed_columns"])

@@ -11,7 +11,71 @@ from support.reference import open_session
 CHANNELS = "t = Transpose<perm = [0, 2, 1]>({}) "
 SCORES = "h = Tanh(x) t = Transpose<perm = [0, 2, 1]>(h) s = MatMul(h, t) "
 ADDED = "i = Sub(one, {mask}) b = Mul(i, {low}) z = Add(s, b) p = Softmax(z) y = MatMul(p, x)"
+INTEGERS = "h = Tanh(x) seen = Cast<to = 6>(flat) ends = ReduceSum<keepdims = 0>(seen, a1) "
+FUSED = "y = com.microsoft.Attention<num_heads = 2{}>({}, qkv, qkv_bias{})"
+EMBEDDED = (
+    "at = ArgMax<axis = 2, keepdims = 0>(x) ids = Cast<to = 6>(at) seen = Cast<to = 6>(flat) "
+    "h, ends = com.microsoft.EmbedLayerNormalization(ids, , w, positions, , v, v{}) "
+) + FUSED.format("", "h", ", ends")
+STANDARD = (
+    "h = Tanh(x) e = Expand({}, square_sizes) u = Unsqueeze(e, a1) k = Cast<to = 9>(u) "
+    "y = Attention<q_num_heads = 2, kv_num_heads = 2{}>(h, h, x, k)"
+)
+QUANTIZED = SCORES + (
+    "i = Sub(one, along) b = Mul(i, low) z = Add(s, b) p = Softmax(z) "
+    "q = QuantizeLinear(p, half, u0) d = DequantizeLinear(q, half, {}) "
+    "biased = Add(x, v) y = MatMul(d, biased)"
+)
+SCAN = """last, y = Scan<num_scan_inputs = 1, scan_input_axes = [{0}], scan_output_axes = [{0}],
+    scan_input_directions = [1], body = b (float[] t, float[] e) => (float[] u, float[] o) {{
+        u = Add(t, e) o = {1} }}>(z, x)"""
+# As PyTorch's default exporter reads the mask, for each query and each key.
+LOOKED_UP = (
+    SCORES
+    + (
+        "n = Gather(sizes, i0) r = Range(i0, n, i1) c = Range(i0, count, i1) "
+        "last = Concat<axis = 0>(a1, a2) row = Unsqueeze(r, last) key = Unsqueeze(c, {}) "
+        "e = Expand(row, square_sizes) f = Expand(key, square_sizes) g = Unsqueeze(e, am1) "
+        "k = Unsqueeze(f, am1) at = Concat<axis = -1>(g, k) found = GatherND(flat, at) "
+    )
+    + ADDED.format(mask="found", low="lowest")
+)
 MATTERS = {
+    "a mask that is looked up by query": (LOOKED_UP.format("a1"), "no mask hides"),
+    "fused attention with no mask": (INTEGERS + FUSED.format("", "h", ""), "no mask hides"),
+    "fused attention with too weak a mask": (
+        INTEGERS + FUSED.format(", mask_filter_value = -5.0", "h", ", seen"),
+        "no mask hides",
+    ),
+    "fused attention whose scores a caller can raise": (
+        INTEGERS + FUSED.format("", "x", ", seen"),
+        "no mask hides",
+    ),
+    "fused attention whose scale outweighs the mask": (
+        INTEGERS + FUSED.format(", scale = 1000.0", "h", ", seen"),
+        "no mask hides",
+    ),
+    "lengths that reach into the padding": (
+        INTEGERS + "more = Add(ends, ends) " + FUSED.format("", "h", ", more"),
+        "no mask hides",
+    ),
+    "lengths that are counted from no mask": (EMBEDDED.format(""), "no mask hides"),
+    "lengths that are counted from the tokens": (EMBEDDED.format(", ids"), "no mask hides"),
+    "standard attention that masks only queries": (STANDARD.format("down", ""), "no mask hides"),
+    "scores that are capped": (STANDARD.format("along", ", softcap = 5.0"), "caps its scores"),
+    "a skip that is normalised along the length": (
+        CHANNELS.format("x") + "y = com.microsoft.SkipLayerNormalization(t, t, v)",
+        "along the length",
+    ),
+    "quantised weights whose 0 is lost": (QUANTIZED.format("u1"), "no mask hides"),
+    "a scan from the last token": (
+        "z = Gather<axis = 1>(x, i0) " + SCAN.format(1, "Neg(u)"),
+        "steps along the length",
+    ),
+    "a sum of tokens in a scan": (
+        "z = Identity(flat) " + SCAN.format(2, "ReduceSum(u, a1)"),
+        "no mask hides",
+    ),
     "a plain sum": ("h = Add(x, v) y = ReduceSum(h, a1)", "no mask hides"),
     "a mean of masked tokens": ("h = Mul(x, down) y = ReduceMean(h, a1)", "no mask hides"),
     "a maximum beside zeros": ("h = Mul(x, down) y = ReduceMax(h, a1)", "no mask hides"),
@@ -45,6 +109,20 @@ MATTERS = {
     ),
 }
 HARMLESS = {
+    "a mask that is looked up by key": LOOKED_UP.format("a0"),
+    "fused attention with a mask": INTEGERS + FUSED.format("", "h", ", seen"),
+    "fused causal attention with lengths": INTEGERS
+    + FUSED.format(", unidirectional = 1", "h", ", ends"),
+    "fused embeddings and attention": EMBEDDED.format(", seen"),
+    "multi-head attention": INTEGERS
+    + "y = com.microsoft.MultiHeadAttention<num_heads = 2>(h, h, x, qkv_bias, seen)",
+    "standard attention": STANDARD.format("along", ""),
+    "a skip from a table of positions": "p = Slice(table, a0, length, a0) "
+    "y = com.microsoft.SkipLayerNormalization(x, p, v)",
+    "four bits": "y = com.microsoft.MatMulNBits<K = 4, N = 4, block_size = 16>"
+    "(x, nibbles, byte_scales)",
+    "quantised weights of attention": QUANTIZED.format("u0"),
+    "a scan over each token's features": "z = Identity(flat) " + SCAN.format(2, "Neg(u)"),
     "token by token": "h = MatMul(x, w) y = LayerNormalization(h, v)",
     "tokens folded into rows": "f = Concat<axis = 0>(am1, a4) r = Reshape(x, f) g = Gemm(r, w, v) "
     "y = Reshape(g, sizes)",

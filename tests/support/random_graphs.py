@@ -28,8 +28,15 @@ CONSTANTS = {
     "end": np.array([2**62]),
     "ones": np.ones(4, np.float32),
     "u0": np.uint8(128),
+    "u1": np.uint8(127),
     "q3": _RANDOM.integers(0, 255, (4, 4, 3), np.uint8),
     "off_on": np.float32([0, 1]),
+    "qkv": _RANDOM.standard_normal((4, 12), np.float32),
+    "qkv_bias": _RANDOM.standard_normal(12, np.float32),
+    "positions": _RANDOM.standard_normal((19, 4), np.float32),
+    "nibbles": _RANDOM.integers(0, 255, (4, 1, 8), np.uint8),
+    "byte_table": _RANDOM.integers(0, 255, (4, 16), np.uint8),
+    "byte_scales": np.full((4, 1), 0.01, np.float32),
 }  # fmt: skip
 
 # Each step turns the floats A, and perhaps B, into the floats Y. T, U and V are its own, N is an
@@ -51,7 +58,66 @@ _CHANNELS = "T = Transpose<perm=[0,2,1]>(A) "
 _BACK = " Y = Transpose<perm=[0,2,1]>(U)"
 _IMAGE = "T = Unsqueeze(A, a1|a3) "
 _TEXT = "T = Gather<axis=1>(A, i0) U = Cast<to=7>(T) V = Cast<to=8>(U) "
+_INTEGER_MASK = "T = Cast<to=6>(flat|flat|flat|square|causal|down|along) "
+# What onnxruntime's attention is told to hide, from T: as it is, by count, or by ends and starts.
+_KEYS = (
+    "U = Identity(T) ",
+    "U = ReduceSum<keepdims=0>(T, a1) ",
+    "V = ReduceSum|ReduceMax <keepdims=0>(T, a1) W = Sub(V, V) U = Concat<axis=0>(V, W) ",
+    "V = ReduceSum<keepdims=0>(T, a1) U = Add|Sub|Mul (V, V) ",
+)
+_HEADS = "num_heads= 1|2 ,unidirectional= 0|0|1 ,mask_filter_value= -1e4|-1e4|-3e38|-1.0 "
+_FLOAT_MASK = (
+    "U = Expand(along|along|square|causal|down, S|square_sizes|square_sizes|square_sizes) "
+    "V = Unsqueeze(U, a1|a1|a1|a0) W = Sub(one, V) Z = Mul(W, F) "
+)
+_ATTENTION_STEPS = [
+    *(
+        f"{_INTEGER_MASK}{keys}P = Tanh(A) Y = com.microsoft.{call}"
+        for keys in _KEYS
+        for call in (
+            f"Attention<{_HEADS}>(P|P|A, qkv, qkv_bias, U)",
+            f"MultiHeadAttention<{_HEADS}>(P, P|P|B, A|B, qkv_bias, U)",
+        )
+    ),
+    _FLOAT_MASK + "P = Tanh(A) Y = com.microsoft.Attention<num_heads=2>(P, qkv, qkv_bias, , , Z)",
+    _FLOAT_MASK + "P = Tanh(A) Y = com.microsoft.MultiHeadAttention<num_heads=2>(P, P|B, B, , , Z)",
+    _FLOAT_MASK + "P = Tanh(A) Q = Cast<to=9>(V) "
+    "Y = Attention<q_num_heads=2,kv_num_heads=2,is_causal= 0|0|1 ,softcap= 0.0|0.0|5.0 >(P, P|P|B, B, Z|Q)",
+    _FLOAT_MASK + "T = Tanh(A) P = Unsqueeze(T, a1|a1|a0|a2) Q = Cast<to=9>(V) "
+    "C = Attention<is_causal= 0|1 >(P, P, P, Z|Q) Y = Squeeze(C, a1)",
+    "C = ArgMax<axis= 2|2|N ,keepdims=0>(A) D = Cast<to=6>(C) " + _INTEGER_MASK + "P, U = "
+    "com.microsoft.EmbedLayerNormalization<epsilon=1e-5>(D, , w, positions|table, , v, v, T|T|D) "
+    f"Y = com.microsoft.Attention<{_HEADS}>(P, qkv, qkv_bias, U)",
+]
+# As PyTorch's default exporter writes `A[arange(rows), arange(length)]`.
+_COORDINATES = (
+    "C = Gather(sizes, i0) D = Range(i0, C|C|C|count, i1) I = Unsqueeze(D, a1|a1|a1|a0) "
+    "P = Range(i0, count|count|count|i1|C, i1) Q = Unsqueeze(P, a0|a0|a0|a1) T = Max(I, Q) U = Shape(T) "
+    "V = Expand(I, U) W = Expand(Q, U) Z = Unsqueeze(V|V|V|T, am1) G = Unsqueeze(W|W|W|V|T, am1) "
+    "H = Concat<axis=-1>(Z|Z|Z|G, G|G|G|Z) "
+)
+_SCAN = (
+    "Y, T = Scan<num_scan_inputs=1,scan_input_axes=[ N ],scan_output_axes=[ N ],scan_input_directions= [0]|[1] ,"
+    "body= b (float[] P, float[] I) => (float[] Q, float[] D) "
+)
 ANY_STEPS = [
+    *_ATTENTION_STEPS,
+    *[_COORDINATES + "Y = GatherND(A, H)"] * 2,
+    "T = ArgMax<axis= N >(B) Y = GatherND<batch_dims= 0|1|2 >(A|A|w, T)",
+    "T = Range(i0, count, i1) U = Unsqueeze(T, a0|a1) V = Expand(U, S|square_sizes) Y = Gather<axis= N >(A, V)",
+    _SCAN + "{ Q = Add|Mul (P, I|half|A) D = Identity(P) }>(A|B, B|w|table)",
+    _SCAN.replace("Y, T", "T, Y") + "{ Q = Identity|Neg|Softmax<axis=1> (P) D = Sub(P|B, I) }>(A, w|w|B)",
+    "T = ReduceMax<keepdims=0>(A, a N) " + _SCAN.replace("Y, T", "U, Y") + "{ Q = Add(P, I) D = Neg(Q) }>(T, A)",
+    "Y = com.microsoft.SkipLayerNormalization|com.microsoft.SkipSimplifiedLayerNormalization (A|A|A|w, B|B|w|table|M, v)",
+    "T = Range(i0, count, i1) U = Gather(positions, T) V = ReduceMax<keepdims= 0|1 >(B, a N) "
+    "W, , , Y = com.microsoft.SkipLayerNormalization(A, U|V, v, v, v)",
+    "Y = com.microsoft.MatMulNBits<K=4,N=4,bits=4,block_size=16,accuracy_level= 0|1 >(A, nibbles, byte_scales)",
+    "T = ArgMax<axis= N ,keepdims=0>(A) "
+    "U = com.microsoft.GatherBlockQuantized<bits=8,block_size=16>(byte_table, T, byte_scales) Y = Slice(U, a0, a4, am1)",
+    "Y = com.microsoft.FusedMatMul<transA= 0|1 ,transB= 0|1 ,alpha= 0.5|1e3 >(A|A|w, B|w)",
+    _ROW + 'Y = com.microsoft.FusedGemm<transA= 0|0|1 ,activation="Relu">(T, w, v)',
+    _CHANNELS + 'U = com.microsoft.FusedConv<pads= [1,1]|[2,0] ,activation= "Relu"|"Sigmoid" >(T, k3)' + _BACK,
     *["Y = " + "|".join(_UNARY.split()) + " (A)"] * 4,
     *["Y = Add|Sub|Mul|Div|Max|Min|Mean|Sum|Pow|PRelu (A, B|B|v|w|half|two|zero|M)"] * 3,
     "Y = Mod<fmod=1>(A, B|half)",
@@ -146,19 +212,24 @@ MASKING_STEPS = [
     "W = Where(V, U, F) Z = Softmax(W) Y = MatMul(Z, B)",
     "T = Tanh(A) U = Transpose<perm=[0,2,1]>(T) V = MatMul(T, U) W = Sub(one, along|square|causal) "
     "Z = Mul(W, F) P = Add(V, Z) Q = Softmax(P) Y = MatMul(Q, B)",
+    "T = Transpose<perm=[0,2,1]>(B) U = MatMul(A, T) V = Cast<to=9>(along) W = Where(V, U, F) Z = Softmax(W) "
+    "P = QuantizeLinear(Z, half, u0) Q = DequantizeLinear(P, half, u0|u0|u1) Y = MatMul(Q, B)",
+    _COORDINATES + "J = GatherND(down, H) Y = Mul(A, J)",
+    *_ATTENTION_STEPS[:4],
     "V = Mul(A, M) T = Transpose<perm=[0,2,1]>(V) U = Conv<pads= [1,1]|[2,0]|[0,2] >(T, k3)" + _BACK,
 ]  # fmt: skip
 _PRELUDE = """
     sizes = Shape(x) rows = Gather(sizes, a0) length = Gather(sizes, a1) count = Gather(sizes, i1)
     folded = Mul(rows, length) flat = Cast<to=1>(attention_mask) down = Unsqueeze(flat, a2)
     along = Unsqueeze(flat, a1) square = Mul(down, along) causal = Trilu<upper=0>(square)
+    square_sizes = Shape(square)
 """
 _CHOICES = {
     "N": "0|1|1|2|2",
     "M": "down|down|down|along|flat",
     "F": "zero|one|low|low|lowest|lowest|minus_infinity|big",
 }
-_CHOICE = r"""(?:"[^"]*"|\[[^]]*\]|[\w.]+(?:<[^> ]*>)?)"""
+_CHOICE = r"""(?:"[^"]*"|\[[^]]*\]|[\w.-]+(?:<[^> ]*>)?)"""
 _ALTERNATIVES = re.compile(rf"{_CHOICE}(?:\|{_CHOICE})+")
 _SIZES = ["rows", "rows", "length", "length", "folded", "am1", "a0", "a1", "a2", "a4"]
 
@@ -167,7 +238,7 @@ def random_graph(random):
     """Its text, and the model. It need not be valid."""
     lines, values = [], ["x"]
     for index in range(random.randint(1, 4)):
-        names = {letter: f"{letter.lower()}_{index}" for letter in "CDIPQSTUVWYZ"}
+        names = {letter: f"{letter.lower()}_{index}" for letter in "CDGHIJPQSTUVWYZ"}
         names |= {"A": values[-1], "B": random.choice(values)}
         sizes = ", ".join(random.choices(_SIZES, k=random.randint(1, 4)))
         step = random.choice(MASKING_STEPS if random.random() < 0.3 else ANY_STEPS)
@@ -185,7 +256,8 @@ def masked_model(body):
 
 def model_of(body, inputs="float[n, 4] x", functions=""):
     """With `y` as its output, and those of the constants that it names."""
-    model = zoo.from_text(f"g ({inputs}) => (float[] y) {{ {body} }} {functions}")
+    opset = 23 if "= Attention" in body else 21
+    model = zoo.from_text(f"g ({inputs}) => (float[] y) {{ {body} }} {functions}", opset)
     model.graph.output[0].ClearField("type")
     named = set(re.findall(r"\w+", body))
     model.graph.initializer.extend(
@@ -203,6 +275,6 @@ def _written_out(step, names, random):
     def chosen(text):
         return re.sub(_ALTERNATIVES, lambda match: random.choice(match[0].split("|")), text)
 
-    step = re.sub(r"\b[NMF]\b", lambda match: chosen(_CHOICES[match[0]]), chosen(step))
+    step = re.sub(r"\b[NMF]\b(?!=)", lambda match: chosen(_CHOICES[match[0]]), chosen(step))
     step = re.sub(r"\b([ai]) (\d)", r"\1\2", step)
-    return re.sub(r"\b[A-Z]\b", lambda match: names[match[0]], step)
+    return re.sub(r"\b[A-Z]\b(?!=)", lambda match: names[match[0]], step)

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from onnxserve.analysis.length import fused_rules  # noqa: F401  Importing registers them.
 from onnxserve.analysis.length.carrying import (
     LENGTH,
     SETTLED,
@@ -13,6 +14,7 @@ from onnxserve.analysis.length.carrying import (
 )
 from onnxserve.analysis.length.rules import LENGTH_RULES
 from onnxserve.analysis.rows.axis_rules import slices_of
+from onnxserve.analysis.rows.control_rules import scanned_axes
 from onnxserve.analysis.rows.facts import Fact, Node, axis_of, replaced
 from onnxserve.analysis.rows.sizes import ONE, Size
 
@@ -37,12 +39,14 @@ class LengthFollower:
         is_decided = node.operator == "If" and given[0].items and not given[0].items[0].symbols
         if node.operator in ("If", "Loop") and not is_decided:
             raise PaddingMayMatter("has control flow, through which the length is not followed")
-        if node.operator in ("Identity", "If") or not any(
+        if node.operator == "Scan":
+            _require_steps_apart_from_length(node, results)
+        if node.operator in ("Identity", "If", "Scan") or not any(
             length_axes(fact) or counts_length(fact) for fact in given
         ):
             return results
-        if results[0].tells_place:  # The rules for rows let it do nothing but look up its own row.
-            return results
+        if node.operator == "Mul" and results[0].tells_place:
+            return results  # Where each row starts, which may serve only to look up that row.
         if results[0].items is not None:
             _require_no_new_size(given, results[0])
             return results
@@ -78,6 +82,20 @@ class LengthFollower:
             else:
                 places[axis] = None
         return carried(node, dataclasses.replace(result, shape=shape), {0: places})
+
+
+def _require_steps_apart_from_length(node: Node, results: list[Fact]) -> None:
+    """The nodes of the Scan's body have been through `refine` by now."""
+    scanned = scanned_axes(node)
+    if any(has_length(fact.known_shape[axis]) for fact, axis in scanned):
+        raise PaddingMayMatter("steps along the length, and so through the padding")
+    given = node.all_data()
+    if any(map(counts_length, given)):
+        raise PaddingMayMatter("uses the length as data")
+    if any(
+        old.shape != new.shape for old, new in zip(given[: -len(scanned)], results, strict=False)
+    ):
+        raise PaddingMayMatter("carries values whose shapes change")
 
 
 def _require_no_new_size(given: list[Fact], result: Fact) -> None:

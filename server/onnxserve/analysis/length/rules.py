@@ -34,7 +34,7 @@ LENGTH_RULES: dict[str, LengthRule] = {}
 _VANISHING_GAP = 1000
 
 
-def _rule(*operators: str) -> Callable[[LengthRule], LengthRule]:
+def length_rule(*operators: str) -> Callable[[LengthRule], LengthRule]:
     def register(function: LengthRule) -> LengthRule:
         LENGTH_RULES.update(dict.fromkeys(operators, function))
         return function
@@ -42,29 +42,31 @@ def _rule(*operators: str) -> Callable[[LengthRule], LengthRule]:
     return register
 
 
-def _in_place(fact: Fact, but: Iterable[int] = ()) -> Places:
+def in_place(fact: Fact, but: Iterable[int] = ()) -> Places:
     rank = len(fact.known_shape)
     worked = {axis_of(axis, rank) for axis in but}
     return [None if axis in worked else axis for axis in range(rank)]
 
 
-@_rule(*elementwise_rules.ELEMENTWISE, "Cast", "Dropout")
+@length_rule(*elementwise_rules.ELEMENTWISE, "Cast", "Dropout")
 def _elementwise(node: Node, result: Fact) -> Fact:
     count = 1 if node.operator in ("CastLike", "Dropout") else len(node.inputs)
     given = {at: fact for at, fact in enumerate(node.inputs[:count]) if fact}
     return carried(node, result, {at: from_the_right(fact, result) for at, fact in given.items()})
 
 
-@_rule("QuantizeLinear", "DequantizeLinear", "BatchNormalization")
+@length_rule("QuantizeLinear", "DequantizeLinear", "BatchNormalization")
 def _scaled(node: Node, result: Fact) -> Fact:
-    is_uniform = node.operator != "BatchNormalization" and not node.raw(1).known_shape
+    is_uniform = (
+        node.operator != "BatchNormalization" and sizes.product(node.raw(1).known_shape) == ONE
+    )
     varying = [] if is_uniform else [node.attribute("axis", 1)]
     if node.attribute("block_size"):
         raise PaddingMayMatter("has scales that depend on the place along the length")
-    return carried(node, result, {0: _in_place(node.raw(0), but=varying)})
+    return carried(node, result, {0: in_place(node.raw(0), but=varying)})
 
 
-@_rule("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+@length_rule("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 def _regrouping(node: Node, result: Fact) -> Fact:
     """The length stays whole, and fastest on its axis, if as much comes before or after it."""
     fact = node.raw(0)
@@ -80,14 +82,14 @@ def _regrouping(node: Node, result: Fact) -> Fact:
     return carried(node, result, {0: [moves.get(axis) for axis in range(len(old))]})
 
 
-@_rule("Transpose")
+@length_rule("Transpose")
 def _transpose(node: Node, result: Fact) -> Fact:
     rank = len(result.known_shape)
     order = list(node.attribute("perm", range(rank)[::-1]))
     return carried(node, result, {0: [order.index(axis) for axis in range(rank)]})
 
 
-@_rule("Expand")
+@length_rule("Expand")
 def _expand(node: Node, result: Fact) -> Fact:
     wanted = node.raw(1).known_items
     for size, given in zip(reversed(wanted), reversed(result.known_shape), strict=False):
@@ -96,69 +98,69 @@ def _expand(node: Node, result: Fact) -> Fact:
     return carried(node, result, {0: from_the_right(node.raw(0), result)})
 
 
-@_rule("Tile")
+@length_rule("Tile")
 def _tile(node: Node, result: Fact) -> Fact:
-    return carried(node, result, {0: _in_place(node.raw(0))})
+    return carried(node, result, {0: in_place(node.raw(0))})
 
 
-@_rule("ConstantOfShape")
+@length_rule("ConstantOfShape")
 def _constant_of_shape(node: Node, result: Fact) -> Fact:
     return carried(node, result, {})
 
 
-@_rule("Range")
+@length_rule("Range")
 def _range(node: Node, result: Fact) -> Fact:
     if result.indices is None or result.shape != (LENGTH,):
         raise PaddingMayMatter("uses the length as data")
     return carried(node, result, {})
 
 
-@_rule("Concat", "Split", "TopK", "LpNormalization", "Hardmax")
+@length_rule("Concat", "Split", "TopK", "LpNormalization", "Hardmax")
 def _along_one_axis(node: Node, result: Fact) -> Fact:
     axes = [node.attribute("axis", 0 if node.operator == "Split" else -1)]
     if node.operator == "Hardmax":
         axes = axis_rules.normalized_axes(node)
     count = len(node.inputs) if node.operator == "Concat" else 1
-    return carried(node, result, {at: _in_place(node.raw(at), axes) for at in range(count)})
+    return carried(node, result, {at: in_place(node.raw(at), axes) for at in range(count)})
 
 
-@_rule("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+@length_rule("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 def _layer_normalization(node: Node, result: Fact) -> Fact:
     rank = len(node.raw(0).known_shape)
     axes = range(axis_of(node.attribute("axis", -1), rank), rank)
     if any(fact and len(fact.known_shape) > len(axes) for fact in node.inputs[1:]):
         raise PaddingMayMatter("has weights that may vary along the length")
-    return carried(node, result, {0: _in_place(node.raw(0), axes)})
+    return carried(node, result, {0: in_place(node.raw(0), axes)})
 
 
-@_rule("Pad")
+@length_rule("Pad")
 def _pad(node: Node, result: Fact) -> Fact:
     pads = node.numbers("pads", 1) or []
     axes = node.numbers("axes", 3) or range(len(result.known_shape))
     widened = [axis for at, axis in enumerate(axes) if pads[at] or pads[at + len(axes)]]
-    return carried(node, result, {0: _in_place(node.raw(0), widened)})
+    return carried(node, result, {0: in_place(node.raw(0), widened)})
 
 
-@_rule("Trilu")
+@length_rule("Trilu")
 def _triangle(node: Node, result: Fact) -> Fact:
     for axis in length_axes(result):
         require_unfolded(result, axis)
-    return carried(node, result, {0: _in_place(node.raw(0))})
+    return carried(node, result, {0: in_place(node.raw(0))})
 
 
-@_rule("CumSum")
+@length_rule("CumSum")
 def _cumulative_sum(node: Node, result: Fact) -> Fact:
     fact = node.raw(0)
     axis = axis_of((node.numbers("axis", 1) or [0])[0], len(fact.known_shape))
     if axis not in length_axes(fact):
-        return carried(node, result, {0: _in_place(fact, [axis])})
+        return carried(node, result, {0: in_place(fact, [axis])})
     require_unfolded(fact, axis)
     if node.attribute("reverse") and padding_along(fact, [axis]) != ZERO:
         raise PaddingMayMatter("sums from the end, where the padding is")
     return result  # It has no regions, since real values reach into the padding.
 
 
-@_rule("Conv")
+@length_rule("Conv", "FusedConv")
 def _convolution(node: Node, result: Fact) -> Fact:
     """One that keeps the length, and looks only back, or ahead into zeros."""
     fact, kernel = node.raw(0), node.raw(1).known_shape
@@ -185,22 +187,22 @@ def _convolution(node: Node, result: Fact) -> Fact:
     return dataclasses.replace(carried(node, result, {0: places}), bounds=result.bounds, regions={})
 
 
-def _vanishes(real: Bounds, padding: Bounds) -> bool:
+def vanishes(real: Bounds, padding: Bounds) -> bool:
     return real.is_finite and real.low - padding.high >= _VANISHING_GAP
 
 
-@_rule("Softmax", "LogSoftmax")
+@length_rule("Softmax", "LogSoftmax")
 def _softmax(node: Node, result: Fact) -> Fact:
     fact, axes = node.raw(0), axis_rules.normalized_axes(node)
     along = [axis for axis in axes if axis in length_axes(fact)]
     if not along:
-        return carried(node, result, {0: _in_place(fact, axes)})
+        return carried(node, result, {0: in_place(fact, axes)})
     for axis in along:
         require_unfolded(fact, axis)
     weights = {}
     for outer in regions_of([axis for axis in length_axes(fact) if axis not in along]):
         real, padding = bounds_in(fact, outer), padding_along(fact, along, outer)
-        is_hidden = _vanishes(real, padding)
+        is_hidden = vanishes(real, padding)
         if outer == REAL and not is_hidden:
             raise PaddingMayMatter("normalises along the length, and no mask hides the padding")
         spread = FRACTION if is_hidden or bounds.either(real, padding).is_finite else ANYTHING
@@ -215,7 +217,7 @@ _HAS_NO_EFFECT: dict[str, Callable[[Bounds, Bounds], bool]] = {
         lambda _, padding: padding == ZERO,
     ),
     "ReduceProd": lambda _, padding: padding == UNIT,
-    "ReduceLogSumExp": _vanishes,
+    "ReduceLogSumExp": vanishes,
     "ReduceMean": lambda *_: False,
     "ReduceMax": lambda real, padding: real.is_finite and padding.high <= real.low,
     "ReduceMin": lambda real, padding: real.is_finite and padding.low >= real.high,
@@ -224,7 +226,7 @@ _HAS_NO_EFFECT: dict[str, Callable[[Bounds, Bounds], bool]] = {
 }
 
 
-@_rule(*_HAS_NO_EFFECT)
+@length_rule(*_HAS_NO_EFFECT)
 def _reduction(node: Node, result: Fact) -> Fact:
     fact, reduced = node.raw(0), axis_rules.reduced_axes(node)
     along = [axis for axis in reduced if axis in length_axes(fact)]
@@ -240,7 +242,7 @@ def _reduction(node: Node, result: Fact) -> Fact:
     return carried(node, result, {0: places})
 
 
-@_rule("MatMul", "Gemm", "Einsum")
+@length_rule("MatMul", "Gemm", "Einsum", "FusedMatMul", "FusedGemm")
 def _product(node: Node, result: Fact) -> Fact:
     """A sum along the length needs a factor that is 0 in the padding, and none that is NaN."""
     terms, letters = _equation(node, result)
@@ -254,7 +256,7 @@ def _product(node: Node, result: Fact) -> Fact:
                 raise PaddingMayMatter("takes a diagonal along the length")
             summed.update({term[axis]} - set(letters))
     _require_zero_terms(list(summed), terms, factors)
-    if node.operator == "Gemm" and (bias := node.optional(2)):
+    if node.operator != "Einsum" and (bias := node.optional(2)):
         places[2] = from_the_right(bias, result)
     return carried(node, result, places)
 
@@ -263,13 +265,12 @@ def _equation(node: Node, result: Fact) -> tuple[list[str], str]:
     if node.operator == "Einsum":
         terms, _, letters = node.attribute("equation").decode().replace(" ", "").partition("->")
         return terms.split(","), letters
-    if node.operator == "Gemm":
-        left, right = (-1 if node.attribute(name) else 1 for name in ("transA", "transB"))
-        return ["ik"[::left], "kj"[::right]], "ij"
+    first = "ki" if node.attribute("transA") else "ik"
+    second = "jk" if node.attribute("transB") else "kj"
     left, right = (len(node.raw(index).known_shape) for index in (0, 1))
     stacks = "".join(chr(ord("A") + axis) for axis in range(max(left, right) - 2))
     letters = stacks + "i" * (left > 1) + "j" * (right > 1)
-    return [f"{stacks}ik"[-left:], f"{stacks}kj"[-right:] if right > 1 else "k"], letters
+    return [(stacks + first)[-left:], (stacks + second)[-right:] if right > 1 else "k"], letters
 
 
 def _require_zero_terms(summed: list[str], terms: list[str], factors: list[Fact]) -> None:
@@ -284,7 +285,7 @@ def _require_zero_terms(summed: list[str], terms: list[str], factors: list[Fact]
             raise PaddingMayMatter("sums along the length, and no mask hides the padding")
 
 
-@_rule("Gather")
+@length_rule("Gather")
 def _gather(node: Node, result: Fact) -> Fact:
     source, indices = node.raw(0), node.raw(1)
     rank, added = len(source.known_shape), len(indices.known_shape)
@@ -292,22 +293,38 @@ def _gather(node: Node, result: Fact) -> Fact:
     place: int | None = None
     if has_length(source.known_shape[axis]):
         counted = indices.indices
-        is_own_place = counted and counted.below == LENGTH
-        if is_own_place and (indices.tells_place or source.known_shape[axis] == LENGTH):
-            place = axis + length_axes(indices)[0]
+        is_whole = indices.tells_place or source.known_shape[axis] == LENGTH
+        if counted and counted.below == LENGTH and is_whole:
+            place = axis + added + counted.axis
         elif indices.bounds == ZERO or (counted and indices.tells_place and counted.below == ONE):
             place = SETTLED  # The first token, which every request has.
     places = [*range(axis), place, *range(axis + added, rank + added - 1)]
     return carried(node, result, {0: places, 1: range(axis, axis + added)})
 
 
-@_rule("GatherElements")
+@length_rule("GatherND")
+def _gather_by_coordinates(node: Node, result: Fact) -> Fact:
+    source, indices = node.raw(0), node.raw(1)
+    listed, paired = len(indices.known_shape) - 1, node.attribute("batch_dims", 0)
+    count = indices.known_shape[-1].factor
+    places: list[int | None] = [
+        *range(paired),
+        *[None] * count,
+        *range(listed, len(result.known_shape)),
+    ]
+    for axis, counted in enumerate(indices.coordinates):
+        if counted and counted.below == source.known_shape[axis] == LENGTH:
+            places[axis] = listed + 1 + counted.axis
+    return carried(node, result, {0: places, 1: [*range(listed), None]})
+
+
+@length_rule("GatherElements")
 def _gather_elements(node: Node, result: Fact) -> Fact:
-    places = _in_place(node.raw(0), [node.attribute("axis", 0)])
-    return carried(node, result, {0: places, 1: _in_place(node.raw(1))})
+    places = in_place(node.raw(0), [node.attribute("axis", 0)])
+    return carried(node, result, {0: places, 1: in_place(node.raw(1))})
 
 
-@_rule("OneHot")
+@length_rule("OneHot")
 def _one_hot(node: Node, result: Fact) -> Fact:
     rank = len(result.known_shape)
     added = axis_of(node.attribute("axis", -1), rank)

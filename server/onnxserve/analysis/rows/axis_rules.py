@@ -113,6 +113,20 @@ def _gather_elements(node: Node) -> list[Fact]:
     return [Fact(indices.shape)]
 
 
+@rule("GatherND")
+def _gather_by_coordinates(node: Node) -> list[Fact]:
+    """`place_rules` has those that look up a row by its place."""
+    source, indices = node.all_data()
+    shape, (*listed, count) = source.known_shape, indices.known_shape
+    if count.number is None:
+        raise NotKnown("has an unknown number of coordinates")
+    paired = node.attribute("batch_dims", 0)
+    across(source, range(paired, paired + count.factor), "gathers")
+    if shape[:paired] != indices.known_shape[:paired]:
+        raise NotKnown("gathers by a row's place in the batch")
+    return [Fact((*listed, *shape[paired + count.factor :]))]
+
+
 @rule("OneHot")
 def _one_hot(node: Node) -> list[Fact]:
     node.require_shared_from(1)
@@ -141,16 +155,16 @@ def _concat(node: Node) -> list[Fact]:
 @rule("Split")
 def _split(node: Node) -> list[Fact]:
     node.require_shared_from(1)
-    shape = node.data().known_shape
+    shape, count = node.data().known_shape, len(node.output_names)
     (axis,) = across(node.data(), [node.attribute("axis", 0)], "splits")
     if given := node.optional(1):
         parts = list(given.items or ())
     elif "split" in node.attributes:
         parts = list(map(Size, node.attribute("split")))
     else:
-        equal = sizes.exact_quotient(shape[axis], Size(node.output_count))
-        parts = [equal] * node.output_count if equal else []
-    parts = parts or [node.unknown(index) for index in range(node.output_count)]
+        equal = sizes.exact_quotient(shape[axis], Size(count))
+        parts = [equal] * count if equal else []
+    parts = parts or [node.unknown(index) for index in range(count)]
     return [Fact(replaced(shape, axis, part)) for part in parts]
 
 

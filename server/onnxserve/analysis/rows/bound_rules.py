@@ -17,6 +17,7 @@ from onnxserve.analysis.rows.bounds import (
 )
 from onnxserve.analysis.rows.constants import tensor_fact
 from onnxserve.analysis.rows.facts import Fact, Node
+from onnxserve.analysis.rows.fused_rules import attention_form
 from onnxserve.analysis.rows.sizes import Size
 from onnxserve.core.element_types import BY_NUMBER
 
@@ -40,7 +41,7 @@ def with_bounds(node: Node, result: Fact) -> Fact:
     if result.items:
         ends = [end for item in result.items for end in _size_bounds(item)]
         return dataclasses.replace(result, bounds=bounds.spanning(ends))
-    if node.operator in ("Constant", "If", "Loop"):
+    if node.operator in ("Constant", "If", "Loop", "Scan"):
         return result
     given = [fact.bounds if fact else None for fact in node.inputs]
     return dataclasses.replace(result, bounds=result_bounds(node, given), made_by=node)
@@ -173,6 +174,53 @@ def _normalized(_: Node, operand: Bounds, *weights: Bounds | None) -> Bounds:
     return bounds.as_large_as(*filter(None, weights))
 
 
+def _skip_normalized(node: Node, operand: Bounds, skip: Bounds, *weights: Bounds | None) -> Bounds:
+    total = bounds.added(operand, skip)
+    normalized = _normalized(node, total, *weights)
+    return bounds.as_large_as(normalized, total) if node.output_count > 1 else normalized
+
+
+def _embedded(_: Node, *given: Bounds | None) -> Bounds:
+    return bounds.as_large_as(*filter(None, given[2:7]))  # Its tables and weights.
+
+
+def projected(node: Node, tokens: Bounds) -> Bounds:
+    """An attention's queries, keys or values, after any weights of its own."""
+    weights = [fact.bounds for fact in map(node.optional, attention_form(node).weights) if fact]
+    return bounds.as_large_as(
+        functools.reduce(bounds.multiplied, weights, tokens), tokens, *weights
+    )
+
+
+def attention_scores(node: Node, query: Bounds, key: Bounds) -> Bounds:
+    scale = bounds.spanning([node.attribute("scale") or 1])
+    return _contraction(node, projected(node, query), projected(node, key), scale)
+
+
+def _attention(node: Node, *given: Bounds | None) -> Bounds:
+    form, known = attention_form(node), dict(enumerate(given))
+    query, key, value, bias = (known.get(at) or ZERO for at in (0, form.key, form.value, form.bias))
+    scores = bounds.added(attention_scores(node, query, key), bias)
+    # A query that sees no key may give NaN, if that is said with bools or with an infinity.
+    may_be_blind = not math.isfinite(node.attribute("mask_filter_value", 0)) or (
+        not node.domain and known.get(form.bias) in (ZERO, FRACTION)
+    )
+    return projected(node, value) if scores.is_finite and not may_be_blind else ANYTHING
+
+
+def _quantized(_: Node, operand: Bounds, scale: Bounds, zero: Bounds | None = None) -> Bounds:
+    """A 0 is kept exactly, and so a softmax's weights for the padding are."""
+    if operand == ZERO and not scale.holds(0):
+        return zero or ZERO
+    return bounds.as_large_as(operand, scale, zero or ZERO)
+
+
+def _dequantized(_: Node, operand: Bounds, scale: Bounds, zero: Bounds | None = None) -> Bounds:
+    if operand.is_exact and operand == (zero or ZERO) and scale.is_finite:
+        return ZERO
+    return bounds.as_large_as(operand, scale, zero or ZERO)
+
+
 def _softmax(_: Node, scores: Bounds) -> Bounds:
     return FRACTION if scores.is_finite else ANYTHING
 
@@ -183,7 +231,7 @@ def _filling(node: Node, _: Bounds) -> Bounds:
 
 _formula(
     "Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile Slice Split Gather "
-    "GatherElements ArrayFeatureExtractor ReduceMax ReduceMin MaxPool GlobalMaxPool",
+    "GatherElements GatherND ArrayFeatureExtractor ReduceMax ReduceMin MaxPool GlobalMaxPool",
     lambda _, operand, *__: operand,
 )
 _formula("Concat", _of_all(bounds.either))
@@ -239,12 +287,24 @@ _formula(
 )
 _formula("MatMul Einsum", _contraction)
 _formula(
-    "Gemm Conv",
+    "Gemm Conv FusedGemm FusedConv",
     lambda node, left, right, *bias: bounds.as_large_as(
         _contraction(node, left, right), *filter(None, bias)
     ),
 )
+_formula(
+    "FusedMatMul",
+    lambda node, *factors: _contraction(
+        node, *factors, bounds.spanning([node.attribute("alpha", 1)])
+    ),
+)
 _formula("Softmax", _softmax)
+_formula("QuantizeLinear", _quantized)
+_formula("DequantizeLinear", _dequantized)
+_formula("EmbedLayerNormalization", _embedded)
+_formula("GatherBlockQuantized", lambda _, *given: bounds.as_large_as(given[2]))
+_formula("Attention MultiHeadAttention", _attention)
+_formula("SkipLayerNormalization SkipSimplifiedLayerNormalization", _skip_normalized)
 _formula(
     "LayerNormalization RMSNormalization SimplifiedLayerNormalization InstanceNormalization "
     "GroupNormalization LpNormalization",

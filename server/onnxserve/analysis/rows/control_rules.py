@@ -1,10 +1,25 @@
 """Control flow, which is safe if no row can steer it; and operators that are never safe."""
 
-from onnxserve.analysis.rows.facts import RULES, Fact, Node, Rule, rule
-from onnxserve.analysis.rows.sizes import RowsMayMix
+import dataclasses
+from collections.abc import Callable
+
+from onnxserve.analysis.rows.facts import (
+    RULES,
+    Fact,
+    Node,
+    NotKnown,
+    Rule,
+    across,
+    axis_of,
+    replaced,
+    rule,
+)
+from onnxserve.analysis.rows.sizes import RowsMayMix, Size
 
 _STEERED = "has control flow that depends on the rows"
 _MAX_LOOP_PASSES = 5
+_SCAN_WITHOUT_BATCH_FROM_OPSET = 9
+_STACKS_NOTHING = "stacks rows over its iterations, of which there may be none"
 
 
 def _either(node: Node, index: int, first: Fact, second: Fact) -> Fact:
@@ -42,24 +57,73 @@ def _if(node: Node) -> list[Fact]:
 def _loop(node: Node) -> list[Fact]:
     if not all(fact is None or fact.is_shared for fact in node.inputs[:2]):
         raise RowsMayMix(_STEERED)
-    carried = [node.raw(index) for index in range(2, len(node.inputs))]
-    # Widen what is known of the carried values until it holds for every iteration.
-    for _ in range(_MAX_LOOP_PASSES):
+
+    def iteration(carried: list[Fact]) -> list[Fact]:
         condition, *results = node.follow_subgraph(
             node.attribute("body"), [Fact(None), Fact(None), *carried]
         )
         if not condition.is_shared:
             raise RowsMayMix(_STEERED)
+        return results
+
+    initial = [node.raw(index) for index in range(2, len(node.inputs))]
+    carried, stacked = _settled(node, initial, iteration)
+    if not all(fact.is_shared for fact in stacked):
+        raise RowsMayMix(_STACKS_NOTHING)
+    return [*carried, *[Fact(None)] * len(stacked)]
+
+
+def _settled(
+    node: Node, carried: list[Fact], iteration: Callable[[list[Fact]], list[Fact]]
+) -> tuple[list[Fact], list[Fact]]:
+    """What holds in every iteration: for the carried values, and for the body's other results."""
+    carried = [dataclasses.replace(fact, made_by=None) for fact in carried]  # Only at first.
+    for _ in range(_MAX_LOOP_PASSES):
+        results = iteration(carried)
         widened = [
             _either(node, at, *pair) for at, pair in enumerate(zip(carried, results, strict=False))
         ]
         if widened == carried:
-            stacked = results[len(carried) :]
-            if not all(fact.is_shared for fact in stacked):
-                raise RowsMayMix("stacks rows over its iterations, of which there may be none")
-            return [*carried, *[Fact(None)] * len(stacked)]
+            return carried, results[len(carried) :]
         carried = widened
     raise RowsMayMix("carries values whose shapes keep changing")
+
+
+def scanned_axes(node: Node) -> list[tuple[Fact, int]]:
+    """Each input that a Scan steps through, with the axis."""
+    count = node.attribute("num_scan_inputs")
+    pairs = zip(
+        node.all_data()[-count:], node.attribute("scan_input_axes", [0] * count), strict=True
+    )
+    return [(fact, across(fact, [axis], "steps")[0]) for fact, axis in pairs]
+
+
+@rule("Scan")
+def _scan(node: Node) -> list[Fact]:
+    if node.opset < _SCAN_WITHOUT_BATCH_FROM_OPSET:
+        raise NotKnown("has a form that its rule does not cover")
+    scanned = scanned_axes(node)
+    slices = [Fact(replaced(each.known_shape, at), bounds=each.bounds) for each, at in scanned]
+    steps = scanned[0][0].known_shape[scanned[0][1]]
+    if not (steps.is_from_inputs and steps != Size(0)):
+        raise RowsMayMix(_STACKS_NOTHING)
+
+    def iteration(states: list[Fact]) -> list[Fact]:
+        results = node.follow_subgraph(node.attribute("body"), [*states, *slices])
+        for fact in results:
+            if fact.filler is not None or any(item.symbols for item in fact.items or ()):
+                raise RowsMayMix("gives what depends on the sizes of the whole batch")
+        return results
+
+    states, parts = _settled(node, node.all_data()[: -len(scanned)], iteration)
+    stacked = []
+    for part, given in zip(
+        parts, node.attribute("scan_output_axes", [0] * len(parts)), strict=True
+    ):
+        shape = part.known_shape
+        axis = axis_of(given, len(shape) + 1)
+        stacked.append(Fact((*shape[:axis], steps, *shape[axis:]), bounds=part.bounds))
+    return [*states, *stacked]
 
 
 def _never_safe(reason: str) -> Rule:

@@ -20,6 +20,20 @@ from onnxserve.schemas.onnx_messages import onnx_pb
 
 Shape = tuple[Size, ...]
 
+_BOOL = onnx_pb.TensorProto.BOOL
+_GIVE_BOOLS = (
+    "And",
+    "Or",
+    "Xor",
+    "Not",
+    "Equal",
+    "Less",
+    "LessOrEqual",
+    "Greater",
+    "GreaterOrEqual",
+)
+_KEEP_TYPE = ("Identity", "Expand", "Reshape", "Unsqueeze", "Slice", "Tile", "Gather", "GatherND")
+
 
 class NotKnown(RowsMayMix):
     """A rule lacks a shape or a constant. That is harmless if the node sees only shared values."""
@@ -30,6 +44,7 @@ class Indices(NamedTuple):
 
     row_step: Size | None  # None for a shared value.
     below: Size
+    axis: int = -1  # Along it, that something counts up from 0. It is counted from the end.
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +55,8 @@ class Fact:
     # Tokenizer's filler: the length of the last axis depends on the other rows.
     filler: bytes | None = None
     indices: Indices | None = None  # Only `place_rules` sets it.
+    # Where the last axis lists a place along each axis of another value: what is known of each.
+    coordinates: tuple[Indices | None, ...] = ()
     bounds: Bounds = ANYTHING  # A rule may leave it to `bound_rules`.
     # While the length is followed: the bounds of the elements that lie in the padding along just
     # these axes. `length/carrying.py` has the rest.
@@ -61,6 +78,15 @@ class Fact:
     @property
     def tells_place(self) -> bool:
         return self.indices is not None and self.indices.row_step is not None
+
+    @property
+    def is_bool(self) -> bool:
+        """Whether the operator that made it shows that. Element types are not followed."""
+        maker = self.made_by
+        while maker and maker.operator in _KEEP_TYPE:
+            maker = maker.raw(0).made_by
+        is_cast = maker and maker.operator == "Cast" and maker.attribute("to") == _BOOL
+        return bool(maker and (is_cast or maker.operator in _GIVE_BOOLS))
 
     @property
     def is_shared(self) -> bool:
@@ -86,13 +112,19 @@ def vector(items: Iterable[Size]) -> Fact:
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    domain: str
     operator: str
     opset: int
     inputs: Sequence[Fact | None]
-    output_count: int  # Up to the last one that is used.
+    output_names: Sequence[str]  # That of an output which is not wanted is empty.
     attributes: Mapping[str, onnx_pb.AttributeProto]
     identity: int  # Tells this node's unknown sizes from any other's.
     follow_subgraph: Callable[[onnx_pb.GraphProto, Sequence[Fact]], list[Fact]]
+
+    @property
+    def output_count(self) -> int:
+        """Up to the last one that is wanted."""
+        return max((index + 1 for index, name in enumerate(self.output_names) if name), default=0)
 
     def optional(self, index: int) -> Fact | None:
         return self.inputs[index] if index < len(self.inputs) else None

@@ -9,6 +9,7 @@ from onnxserve.analysis.rows import (  # noqa: F401
     axis_rules,
     control_rules,
     elementwise_rules,
+    fused_rules,
     layer_rules,
     ml_rules,
     shape_rules,
@@ -24,7 +25,7 @@ from onnxserve.schemas.onnx_messages import onnx_pb
 Attributes = Mapping[str, onnx_pb.AttributeProto]
 
 _TAKE_FILLED_TOKENS = ("Identity", "Flatten", "TfIdfVectorizer")
-_SEE_OUTER_VALUES = ("If", "Loop")
+_SEE_OUTER_VALUES = ("If", "Loop", "Scan")
 # Nested loops and functions can multiply a small file into any number of steps.
 _MAX_STEPS = 500_000
 _OLDEST_OPSET = 7  # Before it, broadcasting followed other rules.
@@ -100,7 +101,8 @@ class Follower:
         }
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             return self._call(function, inputs, attributes)
-        rule = RULES.get(("" if node.domain == "ai.onnx" else node.domain, node.op_type))
+        domain = "" if node.domain == "ai.onnx" else node.domain
+        rule = RULES.get((domain, node.op_type))
         if rule is None or 0 < self._opset < _OLDEST_OPSET:
             raise RowsMayMix("has no rule that shows it to keep rows apart")
         given = [fact for fact in inputs if fact is not None]
@@ -113,9 +115,16 @@ class Follower:
             names = (value.name for value in graph.input)
             return self._follow(graph, dict(zip(names, arguments, strict=True)), facts, bound)
 
-        used = max((index + 1 for index, name in enumerate(node.output) if name), default=0)
-        count = len(node.output) if node.op_type == "Split" else used
-        seen = Node(node.op_type, self._opset, inputs, count, attributes, identity, follow_subgraph)
+        seen = Node(
+            domain,
+            node.op_type,
+            self._opset,
+            inputs,
+            node.output,
+            attributes,
+            identity,
+            follow_subgraph,
+        )
         try:
             results = apply_rule(rule, seen)
         except NotKnown:

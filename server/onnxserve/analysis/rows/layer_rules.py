@@ -29,6 +29,7 @@ def _matrix_product(node: Node) -> list[Fact]:
 
 
 @rule("Gemm")
+@rule("FusedGemm", domain="com.microsoft")
 def _general_product(node: Node) -> list[Fact]:
     left, right, *bias = node.all_data()
     (left_sum,) = across(left, [0 if node.attribute("transA") else 1], "sums")
@@ -81,6 +82,7 @@ def _pool(node: Node) -> list[Fact]:
 
 
 @rule("Conv")
+@rule("FusedConv", domain="com.microsoft")
 def _convolution(node: Node) -> list[Fact]:
     shape, weights = examples_first(node), node.data(1).known_shape
     kernel = [size.number for size in weights[2:]]

@@ -6,6 +6,7 @@ from onnxserve.analysis.rows.layer_rules import examples_first
 from onnxserve.analysis.rows.sizes import ONE, RowsMayMix, Size
 
 _ML = "ai.onnx.ml"
+_LABEL_KINDS = ("ints", "int64s", "strings")
 
 
 def _table(node: Node) -> Shape:
@@ -24,7 +25,21 @@ def _per_feature(node: Node) -> list[Fact]:
 @rule("LinearClassifier", "TreeEnsembleClassifier", "SVMClassifier", domain=_ML)
 def _classifier(node: Node) -> list[Fact]:
     rows, _ = _table(node)
-    return [Fact((rows,)), Fact((rows, node.unknown()))]
+    return [Fact((rows,)), Fact((rows, _score_count(node) or node.unknown()))]
+
+
+def _score_count(node: Node) -> Size | None:
+    """One for each label, in the forms where the kernels agree on that."""
+    count = sum(len(node.attribute(f"classlabels_{kind}", ())) for kind in _LABEL_KINDS)
+    if node.operator == "LinearClassifier":
+        scored = len(node.attribute("intercepts", ()))
+        return Size(count) if scored == count or (scored, count) == (1, 2) else None
+    if node.operator == "SVMClassifier":
+        has_probabilities = node.attribute("prob_a") and any(
+            node.attribute("vectors_per_class", ())
+        )
+        return Size(count) if has_probabilities else None
+    return Size(count)
 
 
 @rule("LinearRegressor", "TreeEnsembleRegressor", "TreeEnsemble", "SVMRegressor", domain=_ML)

@@ -60,9 +60,14 @@ def _reshape(node: Node) -> list[Fact]:
     shape = [size if size.is_never_negative else node.unknown(at) for at, size in enumerate(target)]
     # The runtime need not reject a wrong element count: its optimiser may turn a size into -1.
     counts = [sizes.product(each) for each in (old, shape)]
-    is_decided = sizes.exact_quotient(*counts) or all(each.is_from_inputs for each in counts)
-    if is_decided and counts[0] != counts[1] and Size(-1) not in node.raw(1).known_items:
-        raise NotKnown("reshapes to another number of elements")
+    surplus, written = sizes.exact_quotient(*counts), node.raw(1).known_items
+    is_decided = surplus or all(each.is_from_inputs for each in counts)
+    if is_decided and counts[0] != counts[1] and Size(-1) not in written:
+        # A graph may count on a size being 1, as PP-OCR does for the height. A 0 that copies the
+        # rows is left as it is, so that only the other sizes are then in doubt.
+        if not surplus or surplus.factor != 1 or surplus.has_rows or node.raw(1).counts_rows:
+            raise NotKnown("reshapes to another number of elements")
+        shape = [node.unknown(at) if written[at].symbols else size for at, size in enumerate(shape)]
     return [_regrouped(fact, tuple(shape))]
 
 

@@ -16,7 +16,10 @@ _ALSO_COMPARE = (
     *("Max", "Min", "Clip", "Relu", "QuantizeLinear"),
 )
 # One row and several go through different kernels, which overflow into infinity or into NaN.
-_MULTIPLY = ("MatMul", "Gemm", "Einsum", "Conv")
+_MULTIPLY = (
+    *("MatMul", "Gemm", "Einsum", "Conv", "FusedMatMul", "FusedGemm", "FusedConv"),
+    *("MatMulNBits", "Attention", "MultiHeadAttention"),
+)
 _UINT32 = BY_NAME["uint32"]
 
 
