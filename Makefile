@@ -11,7 +11,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # The tests start hundreds of servers, each of which would compile the sources anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-grpcio test-full test-text-reference image test-image lint generate bench soak fuzz
+.PHONY: run test test-grpcio test-full test-text-reference test-zoo image test-image lint generate bench soak fuzz
 
 run: .venv/base.stamp
 	@exec $(BIN)/onnxserve serve $(ARGS)
@@ -32,6 +32,15 @@ test-text-reference: .venv/dev.stamp
 	test -x build/reference/bin/python || $(PYTHON) -m venv build/reference
 	build/reference/bin/pip install --quiet torch==2.13.0 sentence-transformers onnx
 	$(BIN)/pytest -q -s -m reference
+
+# Exports real models with today's tools, once, and checks how each is batched. It needs about 6 GB.
+test-zoo: .venv/dev.stamp
+	test -x build/zoo/env/bin/python || $(PYTHON) -m venv build/zoo/env
+	build/zoo/env/bin/pip install --quiet torch==2.13.0 transformers onnx onnxscript onnxruntime \
+		matplotlib opencv-python-headless polars psutil requests
+	build/zoo/env/bin/pip install --quiet --no-deps rapidocr-onnxruntime==1.4.4 ultralytics
+	build/zoo/env/bin/python scripts/export_zoo.py build/zoo/models
+	ZOO=build/zoo/models $(BIN)/pytest -q tests/batching/test_zoo.py
 
 image:
 	scripts/build_image $(IMAGE_ARGS)
