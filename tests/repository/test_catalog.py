@@ -130,3 +130,15 @@ def test_a_rollback_may_reach_the_unnumbered_version(tmp_path):
     assert list(catalog.scan()["m"].versions) == [2]
     shutil.rmtree(tmp_path / "m/2")
     assert not version_of(catalog).problem
+
+
+@pytest.mark.parametrize("source", ["volume", "volume/m.onnx"])
+def test_a_model_keeps_its_settings_while_its_volume_is_away(tmp_path, source):
+    put_model(tmp_path / "volume/m.onnx", 1)
+    write(tmp_path / "volume/m.yaml", log_id("kept"))
+    catalog = catalog_of(tmp_path / source)
+    before = catalog.look(is_trusted=bool)["m"].versions[1]
+    (tmp_path / "volume").rename(tmp_path / "away")
+    (tmp_path / "volume").mkdir()
+    assert version_of(catalog).config.session.log_id == "kept"
+    assert version_of(catalog).key() == before.key()

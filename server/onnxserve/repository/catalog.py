@@ -180,7 +180,18 @@ class Catalog:
         return Listing(place, layers.config().versions, versions, config_paths=layers.paths)
 
     def _version(self, place: Place, model: Layers, found: layout.Versions, number: int) -> Version:
-        files = self._examine(place.name, number, found.files[number])
+        path = found.files[number]
+        try:
+            files = self._examine(path)
+        except OSError as error:
+            accepted = self._accepted.get(place.name)
+            known = accepted.versions.get(number) if accepted else None
+            if known and known.files.stamp != _NO_STAMP:
+                self._warn(f"{path} cannot be read: {error.strerror}; what was serving serves on")
+                return known  # With its settings, whose files may have gone too.
+            files = ModelFiles(
+                path, _NO_STAMP, problem=f"its file cannot be read: {error.strerror}"
+            )
         try:
             layers = self.configs.of_version(place, model, found.folders[number], files.path)
         except ConfigError as error:
@@ -205,18 +216,11 @@ class Catalog:
             self._picks.pop((place.name, number), None)
         return ""
 
-    def _examine(self, name: str, version: int, path: Path) -> ModelFiles:
-        try:
-            files = self._files.get(path)
-            if files is None or not files.is_current():
-                files = self._files[path] = examine(path)
-            return files
-        except OSError as error:
-            known = self._accepted[name].versions.get(version) if name in self._accepted else None
-            if known and known.files.stamp != _NO_STAMP:
-                self._warn(f"{path} cannot be read: {error.strerror}; what was serving serves on")
-                return known.files
-            return ModelFiles(path, _NO_STAMP, problem=f"its file cannot be read: {error.strerror}")
+    def _examine(self, path: Path) -> ModelFiles:
+        files = self._files.get(path)
+        if files is None or not files.is_current():
+            files = self._files[path] = examine(path)
+        return files
 
     def _pass_over(self, message: str) -> None:
         self.passed_over.append(message)
