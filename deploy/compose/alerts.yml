@@ -64,6 +64,13 @@ groups:
         annotations:
           summary: "The files of {{ $labels.model }} have disappeared, and it is no longer served"
 
+      - alert: OnnxserveSourcesUnusable
+        expr: onnxserve_sources_unusable > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot read some of its models or settings, and serves on with what it last read"
+
       - alert: OnnxserveCredentialsUnusable
         expr: onnxserve_credentials_unusable == 1
         for: 5m

@@ -27,6 +27,8 @@ tests:
       - {series: 'onnxserve_model_update{model="fine", version="1", state="waiting"}', values: 0x25 1x5}
       - {series: 'onnxserve_model_removed{model="gone"}', values: 0x25 1x70}
       - {series: 'onnxserve_model_removed{model="fine"}', values: 0x20 1x3 0x7}
+      - {series: 'onnxserve_sources_unusable{instance="a"}', values: 0x20 2x10}
+      - {series: 'onnxserve_sources_unusable{instance="b"}', values: 0x28 1x2}
       - {series: 'onnxserve_credentials_unusable{instance="a", kind="tls"}', values: 1x30}
       - {series: 'onnxserve_credentials_unusable{instance="b", kind="tls"}', values: 0x28 1x2}
       - {series: 'onnxserve_dropped_log_lines_total{instance="a"}', values: 0x25 9x5}
@@ -51,6 +53,7 @@ tests:
           - {value: 1, labels: '{alertname="OnnxserveUpdateFailed", model="junk"}'}
           - {value: 1, labels: '{alertname="OnnxserveUpdateWaiting", model="half"}'}
           - {value: 1, labels: '{alertname="OnnxserveModelRemoved", model="gone"}'}
+          - {value: 1, labels: '{alertname="OnnxserveSourcesUnusable", instance="a"}'}
           - {value: 1, labels: '{alertname="OnnxserveCredentialsUnusable", instance="a"}'}
           - {value: 1, labels: '{alertname="OnnxserveLogLinesDropped", instance="a"}'}
       - expr: ALERTS{alertname="OnnxserveModelRemoved"}

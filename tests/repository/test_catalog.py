@@ -1,9 +1,11 @@
 """Which file and which settings each name stands for."""
 
 import shutil
+import time
 
 import pytest
 
+from onnxserve.repository import layout
 from support.folders import catalog_of, put_model, write
 
 
@@ -142,3 +144,37 @@ def test_a_model_keeps_its_settings_while_its_volume_is_away(tmp_path, source):
     (tmp_path / "volume").mkdir()
     assert version_of(catalog).config.session.log_id == "kept"
     assert version_of(catalog).key() == before.key()
+
+
+@pytest.mark.parametrize("lost", ["repository", "named.onnx", "folder", "defaults.yaml"])
+def test_a_source_that_is_away_is_counted_and_logged_once(tmp_path, monkeypatch, caplog, lost):
+    monkeypatch.chdir(tmp_path)
+    for path in ("repository/a.onnx", "repository/b/model.onnx", "named.onnx", "folder/model.onnx"):
+        put_model(tmp_path / path, 1)
+    write(tmp_path / "defaults.yaml", "warmup: false")
+    catalog = catalog_of("repository", "named.onnx", "folder", "--config=defaults.yaml")
+    catalog.look(is_trusted=bool)
+    assert catalog.count_unusable() == 0
+    (tmp_path / lost).rename("away")
+    assert len(catalog.look(is_trusted=bool)) == 4
+    assert catalog.count_unusable() == 1
+    (message,) = caplog.messages
+    assert lost in message
+    (tmp_path / "away").rename(lost)
+    catalog.look()
+    assert catalog.count_unusable() == 0
+
+
+def test_a_look_that_hangs_is_counted(tmp_path, monkeypatch):
+    catalog, counts, start_s = catalog_of(tmp_path), [], time.monotonic()
+
+    def hang(_):
+        for waited_s in (30, 90):
+            with monkeypatch.context() as later:
+                later.setattr(time, "monotonic", lambda waited_s=waited_s: start_s + waited_s)
+                counts.append(catalog.count_unusable())
+        return []
+
+    monkeypatch.setattr(layout, "places_in", hang)
+    catalog.look()
+    assert [*counts, catalog.count_unusable()] == [0, 1, 0]

@@ -19,6 +19,7 @@ from support.folders import (
     reason,
     write,
 )
+from support.metrics import metric
 from support.server import wait_until
 from support.traffic import fill_of, flawless_traffic
 
@@ -163,11 +164,13 @@ def test_a_folder_that_cannot_be_read_for_a_while(start_server, models, tmp_path
         models.symlink_to(models)
         pass_looks(server, other)
         traffic.wait_for(1)
+        assert metric(server.http, "onnxserve_sources_unusable") == 1
         put_model(tmp_path / "away/m/2/model.onnx", 2)
         models.unlink()
         (tmp_path / "away").rename(models)
         traffic.wait_for(2)
     assert "cannot be read" in server.errors()
+    assert metric(server.http, "onnxserve_sources_unusable") == 0
 
 
 def test_a_rollback_is_not_held_up_by_a_version_that_is_unreadable_or_being_written(

@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 # However short the poll interval: a model and its weights are often copied one after the other.
 _MIN_SETTLE_S = 0.5
+# A look that takes this long is waiting for a mount that does not answer.
+_HUNG_SCAN_S = 60.0
 _NO_STAMP = Stamp(0, 0, 0, 0, 0)
 
 
@@ -42,6 +44,9 @@ class Catalog:
         self._pending: dict[str, tuple[Listing | None, float]] = {}
         self._has_looked = False
         self._identities: dict[Path, tuple[int, int]] = {}  # Of repositories, when last not empty.
+        self._unreadable: set[Path] = set()  # Of this scan: what an earlier one stands in for.
+        self._unusable_count = 0
+        self._scanning_since: float | None = None
         self.being_written: set[str] = set()  # The models that the last look had to pass over.
         self.passed_over: list[str] = []  # Why the last scan left out what may be a model.
         self.warnings: list[str] = []  # All else that the last scan had to say.
@@ -70,13 +75,15 @@ class Catalog:
     def scan(self) -> dict[str, Listing]:
         """What is there now. For what cannot be read, the last accepted listing stands in."""
         self._said_before, self._said, self.passed_over = self._said, {}, []
+        self._unreadable, self._scanning_since = set(), self._scanning_since or time.monotonic()
         self.configs.begin_scan()
         claims: dict[str, list[Listing]] = defaultdict(list)
         for place in self._places():
             try:
                 listing = self._list(place)
             except OSError as error:
-                self._warn(f"{error.filename or place.path} cannot be read: {error.strerror}")
+                message = f"{error.filename or place.path} cannot be read: {error.strerror}"
+                self._note_unreadable(place, message)
                 unreadable = Listing(place, problem=f"it cannot be read: {error.strerror}")
                 # A stray link that leads nowhere is no model.
                 listing = self._accepted.get(
@@ -89,7 +96,15 @@ class Catalog:
         self._files = {path: files for path, files in self._files.items() if path in used}
         self._warn_of_strays(seen.values())
         self.warnings = [each for each in self._said if each not in self.passed_over]
+        self._unusable_count = len(self._unreadable) + self.configs.has_stale_defaults
+        self._scanning_since = None
         return seen
+
+    def count_unusable(self) -> int:
+        """The sources whose changes cannot be followed just now. For any thread."""
+        since = self._scanning_since
+        is_hung = since is not None and time.monotonic() - since > _HUNG_SCAN_S
+        return max(self._unusable_count, int(is_hung))
 
     def versions_of(self, place: Place, layers: Layers) -> layout.Versions:
         return layout.versions_of(
@@ -118,6 +133,7 @@ class Catalog:
                 self._pass_over(
                     f"{repository} cannot be read: {error.strerror}; its models serve on"
                 )
+                self._unreadable.add(repository)
                 known = (listing.place for listing in self._accepted.values())
                 places += [place for place in known if place.path.parent == repository]
         return places
@@ -187,7 +203,8 @@ class Catalog:
             accepted = self._accepted.get(place.name)
             known = accepted.versions.get(number) if accepted else None
             if known and known.files.stamp != _NO_STAMP:
-                self._warn(f"{path} cannot be read: {error.strerror}; what was serving serves on")
+                message = f"{path} cannot be read: {error.strerror}; what was serving serves on"
+                self._note_unreadable(place, message)
                 return known  # With its settings, whose files may have gone too.
             files = ModelFiles(
                 path, _NO_STAMP, problem=f"its file cannot be read: {error.strerror}"
@@ -221,6 +238,12 @@ class Catalog:
         if files is None or not files.is_current():
             files = self._files[path] = examine(path)
         return files
+
+    def _note_unreadable(self, place: Place, message: str) -> None:
+        if place.path.parent not in self._unreadable:  # A repository speaks for all its models.
+            self._warn(message)
+            if place.name in self._accepted:
+                self._unreadable.add(place.path)
 
     def _pass_over(self, message: str) -> None:
         self.passed_over.append(message)

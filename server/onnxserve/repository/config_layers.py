@@ -56,6 +56,7 @@ class ConfigReader:
         self._warn = warn
         self._defaults_path = settings.config_path
         self._defaults: ConfigFile | None = None
+        self.has_stale_defaults = False  # Their file has gone bad since they were read.
         self._flags = settings.model_defaults
         self._read: dict[Path, ConfigFile] = {}
         self._read_before: dict[Path, ConfigFile] = {}
@@ -192,6 +193,7 @@ class ConfigReader:
         return bool(self._defaults_path and self._defaults_path.resolve() == path.resolve())
 
     def _refresh_defaults(self) -> None:
+        self.has_stale_defaults = False
         if self._defaults_path is None:
             return
         try:
@@ -207,4 +209,5 @@ class ConfigReader:
         elif self._defaults is None:
             raise StartupFailed(fresh.problem)
         else:
+            self.has_stale_defaults = True
             self._warn(f"{fresh.problem}; the previous defaults stay in effect")

@@ -44,6 +44,7 @@ class Ledger:
         model_processes: Sequence[ChildProcess],
         records: Collection[ModelRecord],
         removed: Iterable[str],
+        unusable_source_count: int,
     ) -> ServerStatistics:
         totals = WorkerStatistics(cpu_s=time.process_time(), dropped_log_lines=dropped_log_lines())
         children = (*workers, *model_processes)
@@ -67,6 +68,7 @@ class Ledger:
                 for version in record.serving
             },
             list(removed),
+            unusable_source_count,
             self._credentials.unusable(),
             {
                 (record.name, version): served.build.placement

@@ -52,7 +52,10 @@ class Management:
                 await self._ledger.refresh(self._fleet.children())
                 records, removed = self._rollout.records.values(), self._rollout.removed
                 model_processes = self._fleet.model_processes.processes()
-                return self._ledger.totals(self._fleet.workers, model_processes, records, removed)
+                unusable_count = self._rollout.catalog.count_unusable()
+                return self._ledger.totals(
+                    self._fleet.workers, model_processes, records, removed, unusable_count
+                )
         return None
 
     async def _load(self, name: str) -> None:

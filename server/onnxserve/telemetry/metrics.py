@@ -110,6 +110,11 @@ def _state_families(statistics: ServerStatistics, depths: Samples) -> Iterator[I
         (({"model": name}, flag) for name, flag in is_removed.items()),
     )
     yield _gauge(
+        "onnxserve_sources_unusable",
+        "Repositories, models and --config files for which an earlier reading stands in.",
+        [({}, statistics.unusable_source_count)],
+    )
+    yield _gauge(
         "onnxserve_model_load_seconds",
         "What loading and warming up a ready version took.",
         ((_labels(version), load_s) for version, load_s in statistics.load_times_s.items()),

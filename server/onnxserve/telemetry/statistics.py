@@ -140,6 +140,7 @@ class ServerStatistics:
     resident_bytes: int
     updates: dict[Version, str]  # Of each ready version: `failed`, `waiting`, or nothing.
     removed_models: list[str]  # They served until their files went, and nobody had asked for that.
+    unusable_source_count: int  # Of those for which an earlier reading stands in.
     unusable_credentials: dict[str, bool]  # By kind, for those that come from files.
     placements: dict[Version, Placement]
     model_process_count: int
