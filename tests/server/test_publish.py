@@ -113,6 +113,7 @@ def test_local_commands_use_what_is_not_published(served):
     [
         ("in a probe, a merged run failed: idx=4711", "in a probe, a merged run failed"),
         ("cannot open '/home/a b/lib.so': no such file", "cannot open 'lib.so': no such file"),
+        ("serve a=/srv/year=2/a.onnx b=/srv/b.onnx", "serve a=a.onnx b=b.onnx"),
         ("1/model.onnx is empty", "1/model.onnx is empty"),
     ],
 )

@@ -20,7 +20,8 @@ _WITHHELD = (
     # A probe for batching runs other callers' requests.
     (r"(a merged run failed):.*", r"\1"),
 )
-_FOLDERS = re.compile(r"(?<![^\s\"'(=])/(?:[^/\"':;]+(?<! )/)+")
+# A folder's name may hold spaces, but a slash after a space or `=` begins another path.
+_FOLDERS = re.compile(r"(?<![^\s\"'(=])/(?:[^/\"':;]+(?<![ =])/)+")
 
 
 def public_reason(reason: str) -> str:
