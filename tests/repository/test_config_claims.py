@@ -382,6 +382,7 @@ output [{name: "scores" dims: [3, 1, 1] label_filename: "labels.txt"}, {name: "s
 dynamic_batching { preferred_batch_size: [2, 4] max_queue_delay_microseconds: 50000 }
 instance_group { kind: KIND_GPU }
 parameters { key: "metadata" value { string_value: "{'names': {0: 'cat'}}" } }"""
+WEIGHT_AS_INPUT = "g (float[n, 3] x, float[3] w = {1, 2, 3}) => (float[n, 3] y) { y = Mul(x, w) }"
 ROW = {"x": np.float32([[1, 3, 2]]), "z": np.float32([[1, 1, 1]])}
 
 
@@ -391,6 +392,8 @@ def models(tmp_path_factory):
     zoo.save(zoo.from_text(SEVERAL), models / "several/1/model.onnx")
     zoo.save(NEGATE, models / "several/v2/model.onnx")
     write(models / "several/config.pbtxt", SEVERAL_CONFIG)
+    zoo.save(zoo.from_text(WEIGHT_AS_INPUT), models / "weighted/1/model.onnx")
+    write(models / "weighted/config.pbtxt", 'max_batch_size: 2 input {name: "x" dims: 3}')
     write(models / "several/labels.txt", "a\nb\nc\n")
     return models
 
@@ -425,6 +428,16 @@ def test_the_config_is_given_back(served):
     call = served.channel.unary_unary("/inference.GRPCInferenceService/ModelConfig")
     reply = call(pb.ModelConfigRequest(name="several").SerializeToString())
     assert pb.ModelConfigResponse.FromString(reply).config == pb.ModelConfig(**config)
+
+
+def test_a_weight_that_is_also_an_input_needs_no_batch_axis(served):
+    client, x = CLIENTS["v2-grpc-raw"](served), ROW["x"]
+    assert client.infer("weighted", {"x": x})["y"].tolist() == [[1, 6, 6]]
+    assert client.infer("weighted", {"x": x, "w": x[0]})["y"].tolist() == [[1, 9, 4]]
+    with refused(400, "the request has 3 rows; max_batch_size is 2"):
+        client.infer("weighted", {"x": x.repeat(3, axis=0)})
+    (described,) = served.http.get("/v2/models/weighted/config").json()["input"]
+    assert (described["name"], described["dims"]) == ("x", [3])
 
 
 def test_a_timeout_that_runs_out_says_its_unit(served):

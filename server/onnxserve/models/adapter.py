@@ -10,7 +10,7 @@ from onnxserve.core.errors import InvalidInput, LoadFailed, quoted
 from onnxserve.core.signature import InputSpec, Signature
 from onnxserve.core.tensors import Array, Value, element_count
 from onnxserve.core.value_types import TensorType, check_value, present_type
-from onnxserve.models.triton_tensors import graph_dims
+from onnxserve.models.triton_tensors import graph_dims, lacks_batch_axis
 
 # A caller's empty tensor can claim any number of rows, and a default is repeated for each.
 _MAX_DEFAULT_ELEMENTS = 64 * 2**20
@@ -29,6 +29,9 @@ class Adapter:
         self._defaults = defaults
         self._max_batch_size = config.max_batch_size
         self._batch_axes = int(config.max_batch_size > 0)
+        self._unbatched = {
+            name for name, spec in graph.inputs.items() if lacks_batch_axis(spec, config)
+        }
         self._input_shapes = {
             name: (entry.dims, shape)
             for name, entry in config.triton_inputs.items()
@@ -107,7 +110,9 @@ class Adapter:
 
     def _check_batch(self, inputs: Mapping[str, Value]) -> None:
         rows = {
-            len(value) for value in inputs.values() if isinstance(value, np.ndarray) and value.ndim
+            len(value)
+            for name, value in inputs.items()
+            if isinstance(value, np.ndarray) and value.ndim and name not in self._unbatched
         }
         if len(rows) > 1:
             raise InvalidInput(f"the inputs have different batch sizes: {sorted(rows)}")

@@ -39,13 +39,21 @@ def completed(config: ModelConfig, graph: Signature) -> ModelConfig:
     )
 
 
+def lacks_batch_axis(spec: InputSpec, config: ModelConfig) -> bool:
+    """The one that a `max_batch_size` above 0 asks for."""
+    shape = spec.type.shape if isinstance(spec.type, TensorType) else None
+    if not config.max_batch_size or shape is None:
+        return False
+    return not shape or (isinstance(shape[0], int) and shape[0] != config.max_batch_size)
+
+
 def require_fit(graph: Signature, config: ModelConfig) -> None:
     """Raises LoadFailed. The config's names must be the graph's."""
     max_rows = config.max_batch_size
-    for spec in graph.inputs.values() if max_rows else ():
-        shape = spec.type.shape if isinstance(spec.type, TensorType) else None
-        if shape is not None and (
-            not shape or (isinstance(shape[0], int) and shape[0] != max_rows)
+    for spec in graph.inputs.values():
+        # Some exporters list every weight as an input, which no caller need send.
+        if lacks_batch_axis(spec, config) and (
+            not spec.optional or spec.name in config.triton_inputs
         ):
             raise LoadFailed(
                 f"max_batch_size is {max_rows}, which needs a variable axis 0, and the graph's "

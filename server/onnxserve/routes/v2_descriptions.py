@@ -9,6 +9,7 @@ from onnxserve.config.model_config import TritonTensor
 from onnxserve.control.messages import State
 from onnxserve.core.signature import InputSpec, OutputSpec
 from onnxserve.models.info import ModelInfo
+from onnxserve.models.triton_tensors import lacks_batch_axis
 from onnxserve.routes.service import Service
 from onnxserve.telemetry.statistics import ModelStatistics, Tally
 
@@ -67,6 +68,8 @@ def model_config(service: Service, name: str, version: str) -> dict[str, Any]:
                 fields["reshape"] = {"shape": list(entry.reshape)}
             yield spec, entry, fields
 
+    # Dims cannot describe a weight that has no batch axis beside inputs that have one.
+    inputs = [spec for spec in _inputs(info) if not lacks_batch_axis(spec, config)]
     described = {
         "name": info.name,
         "platform": _PLATFORM,
@@ -74,7 +77,7 @@ def model_config(service: Service, name: str, version: str) -> dict[str, Any]:
         "max_batch_size": config.max_batch_size,
         "input": [
             fields | {"format": entry.format, "optional": spec.optional}
-            for spec, entry, fields in tensors(_inputs(info), config.triton_inputs)
+            for spec, entry, fields in tensors(inputs, config.triton_inputs)
         ],
         "output": [
             fields | {"label_filename": entry.label_file}
