@@ -54,7 +54,7 @@ def is_model_folder(folder: Path) -> bool:
 def _is_hub_model_of_parts(folder: Path) -> bool:
     """Taken for a repository, it would hold only a model named `onnx` that cannot load."""
     inner = folder / _HUB_FOLDER
-    if not _is_folder(inner) or len(_onnx_files(inner)) < 2 or _numbered_folders(inner):
+    if not is_folder(inner) or len(_onnx_files(inner)) < 2 or _numbered_folders(inner):
         return False
     stems = (inner / CONFIG_STEM, inner / "model", inner)
     if any(
@@ -77,7 +77,7 @@ def places_in(repository: Path) -> Iterator[Place]:
         path = repository / entry.name
         # A link that leads nowhere may be a model's folder on a volume that is away.
         is_dangling = entry.is_symlink() and not path.exists()
-        if _is_folder(entry) or (is_dangling and not _is_onnx(entry.name)):
+        if is_folder(entry) or (is_dangling and not _is_onnx(entry.name)):
             yield Place(entry.name, path, is_folder=True)
         elif _is_onnx(entry.name):
             yield Place(path.stem, path, is_folder=False)
@@ -113,10 +113,10 @@ def unnumbered_files(place: Place) -> list[Path]:
 
 def _is_there(path: Path) -> bool:
     """A link that leads nowhere counts: that is a file which cannot be read."""
-    return os.path.lexists(path) and not _is_folder(path)
+    return os.path.lexists(path) and not is_folder(path)
 
 
-def _is_folder(path: Path | os.DirEntry[str]) -> bool:
+def is_folder(path: Path | os.DirEntry[str]) -> bool:
     try:
         return path.is_dir()
     except OSError:  # A link that loops, say.
@@ -194,7 +194,7 @@ def _numbered_folders(folder: Path) -> dict[int, Path]:
     numbers = {
         parse_version(entry.name): folder / entry.name
         for entry in visible_entries(folder)
-        if not entry.name.startswith("0") and _is_folder(entry)
+        if not entry.name.startswith("0") and is_folder(entry)
     }
     return {number: path for number, path in numbers.items() if number is not None}
 

@@ -36,7 +36,7 @@ def in_model(listing: Listing) -> Iterator[str]:
     for entry in _entries(place.path):
         if entry.name in used_names:
             continue
-        if _is_folder(entry):
+        if layout.is_folder(entry):
             if reason := _why_folder_is_unread(place.path / entry.name):
                 yield reason
         elif not has_labels and _LABELS.fullmatch(entry.name.lower()):
@@ -52,7 +52,7 @@ def in_folder_without_model(place: Place) -> Iterator[str]:
 
 def in_repository(repository: Path) -> Iterator[str]:
     for entry in _entries(repository):
-        if _ARCHIVE.fullmatch(entry.name.lower()) and not _is_folder(entry):
+        if _ARCHIVE.fullmatch(entry.name.lower()) and not layout.is_folder(entry):
             yield f"{repository / entry.name} is not served: it is an archive, so unpack it"
 
 
@@ -89,7 +89,7 @@ def _first_model_under(top: Path) -> Path | None:
                     continue
                 if entry.name.lower().endswith(".onnx"):
                     return folder / entry.name
-                if _is_folder(entry):
+                if layout.is_folder(entry):
                     waiting.append(folder / entry.name)
     return None
 
@@ -99,10 +99,3 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
         return layout.visible_entries(folder)
     except OSError:
         return []
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError:
-        return False
