@@ -13,7 +13,6 @@ import load
 import workloads
 import works
 from harness import spread
-
 from onnxserve.analysis.batchability import read_layout
 from onnxserve.analysis.signature import read_signature
 from onnxserve.config.model_config import BatchingConfig
