@@ -82,6 +82,8 @@ def test_every_query_and_rule_evaluates(start_server, start_prometheus, own_addr
     write(tmp_path / "models/broken.onnx", b"not a model")
     for name in ("spoilt", "gone"):
         put_model(tmp_path / f"models/{name}.onnx", 1)
+    put_model(tmp_path / "models/apart.onnx", 1)
+    write(tmp_path / "models/apart.yaml", "placement: process")
     tokens = write(tmp_path / "tokens", "secret")
     server = start_server(tmp_path / "models", f"--admin-token-file={tokens}")
     write(tmp_path / "models/spoilt.onnx", b"not a model")
@@ -91,6 +93,7 @@ def test_every_query_and_rule_evaluates(start_server, start_prometheus, own_addr
     wait_until(lambda: metric(server.http, "onnxserve_model_update", model="spoilt"))
     ask = start_prometheus(server.http_address, f"{own_address()}:8001")
     server.replace_worker()
+    server.model_processes()[0].kill()
     sent = []
 
     def values(query):
@@ -126,6 +129,7 @@ def test_every_query_and_rule_evaluates(start_server, start_prometheus, own_addr
 
     raised = {"OnnxserveDown", "OnnxserveModelFailed", "OnnxserveWorkerRestarted"}
     raised |= {"OnnxserveUpdateFailed", "OnnxserveModelRemoved", "OnnxserveCredentialsUnusable"}
+    raised.add("OnnxserveModelProcessRestarted")
     wait_until(lambda: {rule["name"] for rule in rules() if rule["alerts"]} == raised, pause_s=0.1)
     for rule in rules():
         assert rule["health"] == "ok", rule
