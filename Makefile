@@ -5,6 +5,8 @@ ARGS ?= --demo
 QUICK := not (full or image or reference)
 IN_PARALLEL := -n 3 --dist loadfile --no-loadscope-reorder
 BIN := .venv/bin
+# Every pytest process imports each file that it is given, which takes longer than many tests.
+files_marked = $$(grep -rlF --include='test_*.py' 'mark.$(1)' tests | sort)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
 export ORT_DISABLE_TELEMETRY := 1
@@ -21,11 +23,11 @@ test: .venv/dev.stamp
 
 # The tests of the gRPC port, once more on the other engine.
 test-grpcio: .venv/dev.stamp
-	ONNXSERVE_GRPC_ENGINE=grpcio $(BIN)/pytest -q -m "grpc and $(QUICK)" $(IN_PARALLEL)
+	ONNXSERVE_GRPC_ENGINE=grpcio $(BIN)/pytest -q -m "grpc and $(QUICK)"
 
 # The backend cases, fresh installs, outside clients and a downloaded model.
 test-full: .venv/dev.stamp
-	PATH="$(CURDIR)/build/tools/bin:$$PATH" $(BIN)/pytest -q -m full $(IN_PARALLEL)
+	PATH="$(CURDIR)/build/tools/bin:$$PATH" $(BIN)/pytest -q -m full $(IN_PARALLEL) $(call files_marked,full)
 
 # Compares embeddings and scores with sentence-transformers', in an environment of its own.
 test-text-reference: .venv/dev.stamp
@@ -46,13 +48,13 @@ image:
 	scripts/build_image $(IMAGE_ARGS)
 
 test-image: image .venv/dev.stamp
-	$(BIN)/pytest -q -m image tests/deploy
+	$(BIN)/pytest -q -m image $(call files_marked,image)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	cd clients/python && ../../$(BIN)/mypy
+	cd clients/python && ../../$(BIN)/mypy --cache-dir ../../.mypy_cache
 	$(BIN)/lint-imports
 	$(BIN)/python scripts/generate_schemas.py --check
 	$(BIN)/python scripts/generate_reference.py --check
@@ -92,5 +94,6 @@ $(BIN)/python:
 	@touch $@
 
 .venv/dev.stamp: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --no-compile -e ".[dev]"
+	$(INSTALL) uv
+	$(BIN)/python scripts/run_uv.py pip install --quiet --python $(BIN)/python -c constraints.txt -e ".[dev]"
 	@touch $@ .venv/base.stamp

@@ -2,14 +2,14 @@ import sys
 
 import pytest
 
-from support.programs import install, run
+from support.programs import install, uv
 from support.server import ROOT
 
 
 @pytest.fixture(scope="session")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--outdir", folder, ROOT)
+    uv("build", "--python", sys.executable, "--out-dir", folder, ROOT)
     return next(folder.glob("*.whl"))
 
 

@@ -9,7 +9,7 @@ import pytest
 from support import zoo
 from support.clients import CLIENTS
 from support.folders import WITH_ADMIN
-from support.programs import install, run
+from support.programs import environment, install, run
 from support.server import ROOT
 from support.text_models import TABLE, ids_of, put_text_model, unit
 
@@ -24,8 +24,11 @@ def assert_serves_the_demo(start_server, bin_folder):
     assert server.errors() == ""
 
 
-def test_from_a_git_url(start_server, tmp_path):
-    assert_serves_the_demo(start_server, install(tmp_path, f"git+{ROOT.as_uri()}"))
+def test_with_pip_from_a_git_url(start_server, tmp_path):
+    pip = (sys.executable, "-m", "pip", "--python", environment(tmp_path))
+    run(*pip, "install", "--quiet", "--no-compile", f"git+{ROOT.as_uri()}")
+    run(*pip, "check")
+    assert_serves_the_demo(start_server, tmp_path / "bin")
 
 
 @pytest.mark.parametrize(
@@ -34,9 +37,7 @@ def test_from_a_git_url(start_server, tmp_path):
 def test_from_the_wheel_beside_a_peer(request, start_server, peer, module):
     bin_folder = request.getfixturevalue(f"beside_{peer}")
     assert_serves_the_demo(start_server, bin_folder)
-    pip = (sys.executable, "-m", "pip", "--python", bin_folder / "python")
-    run(*pip, "install", "--quiet", ROOT / "clients/python")
-    run(*pip, "check")
+    install(bin_folder.parent, ROOT / "clients/python")
     modules = ["onnxserve_client", "onnxserve.worker", "onnx", module]
     for order in (modules, reversed(modules)):
         run(bin_folder / "python", "-c", f"import {', '.join(order)}", cwd=bin_folder)

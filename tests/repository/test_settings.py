@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 from support import zoo
 from support.clients import CLIENTS
 from support.folders import index, write
-from support.programs import run
+from support.programs import uv
 from support.refusals import checked, refused
 from support.server import Server
 
@@ -221,14 +221,6 @@ def test_a_custom_operator_library(start_server, tmp_path, operator_library):
 @pytest.fixture
 def operator_library(tmp_path_factory):
     folder = tmp_path_factory.mktemp("extensions")
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "-q",
-        "--no-deps",
-        f"--target={folder}",
-        "onnxruntime-extensions",
-    )
+    options = ("--no-deps", f"--python={sys.executable}", f"--target={folder}")
+    uv("pip", "install", *options, "onnxruntime-extensions")
     return next(folder.glob("onnxruntime_extensions/*.so"))

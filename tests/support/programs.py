@@ -8,6 +8,8 @@ import sys
 import pytest
 from huggingface_hub import hf_hub_download
 
+from support.server import ROOT
+
 
 def program(name):
     """Its path. CI installs every program, so there a missing one is a failure."""
@@ -26,13 +28,22 @@ def run(*command, **options):
     return result.stdout
 
 
-def install(folder, *requirements):
-    """Makes a virtual environment, and returns its bin folder."""
+def uv(*arguments):
+    return run(sys.executable, ROOT / "scripts/run_uv.py", *arguments)
+
+
+def environment(folder):
+    """Makes an empty virtual environment unless it is there, and returns its Python."""
     run(sys.executable, "-m", "venv", "--without-pip", folder)
-    pip = (sys.executable, "-m", "pip", "--python", folder / "bin/python")
-    run(*pip, "install", "--quiet", "--no-compile", *requirements)
-    run(*pip, "check")
-    return folder / "bin"
+    return folder / "bin/python"
+
+
+def install(folder, *requirements):
+    """Adds to the virtual environment in that folder, and returns its bin folder."""
+    python = environment(folder)
+    uv("pip", "install", "--python", python, *requirements)
+    uv("pip", "check", "--python", python)
+    return python.parent
 
 
 def minilm_path():
