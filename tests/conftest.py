@@ -31,7 +31,10 @@ settings.load_profile("seeded")
 # An engine passes bytes on, so typed fields would take the same way through it as raw ones.
 ON_BOTH_ENGINES = {name for name in CLIENTS if "grpc" in name and "typed" not in name}
 # Files are dealt out whole, in order. One of these at the end would leave the other cores idle.
-SLOW_FILES = ("test_installs", "test_balancer", "test_workers", "test_command_line", "test_updates")
+SLOW_FILES = (
+    *("test_installs", "test_backend_cases", "test_balancer"),
+    *("test_workers", "test_command_line", "test_updates"),
+)
 
 
 @pytest.hookimpl(tryfirst=True)

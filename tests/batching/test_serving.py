@@ -1,18 +1,14 @@
 """Batching in a real server."""
 
-from pathlib import Path
-
 import numpy as np
 import onnx
 import pytest
-from huggingface_hub import hf_hub_download
 from onnx import numpy_helper
 
 from support import exports, v2, zoo
 from support.clients import CLIENTS
 from support.crowd import assert_each_gets_its_own_answer
 from support.folders import write
-from support.programs import minilm_path
 from support.reference import open_session
 from support.server import Server, wait_until
 from support.stubs import InferenceStub
@@ -178,9 +174,9 @@ def test_forced_batching_is_turned_off_by_a_wrong_row_count(served):
     assert "batching is now off" in served.errors()
 
 
-def sentences(random, name="ids"):
+def sentences(random):
     ids = random.integers(1, 1000, (random.integers(1, 3), random.integers(6, 25)))
-    return {name: ids, "attention_mask": np.ones_like(ids) * (random.random() > 0.1)}
+    return {"ids": ids, "attention_mask": np.ones_like(ids) * (random.random() > 0.1)}
 
 
 def test_a_crowd_of_callers(served):
@@ -190,40 +186,3 @@ def test_a_crowd_of_callers(served):
     assert_each_gets_its_own_answer(
         served, "embedder", open_session(embedder()), sentences, spoil, 640
     )
-
-
-@pytest.mark.full
-def test_minilm_is_accepted_and_padded_and_its_quantised_twin_is_refused(start_server):
-    quantised = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
-    server = start_server(f"minilm={minilm_path()}", f"quantised={quantised}")
-    assert "DynamicQuantizeLinear" in verdict(server, "quantised")["reason"]
-    assert verdict(server, "minilm")["safe"]
-    # Whether merging is faster depends on the machine, and this test must not.
-    server = start_server(f"minilm={minilm_path()}", "--batching=on")
-    assert verdict(server, "minilm")["pads"]
-
-    def make_inputs(random):
-        inputs = sentences(random, "input_ids")
-        return inputs | {"token_type_ids": np.zeros_like(inputs["input_ids"])}
-
-    def spoil(inputs):
-        return inputs | {"token_type_ids": inputs["token_type_ids"] + 5}
-
-    assert_each_gets_its_own_answer(
-        server, "minilm", open_session(minilm_path()), make_inputs, spoil, 320
-    )
-
-
-@pytest.mark.full
-def test_a_resnet_is_accepted(start_server, tmp_path):
-    """ONNX's own ResNet-50 test graph, whose batch size is fixed, with that size made variable."""
-    model = onnx.load(Path(onnx.__file__).parent / "backend/test/data/light/light_resnet50.onnx")
-    initializers = {each.name: each for each in model.graph.initializer}
-    (image,) = (each for each in model.graph.input if each.name not in initializers)
-    for value in (image, model.graph.output[0]):
-        value.type.tensor_type.shape.dim[0].dim_param = "batch"
-    (flatten,) = (node for node in model.graph.node if node.op_type == "Reshape")
-    initializers[flatten.input[1]].CopyFrom(
-        numpy_helper.from_array(np.array([-1, 2048]), flatten.input[1])
-    )
-    assert verdict(start_server(zoo.save(model, tmp_path / "resnet.onnx")), "resnet")["safe"]

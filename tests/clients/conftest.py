@@ -1,5 +1,6 @@
 """Servers that the tests of both clients share."""
 
+import fcntl
 import shutil
 import sys
 
@@ -76,9 +77,18 @@ def overload(fragile):
 
 
 @pytest.fixture(scope="session")
-def node_project(tmp_path_factory):
+def node_project(tmp_path_factory, worker_id):
     """A user's project with the client installed, by the README's commands, from a clean copy."""
-    root = tmp_path_factory.mktemp("node")
+    base = tmp_path_factory.getbasetemp()
+    root = (base if worker_id == "master" else base.parent) / "node"  # xdist's workers share it.
+    with root.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (root / "node_modules").exists():
+            install_node_client(root)
+    return root
+
+
+def install_node_client(root):
     built = shutil.ignore_patterns("node_modules", "dist", "generated")
     for folder in ("protos", "clients/node"):
         shutil.copytree(ROOT / folder, root / folder, ignore=built)
@@ -86,4 +96,3 @@ def node_project(tmp_path_factory):
     run(program("npm"), "ci", "--prefix", "clients/node", *quick, cwd=root)
     write(root / "package.json", '{"type": "module"}')
     run(program("npm"), "install", "./clients/node", "--ignore-scripts", *quick, cwd=root)
-    return root

@@ -15,7 +15,7 @@ from playwright.sync_api import Error, expect
 
 from support import zoo
 from support.certificates import write_certificates
-from support.folders import QUICK_POLL, write
+from support.folders import write
 from support.programs import program, run
 from support.server import Server, wait_until
 from support.text_models import SCORER, put_text_model
@@ -50,7 +50,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def guarded(folder):
-    with Server("--demo", folder, QUICK_POLL, f"--api-key={KEY}") as running:
+    with Server("--demo", folder, "--poll-interval=0.5", f"--api-key={KEY}") as running:
         yield running
 
 

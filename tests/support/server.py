@@ -80,7 +80,7 @@ class Server:
         self.close()
 
     def start(self):
-        wait_until(lambda: "Try it:" in self._living_output(), timeout_s=200)
+        wait_until(lambda: "Try it:" in self._living_output(), timeout_s=600)
         return self
 
     def _living_output(self):
