@@ -57,7 +57,7 @@ LAUGHS = "a: &a [1, 1]\n" + "".join(
         ("publish: {}", "publish is {}; expected one of samples, categories"),
         ("pool: {sessions: 0}", "pool.sessions is 0"),
         ("versions: newest", "latest, all, {latest: N} or a list"),
-        ("batching: sometimes", "one of auto, on, off"),
+        ("batching: sometimes", "one of auto, safe, on, off"),
         ("file: ../other.onnx", "a path inside the model's folder"),
         ("labels: missing.txt", "missing.txt cannot be read"),
         ("features: [a, a]", "different column names"),

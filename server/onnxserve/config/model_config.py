@@ -127,7 +127,9 @@ _Delay = Annotated[float, Expected(
     "a number from 0 to 10000", bounds={"strict": True, "ge": 0, "le": 10_000})]
 _Optimization = Annotated[str, one_of("disabled", "basic", "extended", "all", metavar="LEVEL")]
 _ExecutionMode = Annotated[str, one_of("sequential", "parallel", metavar="MODE")]
-_BatchingMode = Annotated[str, one_of("auto", "on", "off", true="on", false="off", metavar="MODE")]
+_BatchingMode = Annotated[
+    str, one_of("auto", "safe", "on", "off", true="on", false="off", metavar="MODE")
+]
 _Pooling = Annotated[str, one_of("mean", "first", "last", "max", "none", cls="first")]
 _Activation = Annotated[str, one_of("sigmoid", "none")]
 _Placement = Annotated[str, one_of("auto", "worker", "process", metavar="PLACE")]
@@ -202,7 +204,7 @@ class QueueConfig:
 
 @dataclass(frozen=True, slots=True)
 class BatchingConfig:
-    mode: _BatchingMode = _key("auto", "auto, on or off; off gives bit-for-bit results")
+    mode: _BatchingMode = _key("auto", "auto, safe, on or off; off gives bit-for-bit results")
     max_rows: _Positive = _key(64, "the most rows in one batch")
     max_bytes: Size = _key(16 * 2**20, "the largest inputs of one batch")
     max_delay_ms: _Delay = _key(0, "how long a request may wait for others")

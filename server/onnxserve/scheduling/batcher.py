@@ -1,6 +1,7 @@
 """Decides whether one model's requests are merged. For the event loop only.
 
-`auto` merges when the graph shows that rows stay apart, a probe agrees, and merging is faster.
+`safe` merges once the graph shows that rows stay apart, and a probe agrees. `auto` starts in the
+same way, whatever the probe's timings say, and stops while real runs show no gain.
 """
 
 import asyncio
@@ -17,6 +18,7 @@ from onnxserve.core.errors import ServeError
 from onnxserve.core.signature import Signature
 from onnxserve.core.tensors import Array, total_bytes
 from onnxserve.scheduling import probe
+from onnxserve.scheduling.gains import Gains
 from onnxserve.scheduling.grouping import Cost, Merging
 from onnxserve.scheduling.job import Job, RunResult
 from onnxserve.scheduling.merging import Merger
@@ -25,8 +27,8 @@ from onnxserve.scheduling.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
-# Below this, noise could pass for a gain, and merging has costs that the probe does not see.
-_MIN_SPEEDUP = 1.12
+_SAFE = "rows stay apart"
+_NO_GAIN = f"{_SAFE}, but merged runs have proved no faster"
 _PROBE_TIMEOUT_S = 10.0
 _MAX_SAMPLE_BYTES = 4 * 2**20
 _MAX_SAMPLES = 8
@@ -108,16 +110,16 @@ class Batcher:
         self._want_samples(False)
         self._samples = {}
         self.verdict.safe = not finding.difference
-        gain = f"merged rows run {finding.speedup:.2f} times as fast"
+        # However noisy the timings were, requests like the probe's start out being merged.
+        extent = self._merger.extent(requests[0], ())
+        cost = finding.cost.merging_up_to(2 * extent.elements if extent else 0)
         if self._config.mode == "on":
             if self.verdict.active:
-                self._activate(finding.cost if self._merger.padding else None, self.verdict.reason)
+                self._activate(cost, self.verdict.reason)
         elif finding.difference:
             self.verdict.reason = f"in a probe, {finding.difference}"
-        elif finding.speedup < _MIN_SPEEDUP:
-            self.verdict.reason = f"rows stay apart, but {gain}"
         else:
-            self._activate(finding.cost, f"rows stay apart, and {gain}")
+            self._activate(cost, _SAFE)
 
     async def _try_padding(self, requests: Sequence[Request]) -> None:
         layout = self._merger.layout
@@ -135,18 +137,31 @@ class Batcher:
         )
 
     def _activate(self, cost: Cost | None, reason: str) -> None:
-        config = self._config
-        delay_ns = round(config.max_delay_ms * 1e6)
+        config, is_forced, learned = self._config, self._config.mode != "auto", None
+        if cost and (self._merger.padding or not is_forced):
+            gains = Gains(self._merger, cost, None if is_forced else self._on_gain_changed)
+            self._scheduler.on_run, learned = gains.note_run, gains.learned
         self._scheduler.merging = Merging(
-            self._merger, cost, config.max_rows, config.max_bytes, delay_ns
+            self._merger, cost, config.max_rows, config.max_bytes, 0, learned, is_forced
         )
-        self.verdict.active, self.verdict.reason = True, reason
-        self.verdict.pads = self._merger.padding is not None
+        self._set_active(True, reason)
+
+    def _on_gain_changed(self, pays: bool) -> None:
+        self._set_active(pays, _SAFE if pays else _NO_GAIN)
+        log.info("model '%s': batching is now %s", self._name, self.verdict)
+
+    def _set_active(self, is_active: bool, reason: str) -> None:
+        """Trials go on while it is not active, but nobody waits for company."""
+        if merging := self._scheduler.merging:
+            delay_ns = round(self._config.max_delay_ms * 1e6) if is_active else 0
+            self._scheduler.merging = merging._replace(max_delay_ns=delay_ns)
+        self.verdict.active, self.verdict.reason = is_active, reason
+        self.verdict.pads = is_active and self._merger.padding is not None
 
     def _turn_off(self, reason: str) -> None:
         if self.verdict.active:
             log.warning("model '%s': batching is now off: %s", self._name, reason)
-        self._scheduler.merging = None
+        self._scheduler.merging = self._scheduler.on_run = None
         self._want_samples(False)
         self.verdict.safe = self.verdict.active = self.verdict.pads = False
         self.verdict.reason = reason

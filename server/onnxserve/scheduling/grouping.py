@@ -1,6 +1,7 @@
 """Chooses which requests run together, by measured cost."""
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -23,13 +24,43 @@ class Cost(NamedTuple):
     fixed_ns: float
     element_ns: float
 
+    def is_worth_merging(self, elements: float) -> bool:
+        return elements * self.element_ns <= _MAX_REQUEST_TO_FIXED_COST * self.fixed_ns
+
+    def merging_up_to(self, elements: float) -> "Cost":
+        """With a fixed time that lets at least two requests of that size run together."""
+        least_ns = elements * self.element_ns / _MAX_REQUEST_TO_FIXED_COST
+        return self._replace(fixed_ns=max(self.fixed_ns, least_ns))
+
+
+NEVER_MERGED = Cost(0, 1)
+_ALWAYS_MERGED = Cost(math.inf, 0)
+# Requests whose sizes in bytes lie within a factor of two have the same.
+size_class = int.bit_length
+
+
+class Learned(NamedTuple):
+    """By size class. `Gains` changes it while lanes read it."""
+
+    costs: dict[int, Cost]
+    wanted_alone: set[int]  # The next such request is to run alone, to be timed.
+
 
 class Merging(NamedTuple):
     merger: Merger
-    cost: Cost | None  # None merges whatever fits, as the operator has asked.
+    cost: Cost | None  # For sizes of which nothing has been learned. None merges whatever fits.
     max_rows: int
     max_bytes: int
     max_delay_ns: int
+    learned: Learned | None = None
+    is_forced: bool = False  # Whatever fits is merged, and costs only limit the padding.
+
+    def cost_at(self, size_bytes: int) -> Cost:
+        cost = self.cost or _ALWAYS_MERGED
+        return self.learned.costs.get(size_class(size_bytes), cost) if self.learned else cost
+
+    def wants_alone(self, size_bytes: int) -> bool:
+        return self.learned is not None and size_class(size_bytes) in self.learned.wanted_alone
 
 
 def divide(
@@ -46,17 +77,19 @@ def divide(
     if stacks is None:
         return [(slice(1), inputs, None)] * count
     extent = merging.merger.extent_if_ordinary(inputs, ()) if merging else None
-    step = 1
-    if merging and extent and merging.merger.may_join(stacks):
-        step = _most_alike(merging, extent, size_bytes)
+    starts: Sequence[int] = range(count)
+    if merging and extent and count and merging.merger.may_join(stacks):
+        cost = _ALWAYS_MERGED if merging.is_forced else merging.cost_at(size_bytes)
+        step = _most_alike(merging, cost, extent, size_bytes)
+        starts = [0, *range(1 if merging.wants_alone(size_bytes) else step, count, step)]
     jobs: list[tuple[slice, Mapping[str, Value], Extent | None]] = []
-    for start in range(0, count, step):
-        places = slice(start, min(start + step, count))
-        if merging and extent and places.stop - start > 1:
+    for start, stop in itertools.pairwise([*starts, count]):
+        places = slice(start, stop)
+        if merging and extent and stop - start > 1:
             joined = dict(inputs)
             for name in merging.merger.layout.row_inputs:
                 joined[name] = stacks[name][places].reshape(-1, *stacks[name].shape[2:])
-            jobs.append((places, joined, extent._replace(rows=extent.rows * (places.stop - start))))
+            jobs.append((places, joined, extent._replace(rows=extent.rows * (stop - start))))
         else:  # A slice may be unaligned, which changes how the runtime rounds.
             jobs.append(
                 (places, {n: stack[start, ...].copy() for n, stack in stacks.items()}, None)
@@ -75,29 +108,27 @@ def take(waiting: deque[Job], merging: Merging | None) -> list[Job]:
     """The oldest job, and those that are to run with it."""
     jobs = [first := waiting.popleft()]
     if merging and waiting and (extent := first.extent_from(merging.merger)):
-        untaken = (job for job in waiting if not job.is_taken)
-        others = list(itertools.islice(untaken, _LOOKAHEAD_BATCHES * merging.max_rows))
-        extents = [job.extent_from(merging.merger) for job in others]
-        first_bytes, *sizes_bytes = [job.size_bytes * job.count for job in (first, *others)]
-        jobs += [others[at] for at in _choose(merging, extent, extents, first_bytes, sizes_bytes)]
+        if merging.learned and first.count == 1 and merging.wants_alone(first.size_bytes):
+            merging.learned.wanted_alone.discard(size_class(first.size_bytes))
+        else:
+            jobs += _company(merging, first, extent, waiting)
     for job in jobs:
         job.is_taken = True
     return jobs
 
 
-def _choose(
-    merging: Merging,
-    first: Extent,
-    waiting: Sequence[Extent | None],
-    first_bytes: int,
-    sizes_bytes: Sequence[int],
-) -> list[int]:
-    """The indices in `waiting` to run with `first`. It always runs, so no shape starves."""
-    fixed_ns, element_ns = merging.cost or (float("inf"), 0.0)
-    if first.elements * element_ns > _MAX_REQUEST_TO_FIXED_COST * fixed_ns:
+def _company(merging: Merging, job: Job, first: Extent, queue: deque[Job]) -> list[Job]:
+    """Those to run with `job`, whose extent is `first`. It always runs, so no shape starves."""
+    padding_cost = merging.cost_at(job.size_bytes)
+    cost = _ALWAYS_MERGED if merging.is_forced else padding_cost
+    if not cost.is_worth_merging(first.elements):
         return []
+    untaken = (each for each in queue if not each.is_taken)
+    others = list(itertools.islice(untaken, _LOOKAHEAD_BATCHES * merging.max_rows))
+    waiting = [each.extent_from(merging.merger) for each in others]
+    first_bytes, *sizes_bytes = [each.size_bytes * each.count for each in (job, *others)]
     if waiting.count(first) == len(waiting) and max(sizes_bytes, default=0) <= first_bytes:
-        return list(range(min(_most_alike(merging, first, first_bytes) - 1, len(waiting))))
+        return others[: _most_alike(merging, cost, first, first_bytes) - 1]
     alike = [
         (index, each)
         for index, each in enumerate(waiting)
@@ -115,20 +146,20 @@ def _choose(
         if (
             new_rows <= merging.max_rows
             and new_rows * new_length * new_unit_bytes <= merging.max_bytes
-            and elements * element_ns <= _MAX_BATCH_TO_FIXED_COST * fixed_ns
+            and elements * cost.element_ns <= _MAX_BATCH_TO_FIXED_COST * cost.fixed_ns
             # Half, because a request that is left waits for closer company, and does not run alone.
-            and padding_elements * element_ns <= fixed_ns / 2
+            and padding_elements * padding_cost.element_ns <= padding_cost.fixed_ns / 2
         ):
-            chosen.append(index)
+            chosen.append(others[index])
             rows, length, unit_bytes = new_rows, new_length, new_unit_bytes
     return chosen
 
 
-def _most_alike(merging: Merging, extent: Extent, size_bytes: int) -> int:
-    """What the limits of `_choose` come to, in requests, where all have the same extent."""
+def _most_alike(merging: Merging, cost: Cost, extent: Extent, size_bytes: int) -> int:
+    """What the limits of `_company` come to, in requests, where all have the same extent."""
     most = min(merging.max_rows // extent.rows, merging.max_bytes // max(size_bytes, 1))
-    if merging.cost and (own_ns := extent.elements * merging.cost.element_ns):
-        if own_ns > _MAX_REQUEST_TO_FIXED_COST * merging.cost.fixed_ns:
-            return 1
-        most = min(most, int(_MAX_BATCH_TO_FIXED_COST * merging.cost.fixed_ns / own_ns))
+    if not cost.is_worth_merging(extent.elements):
+        return 1
+    if own_ns := extent.elements * cost.element_ns:
+        most = min(most, int(_MAX_BATCH_TO_FIXED_COST * cost.fixed_ns / own_ns))
     return max(most, 1)

@@ -33,7 +33,6 @@ _MAX_TIMINGS = 5
 
 class Finding(NamedTuple):
     difference: str  # Empty if the answers agreed.
-    speedup: float = 0.0
     cost: Cost = Cost(0, 0)
 
 
@@ -59,9 +58,7 @@ async def probe(run: Runner, merger: Merger, distinct: Sequence[Request]) -> Fin
     alone_ns, merged_ns = sorted(timings, key=lambda pair: pair[0] / pair[1])[len(timings) // 2]
     count, elements = len(requests), sum(extent.elements for extent in extents)
     fixed_ns = min(alone_ns, (count * alone_ns - merged_ns) / (count - 1))
-    return Finding(
-        "", count * alone_ns / merged_ns, Cost(fixed_ns, max(0, merged_ns - fixed_ns) / elements)
-    )
+    return Finding("", Cost(fixed_ns, max(0, merged_ns - fixed_ns) / elements))
 
 
 async def compare(run: Runner, merger: Merger, requests: Sequence[Request]) -> str:

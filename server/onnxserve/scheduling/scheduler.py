@@ -61,6 +61,7 @@ class Scheduler:
         self.brief_runs: BriefRuns | None = None  # None where every run needs a thread.
         self.on_mismatch: Callable[[str], None] = lambda _: None
         self.on_answered: Callable[[Job], None] | None = None
+        self.on_run: Callable[[Sequence[Job], int, int], None] | None = None  # CPU time, and end.
         self.stuck_watch: StuckWatch | None = None
         self.statistics = ModelStatistics()
         self.slot_count = pool.concurrency
@@ -310,7 +311,7 @@ class Scheduler:
 
     def _settle(self, runs: Iterable[Finished]) -> None:
         by_owner: dict[Callable[[list[Job]], None], list[Job]] = {}
-        for jobs, outcomes, _ in runs:
+        for jobs, outcomes, cpu_ns in runs:
             rows = 0
             for job, outcome in zip(jobs, outcomes, strict=True):
                 rows += job.rows * job.count
@@ -320,6 +321,8 @@ class Scheduler:
                     by_owner.setdefault(on_done, []).append(job)
             if isinstance(outcomes[0], RunResult) and not jobs[0].is_own:
                 self.statistics.add_run(rows, outcomes[0].run_ns)
+                if self.on_run:
+                    self.on_run(jobs, cpu_ns, outcomes[0].started_ns + outcomes[0].run_ns)
                 for job in jobs if self.on_answered else ():
                     if self.on_answered and job.count == 1 and job.inputs:
                         self.on_answered(job)
