@@ -79,6 +79,8 @@ MODELS = {
     "largest": (LARGEST, "batching: on"),
     "quantised": (QUANTISED, ""),
     "forced": (zoo.MODELS["unique"], "batching: {mode: on, max_rows: 2, max_delay_ms: 5000}"),
+    "guarded": (QUANTISED, "batching: safe"),
+    "always": (embedder(), "{batching: safe, placement: process}"),
     "switched_off": (zoo.MODELS["arithmetic"], "batching: off"),
     "category": (zoo.MODELS["category"], ""),
     "forest": (exports.classifier(), ""),
@@ -112,6 +114,14 @@ def test_the_verdict_and_its_reason_are_shown(served):
     assert verdict(served, "quantised") == expected | {"padding_reason": ""}
     assert f"batching off: {reason}" in served.output()
     assert not verdict(served, "switched_off")["active"]
+
+
+def test_a_safe_model_starts_out_merging_and_the_mode_safe_keeps_the_proof(served):
+    for name in ("embedder", "forest", "always"):
+        found = verdict(served, name)
+        assert (found["active"], found["reason"]) == (True, "rows stay apart")
+    assert verdict(served, "always")["mode"] == "safe" and verdict(served, "always")["pads"]
+    assert verdict(served, "guarded") == verdict(served, "quantised") | {"mode": "safe"}
 
 
 def test_padding_is_used_only_where_the_graph_shows_it_harmless(served):

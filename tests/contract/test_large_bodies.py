@@ -84,8 +84,10 @@ def test_long_lists_in_rows_and_sequences(server):
 
     rows = [{"x": [[LONG]] * 3}, {"x": [[[1] * 3000]] * 3}]
     assert post("image", {"instances": rows})["predictions"][1][2][0][-1] == -1
-    with refused(400, "ragged"):
-        post("image", {"instances": [rows[0], {"x": [[LONG * 2]] * 3}]})
+    reply = post("image", {"instances": [rows[0], {"x": [[LONG * 2]] * 3}]})
+    assert [each[2][0] for each in reply["predictions"]] == [[-x for x in LONG * n] for n in (1, 2)]
+    with refused(400, "instances[1]", "ragged"):
+        post("image", {"instances": [rows[0], {"x": [[LONG], [LONG], [LONG * 2]]}]})
     reply = post("sequence", {"inputs": {"items": [LONG, LONG], "last": LONG}})
     assert reply["outputs"] == {"longer": [LONG] * 3, "length": 2}
     with refused(400, "Did you mean"):

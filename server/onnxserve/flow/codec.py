@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+
+from onnxserve.core.errors import ServeError
 from onnxserve.core.tensors import Array, Stack, Value
 from onnxserve.flow.request import Reply, Request
 from onnxserve.models.info import ModelInfo
@@ -28,18 +31,36 @@ class Decoded:
     timeout_advice: str = ""  # Added to the error if the request's time runs out for that timeout.
 
 
+class Part(NamedTuple):
+    """Members of a `Work` that have the same shapes. Each is run as a request of its own is."""
+
+    stacks: Mapping[str, Stack]  # Each input of them all.
+    member_count: int
+    output_names: Sequence[str]
+
+    @classmethod
+    def of_one(cls, inputs: Mapping[str, Value], output_names: Sequence[str]) -> "Part":
+        return cls({name: _stack_of(value) for name, value in inputs.items()}, 1, output_names)
+
+
+def _stack_of(value: Value) -> Stack:
+    return value[None] if isinstance(value, np.ndarray) else [value]
+
+
 class Work(Protocol):
-    """A task's request, which takes any number of runs."""
+    """A request that takes any number of runs, such as a list of texts."""
 
     size: int  # In any unit that grows with the time of its runs; a short sentence is about 50.
     work_bytes: int  # What `prepare` costs, as `run_sized` counts.
-    output_names: Sequence[str]
 
-    def prepare(self, check_wanted: Callable[[], None]) -> list[dict[str, Value]]:
-        """The inputs of each run. It calls `check_wanted` now and then, and lets it raise."""
+    def prepare(self, check_wanted: Callable[[], None]) -> list[Part]:
+        """It calls `check_wanted` now and then, and lets it raise."""
 
-    def keep(self, index: int, outputs: Mapping[str, Value]) -> int:
-        """Keeps what it needs of one run's outputs, and gives the size of that in bytes."""
+    def keep(self, index: int, members: range, outputs: Mapping[str, Stack]) -> int:
+        """Keeps what it needs of the outputs of some of a part, and gives that size in bytes."""
+
+    def blame(self, index: int, member: int, error: ServeError) -> ServeError:
+        """The request's error, where that member of that part has failed alone."""
 
 
 @dataclass(slots=True)

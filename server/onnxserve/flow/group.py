@@ -77,6 +77,9 @@ class Group:
     ) -> None:
         """`decoded` is of the first request."""
         if isinstance(decoded, DecodedWork):
+            if len(requests) > 1:
+                self._start_again(requests)
+                return
             self._decoded_ns = time.monotonic_ns()
             self._start(requests, self._work(requests[0], decoded))
             return
@@ -167,8 +170,7 @@ class Group:
         self._answer(runs, await run_sized(size_bytes, self._encode, requests, outputs))
 
     async def _work(self, request: Request, decoded: DecodedWork) -> None:
-        done = await run_work(decoded.work, request, self.model, self._deadline)
-        self._check_size(done.kept_bytes)
+        done = await run_work(decoded.work, request, self.model, self._deadline, self._check_size)
         request.permit.exchange(done.kept_bytes)
         ran = _Ran([request], done.rows, done.started_ns, time.monotonic_ns() - done.started_ns)
         self._decoded_ns = done.prepared_ns

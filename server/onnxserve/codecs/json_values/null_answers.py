@@ -23,6 +23,18 @@ def judged(decoded: Decoded, gaps: Sequence[Gaps], signature: Signature) -> Deco
     """The same request, which also computes each output that could show NaN, and looks there."""
     wanted = signature.select_outputs(decoded.output_names)
     refuse_hidden(gaps)
+
+    def encode(requests: Sequence[Request], outputs: Mapping[str, Stack]) -> list[Reply]:
+        refuse_nan(gaps, {name: first_of(stack) for name, stack in outputs.items()}, signature)
+        return write(requests, {name: outputs[name] for name in wanted})
+
+    write = decoded.encode
+    computed = with_witnesses(wanted, signature)
+    return Decoded(decoded.inputs, computed, encode, None, decoded.timeout_s)
+
+
+def with_witnesses(wanted: Sequence[str], signature: Signature) -> list[str]:
+    """Those outputs, and each other that could show NaN."""
     witnesses = [
         name
         for name, spec in signature.outputs.items()
@@ -30,13 +42,7 @@ def judged(decoded: Decoded, gaps: Sequence[Gaps], signature: Signature) -> Deco
         and tensor.element.family == "float"
         and name not in wanted
     ]
-
-    def encode(requests: Sequence[Request], outputs: Mapping[str, Stack]) -> list[Reply]:
-        refuse_nan(gaps, {name: first_of(stack) for name, stack in outputs.items()}, signature)
-        return write(requests, {name: outputs[name] for name in wanted})
-
-    write = decoded.encode
-    return Decoded(decoded.inputs, [*wanted, *witnesses], encode, None, decoded.timeout_s)
+    return [*wanted, *witnesses]
 
 
 def refuse_hidden(gaps: Sequence[Gaps]) -> None:

@@ -46,6 +46,13 @@ class Gaps:
     def only(self, is_kept: Array) -> "Gaps":
         return replace(self, places=self.places[is_kept])
 
+    def of_row(self, row: int) -> "Gaps":
+        """As they would be in a request of that row alone."""
+        width = math.prod(self.shape[1:])
+        start, stop = self.places.searchsorted([row * width, (row + 1) * width])
+        places = self.places[start:stop] - row * width
+        return replace(self, shape=[1, *self.shape[1:]], places=places)
+
     def where(self, holds: Callable[[NanFate], bool]) -> "Gaps":
         """Those in the columns whose fate is of some kind."""
         by_column = np.array(list(map(holds, self.spec.nan_fates or [NanFate()])))

@@ -26,6 +26,12 @@ from onnxserve.core.tensors import MAX_RANK, Array
 _LISTS = (list, NumberList)
 
 
+class Ragged(InvalidInput):
+    """Lists that lie side by side differ in length."""
+
+    label = ""  # Of the value that has them.
+
+
 def read_nested(nested: Any, element: ElementType, label: str) -> Array:
     shape, leaves = measure(nested, label)
     return read_leaves(leaves, element, shape, label)
@@ -96,16 +102,18 @@ def _measure_long(nested: NumberList, label: str) -> tuple[list[int], Sequence[A
     return list(nested.shape), leaves
 
 
-def _ragged(level: Sequence[Any], shape: list[int], label: str) -> InvalidInput:
+def _ragged(level: Sequence[Any], shape: list[int], label: str) -> Ragged:
     size = len(level[0])
     index, item = next(
         (at, item) for at, item in enumerate(level) if type(item) not in _LISTS or len(item) != size
     )
     found = f"a list of {len(item)}" if type(item) in _LISTS else shown(item)
-    return InvalidInput(
+    error = Ragged(
         f"{label} is ragged: at {tensors.position(index, shape)} it has {found}, "
         f"but at {tensors.position(0, shape)} a list of {size}"
     )
+    error.label = label
+    return error
 
 
 def _read_bools(items: Sequence[Any], element: ElementType, locate: Locate) -> Array:

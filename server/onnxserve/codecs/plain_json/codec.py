@@ -16,12 +16,13 @@ from onnxserve.codecs.plain_json.reading import (
     read_request,
 )
 from onnxserve.codecs.plain_json.suggestions import with_suggestion
+from onnxserve.codecs.plain_json.unequal_rows import UnequalRows, may_be_unequal_rows
 from onnxserve.codecs.plain_json.writing import write_replies
 from onnxserve.codecs.stacks import NotAlike, require_one_length
 from onnxserve.core.errors import InvalidInput
 from onnxserve.core.signature import Signature
 from onnxserve.core.tensors import Array, Stack, Value
-from onnxserve.flow.codec import Codec, Decoded
+from onnxserve.flow.codec import Codec, Decoded, DecodedWork
 from onnxserve.flow.request import Reply, Request
 from onnxserve.models.info import ModelInfo
 
@@ -44,12 +45,15 @@ class PlainCodec(Codec):
         form = form_of(document, body)
         return form and (form, body.count(b","))
 
-    def decode(self, request: Request, info: ModelInfo) -> Decoded:
+    def decode(self, request: Request, info: ModelInfo) -> Decoded | DecodedWork:
         document, signature = request.message, info.signature
         try:
             plain = read_request(document, signature, info.categories)
             signature.check_inputs(plain.inputs)
         except InvalidInput as error:
+            if may_be_unequal_rows(error, document, signature):
+                work = UnequalRows(document, len(request.body), info)
+                return DecodedWork(work, work.reply)
             raise with_suggestion(
                 error, document, len(request.body), signature, info.made_up_shapes
             ) from None

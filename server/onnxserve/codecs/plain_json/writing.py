@@ -21,11 +21,30 @@ def write_replies(
     outputs: Mapping[str, Stack], signature: Signature, instance_count: int | None
 ) -> list[bytes]:
     """One output stands bare; several are keyed by name."""
-    specs, count = signature.outputs, len(next(iter(outputs.values())))
+    name, first = next(iter(outputs.items()))
+    specs, count = signature.outputs, len(first)
     if instance_count is None:
         columns = [_member_texts(stack, specs[name]) for name, stack in outputs.items()]
         keyed = dict.fromkeys(outputs, HOLE) if len(outputs) > 1 else HOLE
         return filled({"outputs": keyed}, columns, count)
+    require_rows(outputs, signature, instance_count)
+    if len(outputs) == 1 and (isinstance(first, np.ndarray) or first[0] is not None):
+        texts = _member_texts(first, specs[name])
+    else:
+        texts = _lists(write_rows(outputs, signature, instance_count), instance_count)
+    return filled({"predictions": HOLE}, [texts], count)
+
+
+def write_rows(
+    outputs: Mapping[str, Stack], signature: Signature, instance_count: int
+) -> list[bytes]:
+    """The prediction for each instance of each request."""
+    specs = signature.outputs
+    columns = [_output_rows(own, specs[name], instance_count) for name, own in outputs.items()]
+    return _objects(tuple(outputs), columns) if len(outputs) > 1 else columns[0]
+
+
+def require_rows(outputs: Mapping[str, Stack], signature: Signature, instance_count: int) -> None:
     for name, stack in outputs.items():
         value = first_of(stack)
         if value is not None and not has_a_row_each(
@@ -36,13 +55,6 @@ def write_replies(
                 f"the {instance_count} instances; {USE_COLUMN_FORM}, or leave it out with "
                 '"output_filter"'
             )
-    if len(outputs) == 1 and value is not None:
-        texts = _member_texts(stack, specs[name])
-    else:
-        columns = [_output_rows(own, specs[name], instance_count) for name, own in outputs.items()]
-        rows = _objects(tuple(outputs), columns) if len(outputs) > 1 else columns[0]
-        texts = _lists(rows, instance_count)
-    return filled({"predictions": HOLE}, [texts], count)
 
 
 def has_a_row_each(value: Value, is_batched: bool, instance_count: int) -> bool:

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from onnxserve.core.errors import InvalidInput, quoted
-from onnxserve.core.tensors import Array, Value
+from onnxserve.core.errors import InvalidInput, ServeError, quoted
+from onnxserve.core.tensors import Array, Stack, first_of
+from onnxserve.flow.codec import Part
 from onnxserve.models.info import ModelInfo
 from onnxserve.tasks.text.options import TextOptions
 
@@ -35,7 +36,6 @@ class TextWork:
         query: str | None = None,
     ) -> None:
         self.model = model = _text_model(info, "embeddings" if query is None else "rerank")
-        self.output_names: Sequence[str] = [model.settings.output]
         self.token_count = 0
         most = model.settings.values["max_length"] * _CHARACTERS_PER_TOKEN
         lengths = [len(text) + len(query or "") + _CHARACTERS_PER_TEXT for text in texts]
@@ -46,7 +46,7 @@ class TextWork:
         self._runs: list[tuple[list[int], int]] = []  # The places of its texts, and their length.
         self._pooled: dict[int, Array] = {}
 
-    def prepare(self, check_wanted: Callable[[], None]) -> list[dict[str, Value]]:
+    def prepare(self, check_wanted: Callable[[], None]) -> list[Part]:
         """Shortest first. Texts share a run only where other callers' requests would too."""
         config, tokens = self._info.config, []
         prefix = self.model.settings.prompts.chosen(self._options.prompt)
@@ -61,11 +61,16 @@ class TextWork:
             places = [place for _, place in alike]
             step = max(1, min(most_rows, _MAX_RUN_TOKENS // length))
             self._runs += [(places[at : at + step], length) for at in range(0, len(places), step)]
-        return [self.model.inputs_for([tokens[at] for at in places]) for places, _ in self._runs]
+        runs = (self.model.inputs_for([tokens[at] for at in places]) for places, _ in self._runs)
+        return [Part.of_one(inputs, [self.model.settings.output]) for inputs in runs]
 
-    def keep(self, index: int, outputs: Mapping[str, Value]) -> int:
-        self._pooled[index] = self.model.pooled(outputs, self._runs[index][1])
+    def keep(self, index: int, members: range, outputs: Mapping[str, Stack]) -> int:
+        own = {name: first_of(stack) for name, stack in outputs.items()}
+        self._pooled[index] = self.model.pooled(own, self._runs[index][1])
         return self._pooled[index].nbytes
+
+    def blame(self, index: int, member: int, error: ServeError) -> ServeError:
+        return error
 
     def rows(self) -> Array:
         """In the order of the texts."""
