@@ -15,6 +15,7 @@ _BRIEF_NS = 200_000
 _WORTH_TIMING_NS = 5 * _BRIEF_NS
 _FAR_FROM_BRIEF_NS = 25 * _BRIEF_NS
 _TIMINGS_PER_KEY = 4
+TIMED_OF_A_GROUP = 6  # The first runs of a thread are slow, so one would not do.
 _MAX_REMEMBERED_KEYS = 2048
 # Strings of one shape count as alike while their lengths differ by less than this.
 _TEXT_STEP_BYTES = 256

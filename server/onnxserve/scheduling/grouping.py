@@ -69,19 +69,22 @@ def divide(
     stacks: Mapping[str, Array] | None,
     count: int,
     size_bytes: int,
+    alone_count: int,
 ) -> list[tuple[slice, Mapping[str, Value], Extent | None]]:
     """The first `count` of some alike requests as jobs: the places and the inputs of each.
 
-    A job of several comes with an extent whose rows its outputs must have.
+    The first `alone_count` get a job each. A job of several comes with an extent whose rows its
+    outputs must have.
     """
     if stacks is None:
-        return [(slice(1), inputs, None)] * count
+        return [(slice(0, 1), inputs, None)] * count
     extent = merging.merger.extent_if_ordinary(inputs, ()) if merging else None
     starts: Sequence[int] = range(count)
-    if merging and extent and count and merging.merger.may_join(stacks):
+    if merging and extent and alone_count < count and merging.merger.may_join(stacks):
         cost = _ALWAYS_MERGED if merging.is_forced else merging.cost_at(size_bytes)
         step = _most_alike(merging, cost, extent, size_bytes)
-        starts = [0, *range(1 if merging.wants_alone(size_bytes) else step, count, step)]
+        alone_count = alone_count or int(merging.wants_alone(size_bytes))
+        starts = [*range(alone_count), *range(alone_count, count, step)]
     jobs: list[tuple[slice, Mapping[str, Value], Extent | None]] = []
     for start, stop in itertools.pairwise([*starts, count]):
         places = slice(start, stop)

@@ -21,7 +21,7 @@ from onnxserve.runtime.memory import RunMemory
 from onnxserve.runtime.pool import Pool
 from onnxserve.runtime.session import Session
 from onnxserve.scheduling.admission import Admission, no_room
-from onnxserve.scheduling.brief_runs import BriefRuns
+from onnxserve.scheduling.brief_runs import TIMED_OF_A_GROUP, BriefRuns
 from onnxserve.scheduling.grouping import Merging, divide, drop_taken, take
 from onnxserve.scheduling.job import Deadline, Job, Run, RunResult
 from onnxserve.scheduling.running import Finished, Runner
@@ -125,15 +125,16 @@ class Scheduler:
                 refusal = Finished([refused], [no_room(limit, deadline.timeout_s)], 0)
                 self._at_end_of_turn(functools.partial(self._settle, [refusal]))
                 count, jobs = room, [refused]
+        alone_count = count if runs_alone else 0
         if count and brief_runs and not is_brief and brief_runs.wants_timing(key):
-            runs_alone = True
-        shares = divide(None if runs_alone else merging, inputs, stacks, count, size_bytes)
+            alone_count = max(alone_count, min(count, TIMED_OF_A_GROUP))
+        shares = divide(merging, inputs, stacks, count, size_bytes, alone_count)
         for places, own_inputs, extent in shares:
             job = Job(
                 members[places], own_inputs, output_names, rows, size_bytes, deadline, on_done
             )
             job.brief_key, job.queued_ns, job.extent = key, now_ns, extent
-            job.runs_alone = runs_alone
+            job.runs_alone = places.start < alone_count
             jobs.append(job)
             if not is_brief:
                 self._queue(job)
