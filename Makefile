@@ -13,7 +13,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # The tests start hundreds of servers, each of which would compile the sources anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-grpcio test-full test-text-reference test-zoo image test-image lint generate bench soak fuzz
+.PHONY: run test test-grpcio test-placement test-full test-text-reference test-zoo image test-image lint generate bench soak fuzz
 
 run: .venv/base.stamp
 	@exec $(BIN)/onnxserve serve $(ARGS)
@@ -24,6 +24,10 @@ test: .venv/dev.stamp
 # The tests of the gRPC port, once more on the other engine.
 test-grpcio: .venv/dev.stamp
 	ONNXSERVE_GRPC_ENGINE=grpcio $(BIN)/pytest -q -m "grpc and $(QUICK)"
+
+# The contract, once more with every model in a process of its own.
+test-placement: .venv/dev.stamp
+	ONNXSERVE_PLACEMENT=process $(BIN)/pytest -q -m served tests/contract
 
 # The backend cases, fresh installs, outside clients and a downloaded model.
 test-full: .venv/dev.stamp

@@ -43,6 +43,8 @@ def pytest_collection_modifyitems(items):
         parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
         if any(type(each) is str and each in ON_BOTH_ENGINES for each in parameters):
             item.add_marker("grpc")
+        if {"server", "served", "grouping"} & set(item.fixturenames):
+            item.add_marker("served")
     items.sort(key=lambda item: item.path.stem not in SLOW_FILES)
 
 

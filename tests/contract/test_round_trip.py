@@ -1,5 +1,7 @@
 """A seeded property: any tensor survives any codec, there and back."""
 
+import os
+
 import numpy as np
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -26,3 +28,8 @@ def test_any_tensor_round_trips(client, tensor):
     name, x = tensor
     assume(client.carries(x))
     assert_same(client.infer(f"echo_{name}", {"x": x}), {"x": x}, any_nan=client.is_json)
+
+
+def test_the_models_are_placed_as_this_run_asks(server):
+    placement = server.http.get("/v1/models/scalar/metadata").json()["placement"]
+    assert placement["kind"] == os.environ.get("ONNXSERVE_PLACEMENT", "worker")
