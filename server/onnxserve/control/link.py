@@ -39,7 +39,7 @@ class Link(asyncio.Protocol):
             os.close(memory_fd)
         self.is_lost = asyncio.Event()
         self._at_end_of_turn = at_end_of_turn
-        self._transport: asyncio.Transport | None = None
+        self.transport: asyncio.Transport | None = None  # While it is connected.
         self._connecting: asyncio.Task[Any] | None = None
         self._unsent: list[Message] = []
         self._unread = bytearray()
@@ -61,10 +61,10 @@ class Link(asyncio.Protocol):
         self._unsent.append(message)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport, self._connecting = cast(asyncio.Transport, transport), None
+        self.transport, self._connecting = cast(asyncio.Transport, transport), None
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._transport = None
+        self.transport = None
         self.is_lost.set()
 
     def data_received(self, data: bytes) -> None:
@@ -81,6 +81,6 @@ class Link(asyncio.Protocol):
 
     def _flush(self) -> None:
         messages, self._unsent = self._unsent, []
-        if self._transport and not self._transport.is_closing():
+        if self.transport and not self.transport.is_closing():
             payload = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
-            self._transport.write(_LENGTH.pack(len(payload)) + payload)
+            self.transport.write(_LENGTH.pack(len(payload)) + payload)

@@ -7,7 +7,7 @@ that has it. The reader uses a tensor where it lies, and marks its block free wh
 import contextlib
 import mmap
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,7 @@ class SharedTensors:
     def pack(self, values: Mapping[str, Value]) -> Packed:
         """Raises Unavailable while there is no room, and TooLarge if there never will be."""
         large: list[tuple[int, Array]] = []
-        packed = {name: _packed(value, large) for name, value in values.items()}
+        packed = dict(zip(values, _packed(values.values(), large), strict=True))
         if not large:
             return packed, 0, 0
         size_bytes = _end_of(large)
@@ -54,7 +54,7 @@ class SharedTensors:
         if size_bytes:
             block = np.frombuffer(self._memory, np.uint8, size_bytes, start)
             weakref.finalize(block, self._memory.__setitem__, start, 0)
-        return {name: _unpacked(value, block) for name, value in values.items()}
+        return dict(zip(values, _unpacked(values.values(), block), strict=True))
 
     def give_back(self) -> None:
         """Returns to the system the pages that were not needed since the last call."""
@@ -92,29 +92,37 @@ class SharedTensors:
         self._blocks = [block for block in self._blocks if self._memory[block[0]]]
 
 
-def _packed(value: Value, large: list[tuple[int, Array]]) -> Any:
+def _packed(values: Iterable[Value], large: list[tuple[int, Array]]) -> list[Any]:
     """A tensor becomes its type, its shape, and its content or its offset in the block."""
-    if isinstance(value, np.ndarray):
-        element = BY_DTYPE[value.dtype]
-        if element is STRING:
-            return element.number, value.shape, value.ravel().tolist()
-        if value.nbytes <= _BY_VALUE_BYTES:
-            return element.number, value.shape, value.tobytes()
-        large.append((_end_of(large), value))
-        return element.number, value.shape, large[-1][0]
-    return [_packed(item, large) for item in value] if isinstance(value, list) else value
+    packed: list[Any] = []
+    for value in values:
+        if not isinstance(value, np.ndarray):
+            packed.append(_packed(value, large) if isinstance(value, list) else value)
+        elif (element := BY_DTYPE[value.dtype]) is STRING:
+            packed.append((element.number, value.shape, value.ravel().tolist()))
+        elif value.nbytes <= _BY_VALUE_BYTES:
+            packed.append((element.number, value.shape, value.tobytes()))
+        else:
+            large.append((_end_of(large), value))
+            packed.append((element.number, value.shape, large[-1][0]))
+    return packed
 
 
-def _unpacked(value: Any, block: Array | None) -> Any:
-    if type(value) is tuple:
+def _unpacked(packed: Iterable[Any], block: Array | None) -> list[Value]:
+    values: list[Value] = []
+    for value in packed:
+        if type(value) is not tuple:
+            values.append(_unpacked(value, block) if type(value) is list else value)
+            continue
         number, shape, content = value
         dtype = BY_NUMBER[number].dtype
         if type(content) is bytes:
-            return np.ndarray(shape, dtype, content)
-        if type(content) is int:
-            return np.ndarray(shape, dtype, block, content)
-        return np.array(content, dtype).reshape(shape)
-    return [_unpacked(item, block) for item in value] if type(value) is list else value
+            values.append(np.ndarray(shape, dtype, content))
+        elif type(content) is int:
+            values.append(np.ndarray(shape, dtype, block, content))
+        else:
+            values.append(np.array(content, dtype).reshape(shape))
+    return values
 
 
 def _end_of(large: list[tuple[int, Array]]) -> int:

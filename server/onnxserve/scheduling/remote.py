@@ -50,12 +50,11 @@ class ProcessLink(Link):
 
     def hear(self, message: Message) -> None:
         _, number, parts = message
-        outcomes = [
-            (start, count, RunResult(self.tensors.unpack(outcome[0]), outcome[1], outcome[2]))
-            if type(outcome) is tuple
-            else (start, count, outcome)
-            for start, count, outcome in parts
-        ]
+        outcomes = []
+        for start, count, outcome in parts:
+            if type(outcome) is tuple:
+                outcome = RunResult(self.tensors.unpack(outcome[0]), outcome[1], outcome[2])
+            outcomes.append((start, count, outcome))
         if group := self.groups.get(number):
             group.owner.settle(group, outcomes)
 
@@ -221,8 +220,8 @@ class RemoteScheduler:
         best = None
         for name in self._process_names:
             link = self._links.by_name.get(name)
-            if link and not link.is_lost.is_set():
-                best = link if best is None or len(link.groups) < len(best.groups) else best
+            if link and link.transport and (best is None or len(link.groups) < len(best.groups)):
+                best = link
         return best
 
     def _send(self, group: _Group) -> None:
