@@ -6,13 +6,15 @@ import os
 import re
 import resource
 import shutil
+import types
 from pathlib import Path
 
 import numpy as np
 import pytest
 from onnx import numpy_helper
 
-from onnxserve.core.errors import LoadFailed, is_machine_fault
+from onnxserve.core.errors import LoadFailed, MachineFault, is_machine_fault
+from onnxserve.repository.cache import Cache
 from support import zoo
 from support.clients import CLIENTS
 from support.folders import (
@@ -182,3 +184,14 @@ def test_whose_fault_a_failed_load_is(cause, is_the_machines):
     failure = LoadFailed("it does not load")
     failure.__context__ = cause
     assert is_machine_fault(failure) == is_the_machines
+
+
+def test_a_cache_in_the_temporary_folder_is_not_taken_over_by_another_user(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(write(tmp_path / "a file", "")))
+    cache, uid = Cache(None, 2**30), os.getuid()
+    (listing,) = catalog_of(put_model(tmp_path / "m.onnx", 1)).scan().values()
+    assert cache.copy_of(listing.versions[1].files).path.is_relative_to(tmp_path)
+    monkeypatch.setattr(Path, "lstat", lambda _: types.SimpleNamespace(st_uid=uid + 1))
+    with pytest.raises(MachineFault, match="belongs to another user"):
+        cache.copy_of(listing.versions[1].files)

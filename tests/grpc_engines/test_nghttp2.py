@@ -259,3 +259,13 @@ def test_a_new_connection_waits_through_a_workers_restart(start_server, tmp_path
     worker.kill()
     wait_until(lambda: worker not in server.workers())
     assert InferenceStub(server.channel).ModelInfer(SCALAR).raw_output_contents
+
+
+def test_a_connection_over_the_limit_may_still_probe(start_server, tmp_path):
+    server = start_server(zoo.write(tmp_path, "scalar"), ENGINE, "--max-connections=1")
+    with RawGrpc(server) as first:
+        assert first.call(REQUEST).status == 0
+        with RawGrpc(server) as second:
+            assert second.call(framed(b""), "/grpc.health.v1.Health/Check").status == 0
+            assert second.call(REQUEST).status == 14
+        assert first.call(REQUEST).status == 0

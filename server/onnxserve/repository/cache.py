@@ -71,6 +71,7 @@ class Cache:
                 raise SourceChanged
 
         try:
+            _claim(self.folder)
             if _holds(entry, sizes):
                 os.utime(entry)
             else:
@@ -132,7 +133,7 @@ class Cache:
         return usage.free if usage.total else float("inf")  # Some file systems do not say.
 
     def _write(self, entry: Path, sizes: Mapping[str, int], fill: Callable[[Path], None]) -> None:
-        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        _claim(self.folder)
         needed_bytes = sum(sizes.values())
         self.make_room(needed_bytes)
         # Trying in vain would fill the disk for everyone else, at each retry.
@@ -179,19 +180,28 @@ def _size_bytes(entry: Path) -> int:
     return max(sum(sizes), _MIN_ENTRY_BYTES)
 
 
+def _last_resort() -> Path:
+    # Python's own look for the temporary folder fails when the disk is full.
+    return Path(os.environ.get("TMPDIR") or "/tmp", f"onnxserve-{os.getuid()}").absolute()
+
+
+def _claim(folder: Path) -> None:
+    """Each time, since it may have been deleted. Raises OSError."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    # Whoever owns a folder in /tmp could put their own model under a copy's name.
+    if folder == _last_resort() and folder.lstat().st_uid != os.getuid():
+        raise PermissionError(errno.EPERM, "it belongs to another user")
+
+
 def _usable_folder(chosen: Path | None) -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
-    # Python's own look for the temporary folder fails when the disk is full.
-    shared = Path(os.environ.get("TMPDIR") or "/tmp", f"onnxserve-{os.getuid()}").absolute()
-    cause = "it belongs to another user"
-    for folder in [chosen.absolute()] if chosen else [home / "onnxserve", shared]:
+    cause = "it is not an absolute path"
+    for folder in [chosen.absolute()] if chosen else [home / "onnxserve", _last_resort()]:
         try:
             if folder.is_absolute():
-                folder.mkdir(0o700, parents=True, exist_ok=True)
-                # Whoever owns a folder in /tmp could put their own model under a copy's name.
-                if folder != shared or folder.lstat().st_uid == os.getuid():
-                    with scratch_folder(folder):
-                        return folder
+                _claim(folder)
+                with scratch_folder(folder):
+                    return folder
         except OSError as error:
             if is_disk_full(error) and folder.is_dir() and any(_entries(folder)):
                 return folder  # It has the copies that are needed, or some that can go.

@@ -115,8 +115,8 @@ class Connection(ListenedConnection):
         connections = self._server.listener.connections
         connections.add(self)
         if len(connections) > self._settings.max_connections:
-            self._abort()
-            return
+            # It stays just long enough for a health probe.
+            self.is_over_limit, self._abort_at = True, time.monotonic() + 2 * _NOTICE_S
         self._h2.initiate_connection(
             {
                 ngh2.Setting.MAX_CONCURRENT_STREAMS: MAX_CALLS_PER_CONNECTION,

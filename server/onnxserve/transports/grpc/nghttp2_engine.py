@@ -7,10 +7,10 @@ from itertools import chain
 
 from onnxserve.config.settings import Settings
 from onnxserve.control.messages import TlsFiles
-from onnxserve.core.errors import TooLarge, outcome_of, quoted
+from onnxserve.core.errors import TooLarge, Unavailable, outcome_of, quoted
 from onnxserve.flow.codec import Codec
 from onnxserve.flow.permit import FREE_BYTES, Permit
-from onnxserve.transports.endpoints import GrpcMethod
+from onnxserve.transports.endpoints import Access, GrpcMethod
 from onnxserve.transports.grpc import framing
 from onnxserve.transports.grpc.calls import Calls, end_watch, too_many_calls
 from onnxserve.transports.grpc.http2 import Connection, Fields, Stream
@@ -73,6 +73,8 @@ class Nghttp2Server:
         call = self._calls.new_call(method, headers, None, connection.peer)
         codec = method.handler if encoding == b"identity" else None
         try:
+            if connection.is_over_limit and method.access is not Access.OPEN:
+                raise Unavailable("the server has too many connections (--max-connections)")
             if sum(map(len, chain(*fields))) > (limit_bytes := self.settings.max_header_bytes):
                 raise TooLarge(f"the call's metadata is over the limit of {limit_bytes} bytes")
             if b"grpc-timeout" in headers:
