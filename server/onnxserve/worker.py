@@ -88,7 +88,7 @@ class Worker:
         if isinstance(message, control.Drain) and not self._drain.done():
             self._drain.set_result(message)
         elif isinstance(message, control.NewLink):
-            self.engine.links.add_link(message.process_name, *self._channel.take_files())
+            self.engine.links.add_link(message, *self._channel.take_files())
         elif isinstance(message, control.ProcessEnded):
             self.engine.links.process_ended(message)
         elif isinstance(message, control.Credentials):

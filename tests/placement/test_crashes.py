@@ -98,6 +98,30 @@ def test_the_innocent_members_of_a_merged_run_get_their_answers(apart):
     assert '{cause="SIGFPE",model="merged"} 2\n' in server.http.get("/metrics").text
 
 
+def test_a_caller_who_keeps_crashing_it_does_not_starve_the_others(apart):
+    slow_divide = zoo.from_text("""g (int64[1] steps, int64[1] b) => (int64[1] y) {
+        go = Constant<value = bool {1}>()
+        one = Constant<value = int64[1] {1}>()
+        total = Loop<body = step (int64 i, bool c, int64[1] t) => (bool c2, int64[1] t2) {
+            c2 = Identity(c)
+            t2 = Add(t, one)
+        }>(steps, go, steps)
+        y = Div(total, b)
+    }""")
+    server = apart("besieged", slow_divide, "warmup: false\npool: {concurrency: 2}")
+    (process,), infer = server.model_processes(), stubs.InferenceStub(server.channel).ModelInfer
+    fatal = v2.grpc_request("besieged", {"steps": FATAL["a"], "b": FATAL["b"]})
+    slow = v2.grpc_request("besieged", {"steps": np.int64([20_000]), "b": np.int64([2])})
+    process.suspend()
+    innocent, first = infer.future(slow), infer.future(fatal)
+    infer(v2.grpc_request("m", {"x": np.ones((1, 64), np.float32)}))  # Those two came before it.
+    process.resume()
+    assert "(SIGFPE)" in first.exception().details()
+    assert "(SIGFPE)" in infer.future(fatal).exception().details()
+    assert innocent.done()
+    assert np.frombuffer(innocent.result().raw_output_contents[0], np.int64).tolist() == [20_000]
+
+
 def test_a_kill_fails_what_runs_and_not_what_waits(apart):
     server = apart("loop", zoo.MODELS["loop"], "pool: {concurrency: 1}")
     (process,), client = server.model_processes(), CLIENTS["v2-rest-json"](server)

@@ -138,6 +138,7 @@ class NewLink:
     """Between a worker and a model process. It comes with a socket and their shared memory."""
 
     process_name: str
+    follows_crash: bool  # The process has just taken the place of one that ended unasked.
 
 
 @dataclass(frozen=True, slots=True)

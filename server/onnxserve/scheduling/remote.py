@@ -13,7 +13,7 @@ from typing import Any
 
 from onnxserve.control import link as wire
 from onnxserve.control.link import Link, Message
-from onnxserve.control.messages import ProcessEnded
+from onnxserve.control.messages import NewLink, ProcessEnded
 from onnxserve.core.errors import ModelProcessEnded, ServeError, Unavailable, deadline_passed
 from onnxserve.core.tensors import Array, Value
 from onnxserve.scheduling.admission import no_room
@@ -25,6 +25,10 @@ _DEADLINE_CHECK_S = 0.05
 # The process refuses what its queue cannot take, but brief requests never count against that.
 _MAX_UNANSWERED_BEYOND_QUEUE = 4096
 _MEMBER_NUMBER_BITS = 40
+# After a crash, the requests that it cut off go first. Otherwise a caller who keeps crashing the
+# model would do so each time before they are answered. The first pause is also for other workers'.
+_HEAD_START_PAUSE_S = 0.1
+_MAX_HEAD_START_PAUSES = 10
 
 
 class _Group(Job):
@@ -47,6 +51,7 @@ class ProcessLink(Link):
     def __init__(self, memory_fd: int, at_end_of_turn: Callable[..., None]) -> None:
         super().__init__(memory_fd, True, at_end_of_turn)
         self.groups: dict[int, _Group] = {}
+        self.takes_only_retries = False
 
     def hear(self, message: Message) -> None:
         _, number, parts = message
@@ -68,10 +73,10 @@ class ProcessLinks:
         self.schedulers: dict[str, set[RemoteScheduler]] = defaultdict(set)
         # A member's number tells it from those of every other worker on a crashed process's board.
         self.next_number = os.getpid() << _MEMBER_NUMBER_BITS
-        self._news: asyncio.Queue[tuple[str, int, int] | ProcessEnded] = asyncio.Queue()
+        self._news: asyncio.Queue[tuple[NewLink, int, int] | ProcessEnded] = asyncio.Queue()
 
-    def add_link(self, process_name: str, socket_fd: int, memory_fd: int) -> None:
-        self._news.put_nowait((process_name, socket_fd, memory_fd))
+    def add_link(self, new: NewLink, socket_fd: int, memory_fd: int) -> None:
+        self._news.put_nowait((new, socket_fd, memory_fd))
 
     def process_ended(self, ended: ProcessEnded) -> None:
         self._news.put_nowait(ended)
@@ -86,10 +91,19 @@ class ProcessLinks:
         for link in self.by_name.values():
             link.tensors.give_back()
 
-    async def _begin(self, process_name: str, socket_fd: int, memory_fd: int) -> None:
+    async def _begin(self, new: NewLink, socket_fd: int, memory_fd: int) -> None:
         link = ProcessLink(memory_fd, self.at_end_of_turn)
         await link.connect(socket_fd)
-        self.by_name[process_name] = link
+        self.by_name[new.process_name] = link
+        self._send_waiting(new.process_name, link, _MAX_HEAD_START_PAUSES * new.follows_crash)
+
+    def _send_waiting(self, process_name: str, link: ProcessLink, pauses_left: int) -> None:
+        is_first = not link.takes_only_retries
+        link.takes_only_retries = bool(pauses_left and (is_first or link.groups))
+        if link.takes_only_retries:
+            asyncio.get_running_loop().call_later(
+                _HEAD_START_PAUSE_S, self._send_waiting, process_name, link, pauses_left - 1
+            )
         for scheduler in self.schedulers.get(process_name, ()):
             scheduler.send_waiting()
 
@@ -229,6 +243,8 @@ class RemoteScheduler:
             if self._is_retired:
                 gone = Unavailable("the model's process ended while it was being replaced")
                 self._links.at_end_of_turn(lambda: self._fail(group, sorted(group.open), gone))
+            return
+        if link.takes_only_retries and not group.is_retry:
             return
         group.link, link.groups[group.number] = link, group
         stacks = group.stacks

@@ -44,6 +44,7 @@ class _Host:
     load_times_s: dict[int, float] = dataclasses.field(default_factory=dict)
     process: ChildProcess | None = None
     told: control.Wanted | None = None
+    is_recovering: bool = False  # From an end that was not asked for, until the next has its links.
 
 
 class ModelProcesses:
@@ -117,9 +118,10 @@ class ModelProcesses:
             if (process := host.process) and process.is_accepting:
                 for pid in process.shared_memory_fds.keys() - living.keys():
                     os.close(process.shared_memory_fds.pop(pid))
+                new, host.is_recovering = control.NewLink(host.name, host.is_recovering), False
                 for pid in living.keys() - process.shared_memory_fds.keys():
                     try:
-                        self._link(host.name, process, living[pid])
+                        self._link(new, process, living[pid])
                     except OSError as error:  # One of them has died, or reads slowly.
                         log.debug("no link to a model process yet: %s", error)
                         self._link_later()
@@ -132,14 +134,14 @@ class ModelProcesses:
             process.kill()
         await asyncio.gather(*(process.ended() for process in processes))
 
-    def _link(self, name: str, process: ChildProcess, worker: ChildProcess) -> None:
+    def _link(self, new: control.NewLink, process: ChildProcess, worker: ChildProcess) -> None:
         one, other = socket.socketpair()
         with one, other, memory_file() as memory:
             memory.truncate(2 * self._start.shared_tensor_bytes)
-            process.channel.send_files(control.NewLink(name), [one.fileno(), memory.fileno()])
+            process.channel.send_files(new, [one.fileno(), memory.fileno()])
             kept_fd = os.dup(memory.fileno())
             try:
-                worker.channel.send_files(control.NewLink(name), [other.fileno(), kept_fd])
+                worker.channel.send_files(new, [other.fileno(), kept_fd])
             except OSError:
                 os.close(kept_fd)
                 raise
@@ -258,6 +260,7 @@ class ModelProcesses:
         self._ledger.close_account(process)
         if process.is_leaving:
             return
+        host.is_recovering = True
         names = sorted({build.name for build in host.kept.values()})
         self._ledger.count_model_process_restart(cause, names)
         if self._deaths.judge(process, cause, "its process"):
