@@ -35,7 +35,9 @@ class Build:
     path: Path  # A private copy, which nothing writes to.
     config: ModelConfig
     placement: Placement = Placement()
-    # After a move, from its former place. With it, workers hold its requests while it loads.
+    # After a crash has moved it, the serial and the description of the build in its former place.
+    # With them, workers hold its requests while it loads.
+    moved_from: int = 0
     description: bytes = field(default=b"", repr=False)
 
 

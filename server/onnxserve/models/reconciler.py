@@ -39,9 +39,10 @@ class Reconciler:
 
     def want(self, wanted: control.Wanted) -> None:
         """Takes effect at once for what is loaded. `run` loads the rest."""
-        self._wanted = wanted
+        before, self._wanted = self._wanted, wanted
         if self._remote:
             self._remote.follow(wanted)
+            self._take_over_moved(self._remote, before)
         self._apply()
         self._has_news.set()
 
@@ -52,6 +53,14 @@ class Reconciler:
             self._has_news.clear()
             while build := self._next_missing():
                 await self._load(build)
+
+    def _take_over_moved(self, remote: RemoteModels, before: control.Wanted) -> None:
+        """A model that has just been moved out serves on without a gap, whatever else loads."""
+        known = {build.serial for build in (*before.serving, *before.staged)}
+        for build in self._wanted.serving:
+            former = self.loaded.get(build.moved_from)
+            if former and build.serial not in known and remote.can_load(build):
+                self._add(build, remote.stand_in(build, former.info.text), load_s=0)
 
     def _next_missing(self) -> control.Build | None:
         for builds in (self._wanted.serving, self._wanted.staged):
@@ -80,8 +89,14 @@ class Reconciler:
             stuck = control.MustRestart(build.serial, control.STUCK_RUN)
             report_stuck = functools.partial(self._report, stuck)
             model.scheduler.stuck_watch = StuckWatch(self._stuck_timeout_s, report_stuck)
+        self._add(build, model, time.monotonic() - began)
+        if self.has_caught_up.is_set() and all(
+            each.serial != build.serial for each in self._wanted.staged
+        ):
+            self._apply()
+
+    def _add(self, build: control.Build, model: Model, load_s: float) -> None:
         self.loaded[build.serial] = model
-        load_s = time.monotonic() - began
         self._report(
             control.Loaded(
                 build.serial,
@@ -93,10 +108,6 @@ class Reconciler:
                 description_of(model),
             )
         )
-        if self.has_caught_up.is_set() and all(
-            each.serial != build.serial for each in self._wanted.staged
-        ):
-            self._apply()
 
     def _apply(self) -> None:
         wanted = self._wanted

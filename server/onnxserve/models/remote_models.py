@@ -60,6 +60,21 @@ class RemoteModels:
 
     async def load(self, build: control.Build) -> Model:
         """Raises LoadFailed."""
+        model = self.stand_in(build, None)
+        if not (info := model.info).text:
+            try:
+                with as_load_failure(build):
+                    text = await asyncio.to_thread(
+                        self._load_text, build.path, info.signature, info.config
+                    )
+            except Exception:
+                await model.close()
+                raise
+            model.info = dataclasses.replace(info, text=text)
+        return model
+
+    def stand_in(self, build: control.Build, text: TextSupport | None) -> Model:
+        """At once. Without `text`, a model that takes text still lacks its tokenizer."""
         parts: list[_Description] = list(map(pickle.loads, self._descriptions[build.serial]))
         info, names = parts[0].info, list(build.placement.processes)
         info = dataclasses.replace(info, placement=build.placement, session={})
@@ -74,15 +89,8 @@ class RemoteModels:
             del self._open[build.serial]
             self._release_unused()
 
-        try:
-            with as_load_failure(build):
-                text = info.text or await asyncio.to_thread(
-                    self._load_text, build.path, info.signature, info.config
-                )
-        except Exception:
-            await close()
-            raise
-        model = Model(dataclasses.replace(info, text=text), parts[0].adapter, scheduler, close)
+        info = dataclasses.replace(info, text=text or info.text)
+        model = Model(info, parts[0].adapter, scheduler, close)
         model.example_body, model.warm_up_doubt = parts[0].example_body, parts[0].warm_up_doubt
         model.warnings = parts[0].warnings
         return model

@@ -41,7 +41,8 @@ class Deaths:
         self._plan.note_crash(self.names_of([serial]), cause, is_of_load=False)
 
     def note_loaded(self, process: ChildProcess, serial: int) -> None:
-        process.loading_serial = None
+        if process.loading_serial == serial:  # A model that has moved is taken over meanwhile.
+            process.loading_serial = None
         process.loaded_memory_bytes = private_memory_bytes(process.pid)
         self._doubted_loads.discard(serial)
 

@@ -120,6 +120,7 @@ class Rollout:
                     build,
                     serial=next(self._serials),
                     placement=placement,
+                    moved_from=build.serial,
                     description=served.announcement.description,
                 )
                 self._swap(served, moved)
