@@ -52,13 +52,14 @@ class Fleet:
         self._plan, self._answer, self._count = plan, answer, count
         self._deaths = Deaths(plan)
         self.model_processes.begin(plan, self._deaths)
-        placing = asyncio.create_task(self._keep_models_placed())
         try:
-            async with self._tasks:
-                for _ in range(count):
-                    self._tasks.create_task(self._keep_one_worker())
+            async with asyncio.TaskGroup() as beside:
+                placing = beside.create_task(self._keep_models_placed())
+                async with self._tasks:
+                    for _ in range(count):
+                        self._tasks.create_task(self._keep_one_worker())
+                placing.cancel()
         finally:
-            placing.cancel()
             self.kill_all()
             await asyncio.gather(*(worker.ended() for worker in self.workers))
             await self.model_processes.stop()
