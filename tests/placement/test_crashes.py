@@ -9,7 +9,7 @@ import pytest
 
 from support import stubs, v2, zoo
 from support.clients import CLIENTS
-from support.folders import ADMIN, QUICK_POLL, WITH_ADMIN, put_model, write
+from support.folders import ADMIN, QUICK_POLL, WITH_ADMIN, index, put_model, write
 from support.refusals import Refused, checked, refused
 from support.server import Server, wait_until
 from support.traffic import fill_of, flawless_traffic
@@ -236,6 +236,24 @@ def test_a_model_that_crashes_a_worker_moves_and_no_other_is_blamed(start_server
     wait_until(is_refused_by_its_process)
     with flawless_traffic(server, 1):
         assert is_refused_by_its_process()
+
+
+def test_an_update_that_was_loading_at_the_crash_moves_too(start_server, tmp_path):
+    zoo.save(DIVIDE, tmp_path / "divide/1/model.onnx")
+    server = start_server(tmp_path, QUICK_POLL, "--workers=2")
+    held, crashing = server.workers()
+    held.suspend()  # The update stays staged until this one has loaded it too.
+    try:
+        zoo.save(DIVIDE, tmp_path / "divide/2/model.onnx")
+        wait_until(lambda: index(server).get(("divide", 2), [""])[0] == "LOADING")
+        with refused(503):
+            CLIENTS["v2-grpc-raw"](server).infer("divide", FATAL)
+        wait_until(lambda: is_gone(crashing))
+    finally:
+        held.resume()
+    wait_until(lambda: "version 2 is ready" in server.errors())
+    wait_until(lambda: placement(server, "divide/versions/2"))
+    assert placement(server, "divide/versions/2")["kind"] == "process"
 
 
 def test_workers_share_one_process_which_no_kill_orphans(start_server, tmp_path):

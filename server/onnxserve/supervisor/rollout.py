@@ -106,27 +106,7 @@ class Rollout:
         """Moves the suspects into processes of their own, and those who are cleared back."""
         self._placer.note_crash(suspects, cause, is_of_load)
         for served in self._all_served():
-            build, size_bytes = served.build, sum(served.copy.sizes().values())
-            placement = self._placer.place(build.name, build.config, size_bytes)
-            if placement.cause == build.placement.cause:
-                continue
-            log.warning(
-                "model '%s' moves to %s: %s",
-                *(build.name, "the workers" if placement.kind == "worker" else "another process"),
-                placement.reason,
-            )
-            if build.placement.cause in ("default", "gpu"):  # Among others, it may not run again.
-                moved = dataclasses.replace(
-                    build,
-                    serial=next(self._serials),
-                    placement=placement,
-                    moved_from=build.serial,
-                    description=served.announcement.description,
-                )
-                self._swap(served, moved)
-            else:
-                self._moves.add(task := asyncio.create_task(self._move(served, placement)))
-                task.add_done_callback(self._moves.discard)
+            self._move_if_misplaced(served)
 
     def collect_loads(self, serials: Iterable[int]) -> None:
         for serial in self._staged.keys() & serials:
@@ -163,6 +143,29 @@ class Rollout:
         """Writes again what has been deleted from the cache."""
         copies = [each.copy for each in self._all_served()]
         await self.on_disk(lambda: list(map(self.cache.restore, copies)))
+
+    def _move_if_misplaced(self, served: Served) -> None:
+        build, size_bytes = served.build, sum(served.copy.sizes().values())
+        placement = self._placer.place(build.name, build.config, size_bytes)
+        if placement.cause == build.placement.cause:
+            return
+        log.warning(
+            "model '%s' moves to %s: %s",
+            *(build.name, "the workers" if placement.kind == "worker" else "another process"),
+            placement.reason,
+        )
+        if build.placement.cause in ("default", "gpu"):  # Among others, it may not run again.
+            moved = dataclasses.replace(
+                build,
+                serial=next(self._serials),
+                placement=placement,
+                moved_from=build.serial,
+                description=served.announcement.description,
+            )
+            self._swap(served, moved)
+        else:
+            self._moves.add(task := asyncio.create_task(self._move(served, placement)))
+            task.add_done_callback(self._moves.discard)
 
     async def _move(self, served: Served, placement: control.Placement) -> None:
         """It serves on from where it is, also if it cannot be loaded in the new place."""
@@ -249,6 +252,7 @@ class Rollout:
                 if not copy.is_whole():  # A worker may have missed a file that it can do without.
                     raise MachineFault
                 record.serving[version] = Served(key, files, copy, build, announcement)
+            self._move_if_misplaced(record.serving[version])  # It may have crashed meanwhile.
             record.failures.pop(key, None)
             self._matched.setdefault(record.name, {})[version] = matched.with_copy(copy.path)
             for warning in announcement.warnings:
