@@ -45,7 +45,9 @@ CMD []
 
 FROM runtime AS cuda
 COPY --from=build-cuda /opt/onnxserve /opt/onnxserve
-ENV ONNXSERVE_EXECUTION_PROVIDERS=cuda,cpu \
+# GKE mounts the driver here, and does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    ONNXSERVE_EXECUTION_PROVIDERS=cuda,cpu \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 FROM runtime AS cpu

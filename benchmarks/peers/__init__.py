@@ -6,13 +6,13 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx
 import onnxruntime
 
-from harness import Running, serving, sources
+from harness import SERVER_CORE, Running, serving, sources
 
 Models = Mapping[str, Path]
 Started = contextlib.AbstractContextManager[Running]
@@ -30,12 +30,18 @@ _TRITON_TYPES = {
     onnx.TensorProto.STRING: "TYPE_STRING",
 }
 _MAX_MESSAGE_BYTES = 2**27
+_GPU_RUNTIME = "onnxruntime-gpu[cuda,cudnn]"
 
 
-def pip_triton(models: Models, scratch: Path) -> Started:
-    packages = (
-        _environment("triton", "nvidia-pytriton==0.7.0") / f"lib/python{_PYTHON}/site-packages"
+def pip_triton(
+    models: Models, scratch: Path, provider: str = "cpu", cores: Sequence[int] = (SERVER_CORE,)
+) -> Started:
+    """With `cuda` it has two instances, as onnxserve has two lanes."""
+    name, runtime = (
+        ("triton-gpu", _GPU_RUNTIME) if provider == "cuda" else ("triton", "onnxruntime")
     )
+    environment = _environment(name, "nvidia-pytriton==0.7.0", runtime=runtime)
+    packages = environment / f"lib/python{_PYTHON}/site-packages"
     home, backend = packages / "pytriton/tritonserver", scratch / "triton/backends/python"
     shutil.copytree(home / "backends/python", backend)
     shutil.copy(home / f"python_backend_stubs/{_PYTHON}/triton_python_backend_stub", backend)
@@ -45,7 +51,7 @@ def pip_triton(models: Models, scratch: Path) -> Started:
         shutil.copy(_HERE / "triton_model.py", repository / name / "1/model.py")
         model, own_path = _without_zipmap(onnx.load(path)), repository / name / "model.onnx"
         onnx.save(model, own_path)
-        config = _triton_config(model.graph, own_path)
+        config = _triton_config(model.graph, own_path, 2 if provider == "cuda" else 1)
         merging = "" if name.endswith(UNMERGED) else "dynamic_batching {}"
         (repository / name / "config.pbtxt").write_text(config + merging)
     libraries = [sysconfig.get_config_var("LIBDIR"), packages / "nvidia_pytriton.libs"]
@@ -58,7 +64,12 @@ def pip_triton(models: Models, scratch: Path) -> Started:
         ),
         *("--http-address=127.0.0.1", "--http-port={http}"),
         *("--grpc-address=127.0.0.1", "--grpc-port={grpc}"),
-        env={"LD_LIBRARY_PATH": ":".join(map(str, libraries)), "PEER_PACKAGES": str(packages)},
+        env={
+            "LD_LIBRARY_PATH": ":".join(map(str, libraries)),
+            "PEER_PACKAGES": str(packages),
+            "PEER_PROVIDER": provider,
+        },
+        cores=cores,
     )
 
 
@@ -102,11 +113,11 @@ def empty_grpcio(_models: Models, _scratch: Path) -> Started:
     return serving(sys.executable, _HERE / "empty_grpcio.py", "{http}", "{grpc}")
 
 
-def _environment(name: str, *requirements: str) -> Path:
+def _environment(name: str, *requirements: str, runtime: str = "onnxruntime") -> Path:
     """A virtual environment with the same onnxruntime as ours. It is kept for later runs."""
     folder, wanted = (
         _ENVIRONMENTS / name,
-        [*requirements, f"onnxruntime=={onnxruntime.__version__}"],
+        [*requirements, f"{runtime}=={onnxruntime.__version__}"],
     )
     stamp = folder / "installed.json"
     if not stamp.exists() or json.loads(stamp.read_text()) != wanted:
@@ -129,8 +140,9 @@ def _without_zipmap(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def _triton_config(graph: onnx.GraphProto, path: Path) -> str:
-    lines = ['backend: "python"', "max_batch_size: 64", "instance_group [{kind: KIND_CPU}]"]
+def _triton_config(graph: onnx.GraphProto, path: Path, instance_count: int) -> str:
+    lines = ['backend: "python"', "max_batch_size: 64"]
+    lines.append(f"instance_group [{{kind: KIND_CPU count: {instance_count}}}]")
     lines.append(f'parameters {{key: "path" value: {{string_value: "{path}"}}}}')
     for role, values in (("input", graph.input), ("output", graph.output)):
         for value in values:

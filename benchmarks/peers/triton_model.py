@@ -19,9 +19,14 @@ class TritonPythonModel:
         config = json.loads(arguments["model_config"])
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
-        self.session = onnxruntime.InferenceSession(
-            config["parameters"]["path"]["string_value"], options, ["CPUExecutionProvider"]
-        )
+        name, settings = "CPUExecutionProvider", {}
+        if os.environ["PEER_PROVIDER"] == "cuda":
+            onnxruntime.preload_dlls()
+            name, settings = "CUDAExecutionProvider", {"cudnn_conv_algo_search": "HEURISTIC"}
+        path = config["parameters"]["path"]["string_value"]
+        self.session = onnxruntime.InferenceSession(path, options, [(name, settings)])
+        if name not in self.session.get_providers():
+            raise RuntimeError(f"{name} did not start")
         self.output_names = [each["name"] for each in config["output"]]
         self.text_names = [
             each["name"] for each in config["input"] if each["data_type"] == "TYPE_STRING"

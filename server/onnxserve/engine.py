@@ -1,5 +1,6 @@
 """The only place where the serving parts are wired. It needs no supervisor and no socket."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
@@ -69,6 +70,7 @@ class Engine:
     def __init__(self, settings: Settings, resources: control.Resources, owner: Owner) -> None:
         self._settings = settings
         self._owner = owner
+        self._loop = asyncio.get_running_loop()
         self.gate = Gate(settings.api_keys, settings.admin_tokens)
         self._registry = Registry(settings.any_name_matches, settings.default_model)
         self.memory = RunMemory(resources.run_memory_bytes)
@@ -86,12 +88,17 @@ class Engine:
             CONFIG_VALUES,
             load_text,
             default_queue_bytes=budget_bytes // 2,
+            on_gpu_lost=self._on_gpu_lost,
         )
         self.links = ProcessLinks(turns.at_end)
         remote = RemoteModels(self.links, load_text, owner.report)
         self.reconciler = Reconciler(
             self._registry, loader, owner.report, settings.stuck_timeout_s, remote
         )
+
+    def _on_gpu_lost(self, serial: int) -> None:
+        lost = control.MustRestart(serial, control.GPU_LOST)
+        self._loop.call_soon_threadsafe(self._owner.report, lost)
 
     def want(self, wanted: control.Wanted) -> None:
         self.reconciler.want(replace(wanted, statuses=public_statuses(wanted.statuses)))

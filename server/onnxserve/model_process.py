@@ -15,6 +15,7 @@ if __name__ == "__main__":
 import asyncio
 import contextlib
 import copy
+import threading
 import time
 from pathlib import Path
 
@@ -44,6 +45,7 @@ _OOM_SCORE_ADJUSTMENT = "1000"
 class ModelProcess:
     def __init__(self, channel: Channel, board: memoryview, start: control.StartModels) -> None:
         self._channel = channel
+        self._loop = asyncio.get_running_loop()
         self._turns = Turns()
         self._memory = RunMemory(start.resources.run_memory_bytes)
         self._registry = Registry(any_name_matches=False, default_name=None)
@@ -58,6 +60,7 @@ class ModelProcess:
             CONFIG_VALUES,
             load_text,
             start.default_queue_bytes,
+            self._on_gpu_lost,
             threads.note_members,
         )
         self._reconciler = Reconciler(self._registry, loader, self._report, start.stuck_timeout_s)
@@ -99,6 +102,14 @@ class ModelProcess:
         if isinstance(message, control.Loaded):
             self._note_told(message.serial)
         self._channel.send(message)
+
+    def _on_gpu_lost(self, serial: int) -> None:
+        """The lane stays as it is until the process is killed. Its requests then fare as in a
+        crash: what ran alone fails, and what was merged or waiting goes to the next process.
+        """
+        lost = control.MustRestart(serial, control.GPU_LOST)
+        self._loop.call_soon_threadsafe(self._channel.send, lost)
+        threading.Event().wait()
 
     def _note_told(self, serial: int) -> None:
         self._told_verdicts[serial] = copy.copy(self._reconciler.loaded[serial].info.batching)

@@ -27,6 +27,7 @@ class BatchLayout(NamedTuple):
     checked_inputs: tuple[str, ...] = ()
     padding: Padding | None = None
     obstacle: str = ""  # Why the graph does not show that rows stay apart.
+    rounding: float = 0.0  # As `precision.rounding_of` gives it.
 
 
 @dataclass(slots=True)

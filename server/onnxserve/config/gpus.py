@@ -48,6 +48,12 @@ def on_one_gpu(config: ModelConfig, gpus: list[int], gpu: int) -> ModelConfig:
     )
 
 
+def by_gpu(config: ModelConfig, count_gpus: Callable[[], int]) -> dict[int, ModelConfig]:
+    """For one process that runs it on all its GPUs. A config of `on_one_gpu` stays as it is."""
+    gpus = gpus_of(config, count_gpus)
+    return {gpu: on_one_gpu(config, gpus, gpu) for gpu in gpus}
+
+
 def ask_driver_for_count() -> int:
     """As the driver sees them, so CUDA_VISIBLE_DEVICES counts."""
     count = ctypes.c_int(0)

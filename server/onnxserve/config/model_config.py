@@ -174,6 +174,7 @@ class SessionConfig:
     enable_mem_pattern: Switch | None = _key(
         None, "keep a memory plan for each input shape (default: only if the shapes are fixed)"
     )
+    io_binding: Switch | None = _key(None, "run from a reused buffer (default: only on a GPU)")
     execution_mode: _ExecutionMode = _key("sequential", "sequential or parallel")
     log_id: Text = _key("", "the session's name in onnxruntime's log")
     # Failures arrive as exceptions. Below 3, a loosely declared output warns on every run.
@@ -186,6 +187,9 @@ class SessionConfig:
 class PoolConfig:
     sessions: Runs | None = _key(None, "copies of the weights (default: one for each device)")
     concurrency: Runs | None = _key(None, "runs at once for each model (default: the CPU budget)")
+    session_per_step: Switch | None = _key(
+        None, "a session for each of batching.steps (default: for small CNNs on CUDA)"
+    )
     device_ids: tuple[int, ...] = ()  # Empty is every GPU.
     # The counts of config.pbtxt's instance groups, or 0 without any. `concurrency` wins over them.
     runs_on_cpu: int = 0  # It becomes `concurrency` where the model is on no GPU.
@@ -208,6 +212,9 @@ class BatchingConfig:
     max_rows: _Positive = _key(64, "the most rows in one batch")
     max_bytes: Size = _key(16 * 2**20, "the largest inputs of one batch")
     max_delay_ms: _Delay = _key(0, "how long a request may wait for others")
+    steps: Several[_Positive] | None = _key(
+        None, "the numbers of rows that batches are rounded to (default: powers of 2 on a GPU)"
+    )
     pad: Named[_Filler] = _key({}, "the inputs to pad along axis 1, and with what")
 
 

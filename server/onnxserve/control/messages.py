@@ -9,6 +9,7 @@ from onnxserve.config.model_config import ModelConfig
 from onnxserve.config.settings import Settings
 
 STUCK_RUN = "stuck run"
+GPU_LOST = "CUDA error"
 
 
 @dataclass(frozen=True, slots=True)

@@ -73,6 +73,14 @@ class ModelProcessEnded(ServeError):
     """The request was running when the process of its model crashed or was killed."""
 
 
+class GpuFailed(ServeError):
+    """The GPU cannot run the model, whatever the request: a library is missing, for one."""
+
+
+class GpuLost(GpuFailed):
+    """An error has left the GPU unusable until the process is replaced."""
+
+
 class LoadFailed(Exception):
     """A model cannot be served. The message is one line, for the operator."""
 

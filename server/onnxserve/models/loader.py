@@ -11,6 +11,7 @@ from pathlib import Path
 from onnxserve.analysis.batch_layout import BatchLayout
 from onnxserve.analysis.batchability import read_layout
 from onnxserve.analysis.categories import known_categories
+from onnxserve.analysis.precision import rounding_of
 from onnxserve.analysis.pruning import pruner_of
 from onnxserve.analysis.signature import read_properties, read_signature
 from onnxserve.analysis.steady_cost import cost_follows_from_shapes
@@ -36,6 +37,7 @@ from onnxserve.scheduling.brief_runs import BriefRuns
 from onnxserve.scheduling.job import Job
 from onnxserve.scheduling.run_threads import RunThreads
 from onnxserve.scheduling.scheduler import Scheduler
+from onnxserve.scheduling.steps import warm_up_steps
 from onnxserve.schemas.model_file import read_outline
 from onnxserve.schemas.onnx_messages import onnx_pb
 
@@ -68,6 +70,7 @@ class Loader:
     values: ConfigValues
     load_text: LoadText
     default_queue_bytes: int
+    on_gpu_lost: Callable[[int], None]  # Called by a lane's thread, with the build's serial.
     on_start: Callable[[Sequence[Job]], None] | None = None  # As the scheduler's.
 
     async def load(self, build: Build) -> Model:
@@ -79,6 +82,8 @@ class Loader:
         outline = await asyncio.to_thread(read_outline, build.path)
         pruner = await asyncio.to_thread(pruner_of, build.path, outline)
         pool = await asyncio.to_thread(self.opener.open, build.path, outline, build.config, pruner)
+        for lane in pool.lanes:
+            lane.on_gpu_lost = functools.partial(self.on_gpu_lost, build.serial)
         queue = build.config.queue
         admission = Admission(
             queue.max_requests, queue.max_bytes or self.default_queue_bytes, pool.concurrency
@@ -96,6 +101,7 @@ class Loader:
                 await batcher.probe_with_synthetic_rows(model.info.made_up_shapes)
             public_example = model.example_with(await public_example_body(model, self.values))
             model.info = replace(model.info, public_example=public_example)
+            pool.require_no_gpu_fault()
         except Exception:
             await scheduler.wait_until_idle()
             await asyncio.to_thread(pool.close)
@@ -119,8 +125,12 @@ class Loader:
         except InvalidInput as error:
             raise LoadFailed(f"defaults: {error}") from None
         layout = read_layout(outline, graph, config.batching)
+        layout = layout._replace(rounding=rounding_of(outline, config.session))
         batcher = Batcher(build.name, config.batching, layout, graph, scheduler)
-        if _may_run_on_loop(config, outline, graph, layout):
+        batcher.on_safe = functools.partial(
+            warm_up_steps, build.name, config, pool, scheduler, graph.select_outputs(())
+        )
+        if not pool.lanes and _may_run_on_loop(config, outline, graph, layout):
             run_here = functools.partial(self.threads.run_here, build.serial)
             scheduler.brief_runs = BriefRuns(run_here)
         properties = read_properties(outline)

@@ -111,3 +111,5 @@ def _update(info: ModelInfo, scheduler: RemoteScheduler, parts: Sequence[_Descri
         sessions=sum(part.info.session["sessions"] for part in parts),
         concurrency=scheduler.slot_count,
     )
+    if "gpus" in info.session:
+        info.session["gpus"] = [gpu for part in parts for gpu in part.info.session["gpus"]]

@@ -83,13 +83,7 @@ def model_config(service: Service, name: str, version: str) -> dict[str, Any]:
             fields | {"label_filename": entry.label_file}
             for _, entry, fields in tensors(info.signature.outputs.values(), config.triton_outputs)
         ],
-        "instance_group": [
-            {
-                "name": info.name,
-                "kind": "KIND_GPU" if config.is_on_gpu else "KIND_CPU",
-                "count": info.session["concurrency"],
-            }
-        ],
+        "instance_group": _instance_groups(info),
         "parameters": {
             key: {"string_value": value} for key, value in config.triton_parameters.items()
         },
@@ -105,6 +99,19 @@ def model_config(service: Service, name: str, version: str) -> dict[str, Any]:
 async def model_statistics(service: Service, name: str, version: str) -> dict[str, Any]:
     found = await service.statistics(name, version)
     return {"model_stats": [_statistics(*key, each) for key, each in sorted(found.items())]}
+
+
+def _instance_groups(info: ModelInfo) -> list[dict[str, Any]]:
+    """A group's count is for each of its GPUs."""
+    if "gpus" not in info.session:
+        return [{"name": info.name, "kind": "KIND_CPU", "count": info.session["concurrency"]}]
+    by_count: dict[int, list[int]] = {}
+    for gpu in info.session["gpus"]:
+        by_count.setdefault(gpu["concurrency"], []).append(gpu["device_id"])
+    return [
+        {"name": info.name, "kind": "KIND_GPU", "count": count, "gpus": gpus}
+        for count, gpus in by_count.items()
+    ]
 
 
 def _inputs(info: ModelInfo) -> list[InputSpec]:

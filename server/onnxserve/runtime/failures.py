@@ -7,9 +7,18 @@ from itertools import islice
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
-from onnxserve.core.errors import InvalidInput, LoadFailed, OutOfRunMemory, printable, quoted
+from onnxserve.core.errors import (
+    GpuFailed,
+    GpuLost,
+    InvalidInput,
+    LoadFailed,
+    OutOfRunMemory,
+    printable,
+    quoted,
+)
 from onnxserve.core.tensors import Value
 from onnxserve.core.value_types import describe_value
+from onnxserve.runtime.cuda_driver import Gpu
 
 _MAX_REASON_CHARACTERS = 400
 _MAX_DESCRIBED_INPUTS = 8
@@ -32,7 +41,17 @@ _FAILED_CHECK = re.compile(r"(.*?) was (?:false|true)\. ?(.*)", re.S)
 _CPP_OR_PATH = re.compile(r"\S*::\S*|(?<![^\s\"'(=])/[^\s\"']+/(?=[^\s/])")
 _OUT_OF_MEMORY = re.compile(r"Failed to allocate memory|bad_alloc|Available memory of")
 _NEEDED_BYTES = re.compile(r"requested (?:bytes of|buffer of size) (\d+)")
-_DEVICE_FAULT = re.compile(r"(?:CUDA|CUBLAS|CUDNN) (?:failure|error)")
+# IO binding raises RuntimeError, with these words in place of the status.
+_BINDING_PREFIX = re.compile(r"Error in execution: |Error when binding input: ")
+_DEVICE_FAULT = re.compile(
+    r"\bCU(?:DA|BLAS|DNN|DNN_FE|FFT|RAND) (?:failure|[Ee]rror|Frontend)|TensorRT EP"
+)
+_GPU_OUT_OF_MEMORY = re.compile(
+    r"CUDA failure 2:|cudaErrorMemoryAllocation|CU\w+_ALLOC(?:ATION)?_FAILED"
+)
+_ARENA_AT_LIMIT = "Available memory of"  # An arena does not say which device it is for.
+_MISSING_LIBRARY = re.compile(r"(cuDNN|cuFFT) is (?:unavailable|not available)")
+_NO_KERNEL = "no kernel image is available"
 # Casting text reports only the name of the C++ function that threw.
 _NOT_A_NUMBER = re.compile(r"sto(?:d|f|i|l|ll|ul|ull)")
 _OPSET_TOO_NEW = re.compile(r"Opset (\d+) is under development.*till opset (\d+)", re.S)
@@ -54,13 +73,26 @@ _WEIGHTS_MISSING = re.compile(r'External data path does not exist: "(?:.*/)?(.*)
 _WEIGHTS_CUT_SHORT = re.compile(r"External initializer: (.*) offset:.* out of bounds", re.S)
 
 
-def run_failure(error: Exception, inputs: Mapping[str, Value]) -> Exception:
+def run_failure(
+    error: Exception,
+    inputs: Mapping[str, Value],
+    gpu: Gpu | None = None,
+    has_gpu_limit: bool = False,
+) -> Exception:
     """What to raise for a failed run: the caller's error, or `error` itself if it is ours."""
+    if gpu and gpu.check_if_lost():
+        return GpuLost(f"the GPU failed ({gpu.lost_for}), so its process is being replaced")
     if isinstance(error, UnicodeDecodeError):
         return InvalidInput("the model produced a string that is not valid UTF-8")
     text = str(error)
-    is_memory = isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text)
-    if not is_memory and (not isinstance(error, _REJECTIONS) or _DEVICE_FAULT.search(text)):
+    if gpu and (lack := gpu_lack(text)):
+        return GpuFailed(lack)
+    is_gpu_memory = gpu and _is_out_of_gpu_memory(text, has_gpu_limit)
+    is_memory = is_gpu_memory or isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text)
+    is_rejection = isinstance(error, _REJECTIONS)
+    if prefix := _BINDING_PREFIX.match(text):
+        is_rejection, text = True, text[prefix.end() :]
+    if not is_memory and (not is_rejection or _DEVICE_FAULT.search(text)):
         return error
     where = "the model"
     # A subgraph's failure is wrapped in that of each node around it; the last is the cause.
@@ -73,6 +105,9 @@ def run_failure(error: Exception, inputs: Mapping[str, Value]) -> Exception:
         for name, value in islice(inputs.items(), _MAX_DESCRIBED_INPUTS)
     )
     context = f"(inputs: {described or 'none'})"
+    if is_gpu_memory:
+        room = "gpu_mem_limit allows" if _ARENA_AT_LIMIT in text else "the GPU has free"
+        return OutOfRunMemory(f"{where} needs more memory than {room} {context}")
     if is_memory:
         exhausted = OutOfRunMemory(
             f"{where} needs more memory than runs may use (--max-run-memory) {context}"
@@ -83,8 +118,28 @@ def run_failure(error: Exception, inputs: Mapping[str, Value]) -> Exception:
     return InvalidInput(f"{where} rejected the request: {plain_reason(text)} {context}")
 
 
-def load_failure(error: Exception) -> LoadFailed:
+def gpu_lack(text: str) -> str:
+    """What the machine lacks, if that is why a run failed."""
+    if missing := _MISSING_LIBRARY.search(text):
+        return (
+            f"the model needs {missing[1]}, which is missing or disabled; "
+            'install it with `pip install "onnxruntime-gpu[cuda,cudnn]"`'
+        )
+    return "this build of onnxruntime has no kernels for this GPU" if _NO_KERNEL in text else ""
+
+
+def _is_out_of_gpu_memory(text: str, has_gpu_limit: bool) -> bool:
+    if _ARENA_AT_LIMIT in text:  # Without that limit, only the host's arena has one.
+        return has_gpu_limit
+    return "Failed to allocate memory" in text or bool(_GPU_OUT_OF_MEMORY.search(text))
+
+
+def load_failure(error: Exception, is_on_gpu: bool = False) -> LoadFailed:
     text = str(error)
+    if lack := gpu_lack(text):
+        return LoadFailed(lack)
+    if is_on_gpu and _is_out_of_gpu_memory(text, has_gpu_limit=True):
+        return LoadFailed("there is not enough GPU memory to load it")
     for what, pattern in (("opset", _OPSET_TOO_NEW), ("IR version", _IR_TOO_NEW)):
         if match := pattern.search(text):
             return LoadFailed(

@@ -1,25 +1,34 @@
 """A model's sessions, and how many runs they take at once."""
 
 import functools
+import itertools
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime
 
-from onnxserve.config.model_config import ModelConfig, Provider, SessionConfig
+from onnxserve.config.gpus import ask_driver_for_count, by_gpu
+from onnxserve.config.model_config import GPU_PROVIDERS, ModelConfig, Provider, SessionConfig
+from onnxserve.core.element_types import FLOAT32
 from onnxserve.core.errors import LoadFailed
+from onnxserve.core.value_types import TensorType
 from onnxserve.runtime import providers
+from onnxserve.runtime.cuda_driver import open_gpu
 from onnxserve.runtime.failures import load_failure
+from onnxserve.runtime.lane import Lane
 from onnxserve.runtime.locales import with_available_locales
 from onnxserve.runtime.options import options_in_effect, session_options
 from onnxserve.runtime.partial_graphs import PartialGraphs, Pruner
 from onnxserve.runtime.prepacked import prepacked_copy
 from onnxserve.runtime.session import Session
+from onnxserve.runtime.small_graphs import small_session
+from onnxserve.runtime.staging import Staging
 from onnxserve.runtime.zipmaps import without_zipmaps
-from onnxserve.schemas.model_file import read_outline, weights_files
+from onnxserve.schemas.model_file import all_nodes, read_outline, weights_files
 from onnxserve.schemas.onnx_messages import onnx_pb
 
 log = logging.getLogger(__name__)
@@ -28,6 +37,18 @@ log = logging.getLogger(__name__)
 _SINGLE_THREAD_MODEL_BYTES = 256 * 1024
 # From this size, sessions that have the same weights map them from one pre-packed file.
 _SHARED_WEIGHTS_FROM_BYTES = 2**20
+# Up to this size, a copy of the weights for each step is a small part of a GPU's memory.
+_MAX_SESSION_PER_STEP_BYTES = 256 * 2**20
+_CONVOLUTIONS = ("Conv", "ConvTranspose", "FusedConv", "NhwcConv")
+
+
+@dataclass(frozen=True, slots=True)
+class _StepSessions:
+    """On CUDA, a convolution keeps its plan for the last shape alone. So each step has its own."""
+
+    first: Session
+    open_native: Callable[[], onnxruntime.InferenceSession]
+    by_rows: dict[int, Session] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,12 +57,34 @@ class Pool:
     concurrency: int
     description: dict[str, Any]  # What is in effect, for metadata.
     crowded_from: int = 2  # With so many runs under way, each does best with one thread.
+    lanes: Sequence[Lane] = ()  # For each slot; none where a session is all that a run needs.
+    step_sessions: Sequence[_StepSessions] = ()
 
-    def slots(self) -> list[Session]:
+    def slots(self) -> Sequence[Session | Lane]:
         """One entry for each run that may be under way, spread evenly over the sessions."""
-        return [self.sessions[index % len(self.sessions)] for index in range(self.concurrency)]
+        sessions = self.sessions
+        return self.lanes or [sessions[index % len(sessions)] for index in range(self.concurrency)]
+
+    def open_sessions_for(self, rows: int) -> None:
+        """Blocks. Raises LoadFailed. It does nothing unless the pool has a session per step."""
+        for each in self.step_sessions:
+            each.by_rows[rows] = each.first.with_native(each.open_native())
+
+    def drop_sessions_for(self, rows: int) -> None:
+        for each in self.step_sessions:
+            each.by_rows.pop(rows, None)
+
+    def require_no_gpu_fault(self) -> None:
+        """For after warm-up, which lets other failures pass. Raises LoadFailed."""
+        for lane in self.lanes:
+            if lane.last_fault:
+                raise LoadFailed(str(lane.last_fault))
 
     def close(self) -> None:
+        for lane in self.lanes:
+            lane.close()
+        for each in self.step_sessions:
+            each.by_rows.clear()
         for session in self.sessions:
             session.close()
 
@@ -72,10 +115,15 @@ class PoolOpener:
             # The runtime keeps every plan for good, so callers' shapes would make it grow.
             session_config = replace(session_config, enable_mem_pattern=_has_fixed_shapes(outline))
 
-        sessions, description = [], {}
-        for chosen in providers.providers_per_session(
-            asked, config.pool, providers.count_gpus(asked)
-        ):
+        on_gpus = by_gpu(config, ask_driver_for_count)
+        placed: list[tuple[int | None, ModelConfig]] = [
+            (gpu, own) for gpu, own in on_gpus.items() for _ in range(own.pool.sessions or 1)
+        ]
+        has_convolutions = any(node.op_type in _CONVOLUTIONS for node in all_nodes(outline))
+        is_cnn_on_cuda = has_convolutions and asked[0].name == providers.CUDA_PROVIDER
+        sessions, step_sessions, description = [], [], {}
+        for gpu, own in placed or [(None, config)] * (config.pool.sessions or 1):
+            chosen = providers.with_defaults(own.session.execution_providers)
             opener = _SessionOpener(session_config, chosen, threads, weights_folder)
             packed = opener.open_prepacked(source) if should_prepack else None
             native = packed or opener.open(source)
@@ -88,14 +136,36 @@ class PoolOpener:
             }
             # Other providers can take minutes to compile a graph, which no request should wait for.
             parts = PartialGraphs(prune, opener.open_part) if is_on_cpu else None
-            sessions.append(Session(native, parts, twin))
+            sessions.append(session := Session(native, parts, twin))
+            step_sessions.append(_StepSessions(session, functools.partial(opener.open, source)))
+            if gpu is not None:
+                session.gpu = open_gpu(gpu)
+                session.has_gpu_limit = any("gpu_mem_limit" in each.options for each in chosen)
+            if is_cnn_on_cuda:
+                _require_convolution(chosen[0])
         least = len(sessions) if is_on_cpu else 2 * len(sessions)
-        concurrency = config.pool.concurrency or max(self.cpu_budget, least)
+        runs = {gpu: own.pool.concurrency or 1 for gpu, own in on_gpus.items()}
+        concurrency = sum(runs.values()) or config.pool.concurrency or max(self.cpu_budget, least)
+        binds = _or_default(config.session.io_binding, bool(on_gpus))
+        has_session_per_step = _or_default(
+            config.pool.session_per_step,
+            is_cnn_on_cuda and size_bytes <= _MAX_SESSION_PER_STEP_BYTES,
+        )
+        lanes = []
+        if on_gpus or binds or config.batching.steps:
+            for each in _spread(step_sessions, runs, concurrency):
+                staging = Staging(each.first.gpu, config.batching.max_bytes) if binds else None
+                lanes.append(Lane(each.first, staging, each.by_rows))
+            description |= {"io_binding": binds, "session_per_step": has_session_per_step}
+        if on_gpus:
+            description["gpus"] = [{"device_id": gpu, "concurrency": runs[gpu]} for gpu in runs]
         return Pool(
             sessions,
             concurrency,
             description | {"sessions": len(sessions), "concurrency": concurrency},
             crowded_from=self.cpu_budget // 2 + 1,
+            lanes=lanes,
+            step_sessions=step_sessions if has_session_per_step else (),
         )
 
 
@@ -111,7 +181,8 @@ class _SessionOpener:
         try:
             native = self._create(source, session_options(self.config, self.threads, entries))
         except Exception as error:  # The runtime's exceptions share no narrower base.
-            raise load_failure(error) from None
+            is_on_gpu = any(each.name in GPU_PROVIDERS for each in self.chosen)
+            raise load_failure(error, is_on_gpu) from None
         providers.require_in_effect(self.chosen, native.get_providers())
         return native
 
@@ -137,6 +208,35 @@ class _SessionOpener:
             options.add_session_config_entry(key, str(self.weights_folder))
         chosen = [(each.name, dict(each.options)) for each in self.chosen]
         return onnxruntime.InferenceSession(source, options, chosen, enable_fallback=0)
+
+
+def _spread(
+    sessions: Sequence[_StepSessions], runs_by_gpu: dict[int, int], concurrency: int
+) -> list[_StepSessions]:
+    """One for each lane. Neighbours are on different GPUs, so that few runs reach them all."""
+    groups = [
+        ([each for each in sessions if each.first.gpu and each.first.gpu.device_id == gpu], runs)
+        for gpu, runs in runs_by_gpu.items()
+    ] or [(list(sessions), concurrency)]
+    lanes = (itertools.islice(itertools.cycle(own), runs) for own, runs in groups)
+    return [each for turn in itertools.zip_longest(*lanes) for each in turn if each]
+
+
+def _require_convolution(cuda: Provider) -> None:
+    """The provider starts without cuDNN, and warm-up may be off, or fail before it needs that."""
+    if "enable_cudnn" in cuda.options:  # The operator has seen to it.
+        return
+    node = onnx_pb.NodeProto(op_type="Conv", input=["x", "w"], output=["y"])
+    feed = {"x": np.ones((1, 8, 8, 8), np.float32), "w": np.ones((8, 8, 3, 3), np.float32)}
+    types = dict.fromkeys(feed, TensorType(FLOAT32, None))
+    try:
+        small_session([node], types, "y", provider=(cuda.name, dict(cuda.options))).run(None, feed)
+    except Exception as error:
+        raise load_failure(error, is_on_gpu=True) from None
+
+
+def _or_default(switch: bool | None, default: bool) -> bool:
+    return default if switch is None else switch
 
 
 def _as_run(source: Path | bytes, outline: onnx_pb.ModelProto) -> Path | bytes:

@@ -1,7 +1,6 @@
-"""Execution providers: which devices a pool spreads over, and that none is silently missing."""
+"""Execution providers: their defaults, and that none is silently missing."""
 
 import contextlib
-import ctypes
 import functools
 import io
 from collections.abc import Sequence
@@ -9,47 +8,30 @@ from importlib import metadata
 
 import onnxruntime
 
-from onnxserve.config.model_config import GPU_PROVIDERS, PoolConfig, Provider
+from onnxserve.config.model_config import GPU_PROVIDERS, Provider
 from onnxserve.core.errors import LoadFailed
 
 CPU_PROVIDER = "CPUExecutionProvider"
+CUDA_PROVIDER = "CUDAExecutionProvider"
+_GRAPH_SWITCHES = {
+    CUDA_PROVIDER: "enable_cuda_graph",
+    "TensorrtExecutionProvider": "trt_cuda_graph_enable",
+}
 _ON_CPU_INSTEAD = (
     "to use the CPU, give --execution-providers cpu, which wins over config.pbtxt, "
     "or set session.execution_providers in config.yaml"
 )
 
 
-def providers_per_session(
-    providers: Sequence[Provider], pool: PoolConfig, gpu_count: int
-) -> list[list[Provider]]:
-    """One list for each session. Unless the config picks a device, sessions take turns on all."""
-    on_gpu = [each for each in providers if each.name in GPU_PROVIDERS]
-    if not on_gpu or any("device_id" in each.options for each in on_gpu):
-        return [list(providers)] * (pool.sessions or 1)
-    device_ids = pool.device_ids or range(max(gpu_count, 1))
+def with_defaults(providers: Sequence[Provider]) -> list[Provider]:
+    """A convolution chooses its kernel anew whenever its input's shape differs from the last
+    run's, and the runtime's default way to choose is by far the slower.
+    """
+    defaults = {"cudnn_conv_algo_search": "HEURISTIC"}
     return [
-        [
-            Provider(
-                each.name, {**each.options, "device_id": str(device_ids[index % len(device_ids)])}
-            )
-            if each in on_gpu
-            else each
-            for each in providers
-        ]
-        for index in range(pool.sessions or len(device_ids))
+        Provider(each.name, {**defaults, **each.options}) if each.name == CUDA_PROVIDER else each
+        for each in providers
     ]
-
-
-def count_gpus(providers: Sequence[Provider]) -> int:
-    """As the driver sees them, so CUDA_VISIBLE_DEVICES counts. 0 if none is asked for."""
-    if not any(each.name in GPU_PROVIDERS for each in providers):
-        return 0
-    count = ctypes.c_int(0)
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return 0
-    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
 
 
 def require_available(providers: Sequence[Provider]) -> None:
@@ -59,6 +41,12 @@ def require_available(providers: Sequence[Provider]) -> None:
             raise LoadFailed(
                 f"it asks for {each.name}, and this onnxruntime has only {', '.join(available)}"
                 f"; {_ON_CPU_INSTEAD}"
+            )
+        switch = _GRAPH_SWITCHES.get(each.name, "")
+        if each.options.get(switch, "").lower() in ("1", "true"):
+            raise LoadFailed(
+                f"{switch} cannot be served: a CUDA graph replays the shapes and addresses of one "
+                "run, so callers would get another request's answer"
             )
         if each.name in GPU_PROVIDERS:
             _load_nvidia_libraries()

@@ -1,5 +1,6 @@
 """One onnxruntime session, speaking the server's values and errors."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,10 +19,12 @@ from onnxserve.core.value_types import (
     innermost_type,
     present_type,
 )
+from onnxserve.runtime.cuda_driver import Gpu
 from onnxserve.runtime.failures import run_failure
 from onnxserve.runtime.options import FATAL_ONLY
 from onnxserve.runtime.ort_values import from_ort_value, tensor_to_ort_value, to_ort_value
 from onnxserve.runtime.partial_graphs import PartialGraphs
+from onnxserve.runtime.staging import Staging
 
 
 class RunControl:
@@ -52,6 +55,8 @@ class Session:
         self._native = native
         self._one_thread = one_thread or native
         self._partial_graphs = partial_graphs
+        self.gpu: Gpu | None = None
+        self.has_gpu_limit = False
 
     def inferred_outputs(self) -> dict[str, tuple[str, Sequence[Dimension]]]:
         return {output.name: (output.type, output.shape) for output in self._native.get_outputs()}
@@ -64,11 +69,30 @@ class Session:
         self._exotic_outputs = {spec.name for spec in outputs if _is_exotic(spec.type)}
         self._zipmaps = [spec for spec in outputs if spec.from_zipmap]
         self._unreturnable = [spec for spec in outputs if not _can_return(spec.type)]
+        self._bindable_outputs = {
+            spec.name for spec in outputs if spec.from_zipmap or _is_bindable(spec.type)
+        }
+
+    def can_bind(self, output_names: Sequence[str]) -> bool:
+        return self._bindable_outputs.issuperset(output_names)
+
+    def with_native(self, native: onnxruntime.InferenceSession) -> "Session":
+        """For another native session of the same model and device."""
+        other = copy.copy(self)
+        other._native = other._one_thread = native
+        return other
 
     def run(
-        self, inputs: Mapping[str, Value], output_names: Sequence[str], control: RunControl
+        self,
+        inputs: Mapping[str, Value],
+        output_names: Sequence[str],
+        control: RunControl,
+        staging: Staging | None = None,
     ) -> dict[str, Value]:
-        """`inputs` and `output_names` must have passed the signature's checks."""
+        """`inputs` and `output_names` must have passed the signature's checks.
+
+        `staging` holds those inputs already, and is only for outputs that `can_bind` accepts.
+        """
         for spec in self._unreturnable:
             if spec.name in output_names:
                 raise InvalidInput(
@@ -78,15 +102,18 @@ class Session:
         native = self._one_thread if control.is_crowded else self._native
         if self._partial_graphs and len(output_names) < len(self._signature.outputs):
             native = self._partial_graphs.session_for(output_names) or native
+        results: Sequence[Any]
         try:
-            if self._exotic_outputs.isdisjoint(output_names):
+            if staging:
+                results = staging.run(native, output_names, control.options)
+            elif self._exotic_outputs.isdisjoint(output_names):
                 feed = _with_ort_values(inputs) if self._has_exotic_inputs else inputs
                 results = native.run(output_names, feed, control.options)
             else:
                 results = self._run_with_ort_values(native, inputs, output_names, control)
         except Exception as error:
-            raise run_failure(error, inputs) from None
-        outputs = dict(zip(output_names, results, strict=True))
+            raise run_failure(error, inputs, self.gpu, self.has_gpu_limit) from None
+        outputs: dict[str, Any] = dict(zip(output_names, results, strict=True))
         for spec in self._zipmaps:
             if spec.name in outputs:
                 outputs[spec.name] = _score_rows(outputs[spec.name], spec)
@@ -120,6 +147,10 @@ class Session:
 def _is_exotic(declared: ValueType) -> bool:
     tensor = innermost_type(declared)
     return isinstance(tensor, TensorType) and not tensor.element.in_numpy
+
+
+def _is_bindable(declared: ValueType) -> bool:
+    return isinstance(declared, TensorType) and declared.element.dtype.kind in "biuf"
 
 
 def _can_return(declared: ValueType) -> bool:

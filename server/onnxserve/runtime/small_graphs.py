@@ -17,8 +17,9 @@ def small_session(
     inputs: Mapping[str, ValueType],
     output: str,
     shares_arena: bool = False,
+    provider: tuple[str, Mapping[str, str]] = ("CPUExecutionProvider", {}),
 ) -> onnxruntime.InferenceSession:
-    """A one-thread CPU session. The output's type is inferred, unless it is one of the inputs."""
+    """A one-thread session. The output's type is inferred, unless it is one of the inputs."""
     declared = {
         name: onnx_pb.ValueInfoProto(name=name, type=_type_proto(value_type))
         for name, value_type in inputs.items()
@@ -38,7 +39,7 @@ def small_session(
     options.log_severity_level = FATAL_ONLY
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(
-        model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0
+        model.SerializeToString(), options, [provider], enable_fallback=0
     )
 
 

@@ -6,7 +6,7 @@ same way, whatever the probe's timings say, and stops while real runs show no ga
 
 import asyncio
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from typing import cast
 
 import numpy as np
@@ -44,6 +44,8 @@ class Batcher:
         scheduler: Scheduler,
     ) -> None:
         self.verdict = BatchingVerdict(config.mode)
+        # Awaited once merging has proved safe, with a request that the model answers.
+        self.on_safe: Callable[[Merger, Request], Awaitable[None]] | None = None
         self._name = name
         self._config = config
         self._graph = graph
@@ -103,6 +105,8 @@ class Batcher:
             finding = await probe.probe(self._run, self._merger, requests)
             if not finding.difference:
                 await self._try_padding(requests)
+                if self.on_safe:
+                    await self.on_safe(self._merger, requests[0])
         except ServeError as error:
             log.debug("model '%s' was not probed: %s", self._name, error)
             self._want_samples(True)

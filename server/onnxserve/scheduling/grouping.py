@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from onnxserve.core.tensors import Array, Value
 from onnxserve.scheduling.job import Job
-from onnxserve.scheduling.merging import Extent, Merger
+from onnxserve.scheduling.merging import Extent, Merger, Steps
 
 # Merging saves one run's fixed cost for each request. Past these multiples of that cost, the
 # saving is a few percent at best, and a larger working set takes it back.
@@ -115,6 +115,8 @@ def take(waiting: deque[Job], merging: Merging | None) -> list[Job]:
             merging.learned.wanted_alone.discard(size_class(first.size_bytes))
         else:
             jobs += _company(merging, first, extent, waiting)
+            if merging.merger.steps:
+                jobs = _down_to_a_step(merging, merging.merger.steps, jobs)
     for job in jobs:
         job.is_taken = True
     return jobs
@@ -158,6 +160,19 @@ def _company(merging: Merging, job: Job, first: Extent, queue: deque[Job]) -> li
     return chosen
 
 
+def _down_to_a_step(merging: Merging, steps: Steps, jobs: list[Job]) -> list[Job]:
+    """Leaves the last for the next run, if filling up to a step would cost more than a run."""
+    extents = [job.extent for job in jobs if job.extent]
+    ends = list(itertools.accumulate(extent.rows for extent in extents))
+    first, length = extents[0], max(extent.length for extent in extents)
+    row_bytes = jobs[0].size_bytes * jobs[0].count / (first.rows * first.length) * length
+    step, cost = steps.above(ends[-1], row_bytes), merging.cost_at(jobs[0].size_bytes)
+    if step and (step - ends[-1]) * length * first.width * cost.element_ns <= cost.fixed_ns:
+        return jobs
+    most_rows = steps.below(ends[-1])
+    return jobs[: max(sum(end <= most_rows for end in ends), 1)]
+
+
 def _most_alike(merging: Merging, cost: Cost, extent: Extent, size_bytes: int) -> int:
     """What the limits of `_company` come to, in requests, where all have the same extent."""
     most = min(merging.max_rows // extent.rows, merging.max_bytes // max(size_bytes, 1))
@@ -165,4 +180,6 @@ def _most_alike(merging: Merging, cost: Cost, extent: Extent, size_bytes: int) -
         return 1
     if own_ns := extent.elements * cost.element_ns:
         most = min(most, int(_MAX_BATCH_TO_FIXED_COST * cost.fixed_ns / own_ns))
+    if steps := merging.merger.steps:
+        most = steps.below(most * extent.rows) // extent.rows
     return max(most, 1)

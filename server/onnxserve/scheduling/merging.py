@@ -1,7 +1,8 @@
 """Which requests can run together, and putting their tensors together and apart. Pure."""
 
+import bisect
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from onnxserve.analysis.batch_layout import ORDINARY_LIMIT, BatchLayout, Padding
 from onnxserve.core.errors import quoted
 from onnxserve.core.tensors import Array, Value
+from onnxserve.runtime.staging import Room
 
 # Shared inputs are compared by value, which is worth it only for such things as a sample rate.
 _MAX_SHARED_BYTES = 1024
@@ -26,6 +28,24 @@ class Extent(NamedTuple):
     elements: int
 
 
+class Steps(NamedTuple):
+    """The numbers of rows that batches are rounded to, so that a GPU meets few shapes."""
+
+    rows: Sequence[int]  # Ascending.
+    max_bytes: int
+
+    def above(self, rows: int, row_bytes: float) -> int:
+        """The first step that holds them. 0 if there is none, or if it would be too large."""
+        index = bisect.bisect_left(self.rows, rows)
+        step = self.rows[index] if index < len(self.rows) else 0
+        return step if step * row_bytes <= self.max_bytes else 0
+
+    def below(self, rows: int) -> int:
+        """The last step that they fill. Themselves, if there is none."""
+        index = bisect.bisect_right(self.rows, rows)
+        return self.rows[index - 1] if index else rows
+
+
 class RowCountMismatch(Exception):
     """A merged run's outputs cannot be dealt out: the graph does not keep a row for each row."""
 
@@ -34,6 +54,7 @@ class Merger:
     def __init__(self, layout: BatchLayout, padding: Padding | None = None) -> None:
         self.layout = layout
         self.padding = padding
+        self.steps: Steps | None = None  # Only once merging has proved safe.
         self._input_count = len(layout.row_inputs) + len(layout.shared_inputs)
         self._fills = padding.fills if padding else {}
         self._trimmed_axes = padding.trimmed_axes if padding else {}
@@ -86,6 +107,52 @@ class Merger:
                 merged[name] = np.concatenate(parts)
         return merged
 
+    def rounded_rows(self, first: Mapping[str, Value], extents: Sequence[Extent]) -> int:
+        """Of the batch, with any filler. `first` is the request of the first extent."""
+        rows = sum(extent.rows for extent in extents)
+        if self.steps is None:
+            return rows
+        size_bytes = sum(cast(Array, first[name]).nbytes for name in self.layout.row_inputs)
+        unit_bytes = size_bytes / (extents[0].rows * extents[0].length)
+        return self.steps.above(rows, unit_bytes * max(each.length for each in extents)) or rows
+
+    def merge_into(
+        self,
+        arrays_for: Callable[[Mapping[str, Room]], dict[str, Array]],
+        requests: Sequence[Mapping[str, Value]],
+        extents: Sequence[Extent],
+        rows: int,
+    ) -> dict[str, Array]:
+        """As `merge`, into arrays that are given. Copies of the last row fill it up to `rows`."""
+        arrays = cast(Sequence[Mapping[str, Array]], requests)
+        lengths = {extent.length for extent in extents}
+        fills = self._fills if len(lengths) > 1 else {}
+        rooms = {name: Room(array.shape, array.dtype) for name, array in arrays[0].items()}
+        for name in self.layout.row_inputs:
+            (_, *rest), dtype = rooms[name]
+            rest[:1] = [max(lengths)] if name in fills else rest[:1]
+            rooms[name] = Room((rows, *rest), dtype)
+        merged, used = arrays_for(rooms), sum(extent.rows for extent in extents)
+        for name, whole in merged.items():
+            if name not in self.layout.row_inputs:
+                whole[...] = arrays[0][name]
+                continue
+            parts = [request[name] for request in arrays]
+            if name in fills:
+                whole[:used] = fills[name]
+                _put_padded(whole, parts)
+            else:
+                np.concatenate(parts, out=whole[:used])
+            whole[used:] = whole[used - 1 : used]
+        return merged
+
+    def with_rows(self, request: Mapping[str, Value], rows: int) -> dict[str, Value]:
+        """The request, cut or repeated."""
+        resized = dict(request)
+        for name in self.layout.row_inputs:
+            resized[name] = cast(Array, request[name]).take(range(rows), axis=0, mode="wrap")
+        return resized
+
     def may_join(self, stacks: Mapping[str, Array]) -> bool:
         """Whether the values of requests of one shape, stacked on axis 0, let them merge."""
         shared = (stacks[name] for name in self.layout.shared_inputs)
@@ -100,13 +167,13 @@ class Merger:
         return True
 
     def split(
-        self, outputs: Mapping[str, Value], extents: Sequence[Extent]
+        self, outputs: Mapping[str, Value], extents: Sequence[Extent], rows: int = 0
     ) -> list[dict[str, Value]]:
-        """Raises RowCountMismatch."""
+        """`rows` is for a batch that ends in filler. Raises RowCountMismatch."""
         bounds = [0, *itertools.accumulate([extent.rows for extent in extents])]
         slices = list(map(slice, bounds, bounds[1:]))
         results: list[dict[str, Value]] = [{} for _ in extents]
-        for name, array in require_rows(outputs, bounds[-1]).items():
+        for name, array in require_rows(outputs, rows or bounds[-1]).items():
             shares = list(map(array.__getitem__, slices))
             if trimmed := self._trimmed_axes.get(name):
                 shares = _without_padding(shares, trimmed, [extent.length for extent in extents])
@@ -156,8 +223,12 @@ def _without_padding(
 
 def _padded(parts: Sequence[Array], length: int, fill: float | str) -> Array:
     whole = np.full((sum(map(len, parts)), length, *parts[0].shape[2:]), fill, parts[0].dtype)
+    _put_padded(whole, parts)
+    return whole
+
+
+def _put_padded(whole: Array, parts: Sequence[Array]) -> None:
     start = 0
     for part in parts:
         whole[start : start + len(part), : part.shape[1]] = part
         start += len(part)
-    return whole

@@ -25,6 +25,8 @@ _REQUESTS = 8
 _PADDED_LENGTHS = ((1, 2, 5), (7, 12, 13), (3, 38, 67))
 # Of each value, and a tenth of that of the output's largest; by the width of the float in bytes.
 _TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-9}
+# Coarse rounding may decide a near tie the other way, and so change a label.
+_MAX_SHARE_OF_NEAR_TIES = 1 / 8
 # A model that is this slow gains little, so it is probed with two requests.
 _SLOW_RUN_NS = 50_000_000
 _TIMING_BUDGET_NS = 350_000_000
@@ -72,10 +74,11 @@ async def compare(run: Runner, merger: Merger, requests: Sequence[Request]) -> s
         shares = merger.split((await run(merger.merge(requests, valid))).outputs, valid)
     except (RowCountMismatch, InvalidInput) as error:
         return f"a merged run failed: {error}"
-    for own, share in zip(alone, shares, strict=True):
-        for name, expected in own.outputs.items():
-            if not _agrees(cast(Array, share[name]), expected):
-                return f"output {quoted(name)} changes when rows are merged"
+    rounding = merger.layout.rounding
+    for name in alone[0].outputs:
+        pairs = [(share[name], own.outputs[name]) for own, share in zip(alone, shares, strict=True)]
+        if not _all_agree(cast(list[tuple[Array, Value]], pairs), rounding):
+            return f"output {quoted(name)} changes when rows are merged"
     return ""
 
 
@@ -103,11 +106,25 @@ def _of_length(request: Request, padding: Padding, length: int) -> Request:
     return resized
 
 
-def _agrees(actual: Array, expected: Value) -> bool:
-    if not isinstance(expected, np.ndarray) or actual.shape != expected.shape:
-        return False
-    if expected.dtype.kind != "f":
-        return bool(np.array_equal(actual, expected))
-    tolerance = _TOLERANCES[expected.itemsize]
-    largest = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-    return bool(np.allclose(actual, expected, tolerance, tolerance * largest / 10, equal_nan=True))
+def _all_agree(pairs: Sequence[tuple[Array, Value]], rounding: float) -> bool:
+    """Each pair is one request's merged answer and its own. `rounding` is the layout's."""
+    changed_count = count = 0
+    for actual, expected in pairs:
+        if not isinstance(expected, np.ndarray) or actual.shape != expected.shape:
+            return False
+        if expected.dtype.names == ("bfloat16",):
+            actual, expected = _from_bfloat16(actual), _from_bfloat16(expected)
+        if expected.dtype.kind != "f":
+            changed_count += int(np.count_nonzero(actual != expected))
+            count += expected.size
+            continue
+        own = _TOLERANCES[expected.itemsize]
+        largest = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+        relative, absolute = max(own, rounding), max(own / 10, rounding) * largest
+        if not np.allclose(actual, expected, relative, absolute, equal_nan=True):
+            return False
+    return changed_count <= (count * _MAX_SHARE_OF_NEAR_TIES if rounding else 0)
+
+
+def _from_bfloat16(array: Array) -> Array:
+    return (array["bfloat16"].astype(np.uint32) << 16).view(np.float32)

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from onnxserve.core.errors import OutOfRunMemory, deadline_passed
 from onnxserve.core.tensors import Array, Value, total_bytes
+from onnxserve.runtime.lane import Lane
 from onnxserve.runtime.memory import RunMemory
 from onnxserve.runtime.pool import Pool
 from onnxserve.runtime.session import Session
@@ -34,6 +35,8 @@ _PAUSE_SHARE_OF_WAIT = 0.1
 _MIN_PAUSE_S = 0.002
 _MAX_PAUSE_S = 0.025
 _REVIEW_INTERVAL_NS = 100_000_000
+# A GPU's first runs load kernels, and TensorRT builds its engine in them.
+_OWN_RUN_ON_GPU_TIMEOUT_S = 600.0
 
 
 class StuckWatch(NamedTuple):
@@ -68,6 +71,7 @@ class Scheduler:
         # During a pause under a backlog, steps that are best taken when it ends. Otherwise None.
         self.after_pause: list[Callable[[], None]] | None = None
         self._crowded_from = pool.crowded_from
+        self._is_on_gpu = any(lane.gpu for lane in pool.lanes)
         self._admission = admission
         self._start_thread = start_thread
         self._at_end_of_turn = at_end_of_turn
@@ -145,9 +149,14 @@ class Scheduler:
         return jobs
 
     async def run_own(
-        self, inputs: Mapping[str, Value], output_names: Sequence[str], timeout_s: float
+        self,
+        inputs: Mapping[str, Value],
+        output_names: Sequence[str],
+        timeout_s: float,
+        rows: int = 0,
     ) -> RunResult:
-        """For warming up and probing."""
+        """For warming up and probing. `rows` is the step that it is to warm up, if any."""
+        timeout_s = _OWN_RUN_ON_GPU_TIMEOUT_S if self._is_on_gpu else timeout_s
         ended: asyncio.Future[Any] = self._loop.create_future()
         deadline = Deadline.after(self._clock_ns(), timeout_s)
         self.check_room(deadline)
@@ -156,7 +165,7 @@ class Scheduler:
             if not ended.done():
                 ended.set_result(jobs[0].outcome)
 
-        job = Job([None], inputs, output_names, 0, total_bytes(inputs), deadline, on_done)
+        job = Job([None], inputs, output_names, rows, total_bytes(inputs), deadline, on_done)
         job.is_own, job.runs_alone, job.queued_ns = True, True, self._clock_ns()
         self._queue(job)
         try:
@@ -334,14 +343,14 @@ class Scheduler:
 
     # The rest is for the lanes' threads.
 
-    def _run_lane(self, session: Session) -> None:
+    def _run_lane(self, session: Session | Lane) -> None:
         has_backlog = False  # The job for which a lane starts has not waited.
         while self._run_next(session, has_backlog):
             has_backlog = True
         if self._is_closing:
             self._loop.call_soon_threadsafe(self._lane_ended.set)
 
-    def _run_next(self, session: Session, has_backlog: bool) -> bool:
+    def _run_next(self, session: Session | Lane, has_backlog: bool) -> bool:
         """False once nothing waits, and the slot has been given back."""
         merging = self.merging
         with self._lock:

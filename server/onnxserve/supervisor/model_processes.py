@@ -238,7 +238,9 @@ class ModelProcesses:
                 failure = MachineFault if is_machine_fault else LoadFailed
                 self._plan.build_failed(serial, failure(reason))
             case control.MustRestart(serial, cause) if not process.killed_for:
-                self._deaths.note_culprit(process, serial, cause)
+                # All the runs on a GPU fail together, so the first to notice may be innocent.
+                if cause != control.GPU_LOST:
+                    self._deaths.note_culprit(process, serial, cause)
                 process.kill(cause)
 
     def _describe(self, host: _Host, serial: int, description: bytes) -> None:
