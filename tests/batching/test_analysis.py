@@ -51,7 +51,11 @@ TOKENS = (
 )
 STANDARD = TOKENS + "y = Attention<q_num_heads = 2, kv_num_heads = 2>({})"
 SKIP = TOKENS + "y = com.microsoft.SkipLayerNormalization({}, v)"
-FOUR_BITS = "com.microsoft.MatMulNBits<K = 4, N = 4, block_size = 16>({}, nibbles, byte_scales)"
+# At this level the kernel quantises the rows too.
+FOUR_BITS = (
+    "com.microsoft.MatMulNBits<K = 4, N = 4, block_size = 16, accuracy_level = 4>"
+    "({}, nibbles, byte_scales)"
+)
 
 
 def fused(inputs, first=""):
@@ -129,6 +133,10 @@ MIXING = {
     ),
     "four bits over the rows": ("t = Transpose(x) y = " + FOUR_BITS.format("t"), "sums across"),
     "a transposing product": ("y = com.microsoft.FusedMatMul<transA = 1>(x, x)", "sums across"),
+    "a sum fused into a convolution": (
+        "u = Unsqueeze(x, a2) z = Unsqueeze(w2, a2) y = com.microsoft.FusedConv(u, k1, v, z)",
+        "need not follow the rows",
+    ),
     "a scan over the rows": (scan("v, x", "u = Add(t, e)"), "steps across"),
     "in a scan": (scan("x, w", "u = CumSum(t, i0)"), "accumulates across"),
     "a scan that stacks the count": (

@@ -3,6 +3,8 @@
 The files in zoo/ are tiny, with random weights. `make test-zoo` sets ZOO to the real ones.
 """
 
+import asyncio
+import dataclasses
 import os
 from pathlib import Path
 
@@ -17,8 +19,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
+from onnxserve.config.model_config import ModelConfig
 from onnxserve.scheduling.merging import Merger
 from onnxserve.schemas.model_file import read_outline
+from support import engines
 from support.exports import IRIS_X, IRIS_Y
 from support.layouts import layout_of
 from support.reference import open_session
@@ -82,7 +86,9 @@ def request_of(session, name, random, rows, length):
             request[each.name] = random.integers(0, 2, (rows, length))
         else:
             shape = ROW_SHAPES.get(name, each.shape[1:])
-            request[each.name] = random.standard_normal((rows, *shape), np.float32)
+            # Noise alone looks the same to a trained model, whatever the seed.
+            waves = np.sin(np.arange(shape[-1]) * random.random((rows, *[1] * len(shape))))
+            request[each.name] = np.float32(waves + random.normal(0, 0.3, (rows, *shape)))
     return request
 
 
@@ -114,6 +120,17 @@ def test_an_export_has_its_verdict_and_gives_lone_answers(name):
         forms = ((1, 1), (2, 12), (1, 5), (1, 23))
         requests = [request_of(session, name, random, *form) for form in forms]
         assert_each_gets_its_lone_answer(session, Merger(layout, layout.padding), requests)
+
+
+@pytest.mark.parametrize("name", [n for n, each in VERDICTS.items() if each in (PADDED, MERGED)])
+def test_the_probe_at_loading_agrees(name):
+    async def loaded():
+        async with engines.serving(FOLDER / f"{name}.onnx", ModelConfig()) as engine:
+            return dataclasses.replace(engine.service.model_info("only", "").batching)
+
+    verdict = asyncio.run(loaded())
+    print(verdict)
+    assert (verdict.safe, verdict.padding_reason == "") == (True, name != "gpt2"), verdict
 
 
 def exported(estimator):

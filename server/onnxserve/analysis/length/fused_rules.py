@@ -67,10 +67,10 @@ def _of_tokens(fact: Fact, is_padding: bool) -> Bounds:
 def _added_to_scores(node: Node, is_query_padding: bool, is_key_padding: bool) -> Bounds:
     """A causal mask is left out. It hides the same keys whatever the padding, and never all."""
     form, added = attention_form(node), ZERO
+    hiding = node.attribute("mask_filter_value", _DEFAULT_MASK_FILTER)
+    if not hiding < 0:
+        raise PaddingMayMatter(_NOT_HIDDEN)
     if mask := form.mask and node.optional(form.mask):
-        hiding = node.attribute("mask_filter_value", _DEFAULT_MASK_FILTER)
-        if not hiding < 0:
-            raise PaddingMayMatter(_NOT_HIDDEN)
         if len(mask.known_shape) > 1:
             seen = bounds_in(mask, _region(mask, is_query_padding, is_key_padding))
         elif _is_own_length(mask):

@@ -85,6 +85,8 @@ def _pool(node: Node) -> list[Fact]:
 @rule("FusedConv", domain="com.microsoft")
 def _convolution(node: Node) -> list[Fact]:
     shape, weights = examples_first(node), node.data(1).known_shape
+    if node.optional(3):
+        raise NotKnown("adds a value that need not follow the rows")
     kernel = [size.number for size in weights[2:]]
     return [Fact((shape[0], weights[0], *_window_counts(node, shape[2:], kernel)))]
 
