@@ -39,7 +39,7 @@ test-text-reference: .venv/dev.stamp
 	build/reference/bin/pip install --quiet torch==2.13.0 sentence-transformers onnx
 	$(BIN)/pytest -q -s -m reference
 
-# Exports real models with today's tools, once, and checks how each is batched. It needs about 6 GB.
+# Exports real models with today's tools, once, and checks how each is batched. It needs 10 GB.
 test-zoo: .venv/dev.stamp
 	test -x build/zoo/env/bin/python || $(PYTHON) -m venv build/zoo/env
 	build/zoo/env/bin/pip install --quiet torch==2.13.0 transformers onnx onnxscript onnxruntime \

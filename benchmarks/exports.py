@@ -57,7 +57,7 @@ def compare(path: Path, rounds: int, seconds: float) -> None:
 
 def analysis(path: Path, rounds: int) -> None:
     outline, analysis_s, added_s = read_outline(path), [], []
-    signature = read_signature(outline, {})
+    signature = read_signature(outline, {each.name: ("", ()) for each in outline.graph.output})
     for _ in range(rounds):
         began = time.monotonic()
         layout = read_layout(outline, signature, BatchingConfig())

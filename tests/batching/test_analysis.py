@@ -138,6 +138,10 @@ MIXING = {
         "need not follow the rows",
     ),
     "a scan over the rows": (scan("v, x", "u = Add(t, e)"), "steps across"),
+    "a scan that would crash on two empty rows": (
+        "e0 = Slice(x, a0, a0, a1) " + scan("e0, w", "u = Neg(t)"),
+        "may be empty",
+    ),
     "in a scan": (scan("x, w", "u = CumSum(t, i0)"), "accumulates across"),
     "a scan that stacks the count": (
         "s = Shape(x) " + scan("s, a4", "u = Identity(t)").replace("float[]", "int64[]"),

@@ -88,7 +88,7 @@ def request_of(session, name, random, rows, length):
             shape = ROW_SHAPES.get(name, each.shape[1:])
             # Noise alone looks the same to a trained model, whatever the seed.
             waves = np.sin(np.arange(shape[-1]) * random.random((rows, *[1] * len(shape))))
-            request[each.name] = np.float32(waves + random.normal(0, 0.3, (rows, *shape)))
+            request[each.name] = np.float32(waves + random.standard_normal((rows, *shape)))
     return request
 
 

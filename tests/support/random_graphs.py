@@ -55,6 +55,8 @@ _TREE = (
 )
 _ROW = "T = Gather<axis=1>(A, i0) "
 _CHANNELS = "T = Transpose<perm=[0,2,1]>(A) "
+# H is A, changed. It fails if A has no tokens, on which some kernels would end the process.
+_NOT_EMPTY = "G = Gather<axis=1>(A, a0) H = Add(A, G) "
 _BACK = " Y = Transpose<perm=[0,2,1]>(U)"
 _IMAGE = "T = Unsqueeze(A, a1|a3) "
 _TEXT = "T = Gather<axis=1>(A, i0) U = Cast<to=7>(T) V = Cast<to=8>(U) "
@@ -165,14 +167,14 @@ ANY_STEPS = [
     _CHANNELS + "U = AveragePool|MaxPool|LpPool <kernel_shape=[2],strides= [1]|[2] >(T)" + _BACK,
     _CHANNELS + "U = GlobalAveragePool|GlobalMaxPool|GlobalLpPool (T)" + _BACK,
     _CHANNELS + "U = BatchNormalization(T, v, v, v, ones)" + _BACK,
-    _CHANNELS + "U = InstanceNormalization|GroupNormalization<num_groups=2> (T, v, v)" + _BACK,
+    _NOT_EMPTY + "T = Transpose<perm=[0,2,1]>(H) U = InstanceNormalization|GroupNormalization<num_groups=2> (T, v, v)" + _BACK,
     _CHANNELS + "V = QuantizeLinear(T, half, u0) W = ConvInteger(V, q3) U = Cast<to=1>(W)" + _BACK,
     _CHANNELS + "V = QuantizeLinear(T, half, u0) W = QLinearConv(V, half, u0, q3, half, u0, big, u0)"
     " U = Cast<to=1>(W)" + _BACK,
     _IMAGE + "Y = LRN<size=3>|SpaceToDepth<blocksize=1>|DepthToSpace<blocksize=1> (T)",
     _IMAGE + 'U = Constant<value_floats= [1.,1.,2.,2.]|[2.,1.,1.,1.] >() Y = Resize<mode= "linear"|"nearest" >(T, , U)',
     *(
-        f"T = Transpose<perm=[1,0,2]>(A) U, V = {cell}<hidden_size=4>(T, {weights}, {weights}) "
+        f"{_NOT_EMPTY}T = Transpose<perm=[1,0,2]>(H) U, V = {cell}<hidden_size=4>(T, {weights}, {weights}) "
         "W = Squeeze(V, a0) Y = Unsqueeze(W, a1)"
         for cell, weights in (("RNN", "r1"), ("GRU", "r3"), ("LSTM", "r4"))
     ),

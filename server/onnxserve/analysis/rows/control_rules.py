@@ -1,7 +1,7 @@
 """Control flow, which is safe if no row can steer it; and operators that are never safe."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from onnxserve.analysis.rows.facts import (
     RULES,
@@ -98,6 +98,17 @@ def scanned_axes(node: Node) -> list[tuple[Fact, int]]:
     return [(fact, across(fact, [axis], "steps")[0]) for fact, axis in pairs]
 
 
+def _may_be_empty(shape: Sequence[Size]) -> bool:
+    """A request with an empty input is never merged."""
+    return not all(size.is_from_inputs and size != Size(0) for size in shape)
+
+
+def _require_transposable(fact: Fact, axis: int) -> None:
+    """Moving an axis of an empty tensor can end the process, with two rows but not with one."""
+    if axis and not fact.is_shared and _may_be_empty(fact.known_shape):
+        raise RowsMayMix("transposes a tensor that may be empty")
+
+
 @rule("Scan")
 def _scan(node: Node) -> list[Fact]:
     if node.opset < _SCAN_WITHOUT_BATCH_FROM_OPSET:
@@ -105,8 +116,10 @@ def _scan(node: Node) -> list[Fact]:
     scanned = scanned_axes(node)
     slices = [Fact(replaced(each.known_shape, at), bounds=each.bounds) for each, at in scanned]
     steps = scanned[0][0].known_shape[scanned[0][1]]
-    if not (steps.is_from_inputs and steps != Size(0)):
+    if _may_be_empty([steps]):
         raise RowsMayMix(_STACKS_NOTHING)
+    for fact, axis in scanned:
+        _require_transposable(fact, axis)
 
     def iteration(states: list[Fact]) -> list[Fact]:
         results = node.follow_subgraph(node.attribute("body"), [*states, *slices])
@@ -123,6 +136,7 @@ def _scan(node: Node) -> list[Fact]:
         shape = part.known_shape
         axis = axis_of(given, len(shape) + 1)
         stacked.append(Fact((*shape[:axis], steps, *shape[axis:]), bounds=part.bounds))
+        _require_transposable(stacked[-1], axis)
     return [*states, *stacked]
 
 
