@@ -205,6 +205,20 @@ def test_large_tensors_cross_in_memory_that_is_counted_and_given_back(apart):
     assert not [each for each in process.memory_maps() if each.path.startswith("/dev/shm")]
 
 
+def test_shared_memory_that_cannot_be_made_is_logged_and_tried_again(apart, bare):
+    supervisor = psutil.Process(bare.process.pid)
+    limits = supervisor.rlimit(psutil.RLIMIT_FSIZE)
+    supervisor.rlimit(psutil.RLIMIT_FSIZE, (2**24, limits[1]))
+    try:
+        apart("unlinked", DIVIDE)
+        line = "cannot share memory with model 'unlinked', so its requests wait: File too large"
+        wait_until(lambda: line in bare.errors())
+    finally:
+        supervisor.rlimit(psutil.RLIMIT_FSIZE, limits)
+    assert CLIENTS["plain-json"](bare).infer("unlinked", halves(3))["y"].tolist() == [3]
+    assert bare.errors().count(line) == 1
+
+
 @pytest.mark.grpc
 def test_a_model_that_crashes_a_worker_moves_and_no_other_is_blamed(start_server, tmp_path):
     zoo.save(DIVIDE, tmp_path / "divide.onnx")

@@ -45,6 +45,10 @@ class _Host:
     process: ChildProcess | None = None
     told: control.Wanted | None = None
     is_recovering: bool = False  # From an end that was not asked for, until the next has its links.
+    link_fault: str | None = None  # It has been logged.
+
+    def model_names(self) -> list[str]:
+        return sorted({build.name for build in self.kept.values()})
 
 
 class ModelProcesses:
@@ -122,8 +126,16 @@ class ModelProcesses:
                 for pid in living.keys() - process.shared_memory_fds.keys():
                     try:
                         self._link(new, process, living[pid])
-                    except OSError as error:  # One of them has died, or reads slowly.
-                        log.debug("no link to a model process yet: %s", error)
+                        host.link_fault = None
+                    except (ConnectionError, BlockingIOError):  # One has died, or reads slowly.
+                        self._link_later()
+                    except OSError as error:
+                        if host.link_fault != error.strerror:
+                            log.error(
+                                "cannot share memory with model %s, so its requests wait: %s",
+                                *(quoted_list(host.model_names()), error.strerror),
+                            )
+                        host.link_fault = error.strerror
                         self._link_later()
 
     async def stop(self) -> None:
@@ -263,7 +275,7 @@ class ModelProcesses:
         if process.is_leaving:
             return
         host.is_recovering = True
-        names = sorted({build.name for build in host.kept.values()})
+        names = host.model_names()
         self._ledger.count_model_process_restart(cause, names)
         if self._deaths.judge(process, cause, "its process"):
             return
