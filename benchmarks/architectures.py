@@ -117,4 +117,9 @@ def write(name: str, path: Path, is_small: bool) -> tuple[Path, Callable[[int], 
     base_width, side = (4, 32) if is_small else (64, 224)
     _write_resnet50(path, base_width, side)
     shape = (1, 3, side, side)
-    return path, lambda seed: {"x": np.random.default_rng(seed).standard_normal(shape, np.float32)}
+
+    def image(seed: int) -> Inputs:
+        """Each has its own brightness. Plain noise gives nearly the same scores every time."""
+        return {"x": np.random.default_rng(seed).standard_normal(shape, np.float32) + seed / 4}
+
+    return path, image
