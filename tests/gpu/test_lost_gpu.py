@@ -29,23 +29,22 @@ def test_the_process_is_replaced_and_the_calls_that_were_running_get_a_500(start
     (shared,), workers = server.model_processes(), server.workers()
     assert call("guilty", 1).json() == {"predictions": [[-1]]}
 
-    failed = call("guilty", FATAL)
-    assert failed.status_code == 500
-    assert "the model's process ended (CUDA error)" in failed.text
-    # These wait for the new processes.
-    assert call("other", 2).json() == {"predictions": [[-2]]}
+    calls = [(model, number) for number in range(40) for model in ("guilty", "other")]
+    calls.insert(30, ("guilty", FATAL))
+    with ThreadPoolExecutor(16) as threads:
+        replies = dict(zip(calls, threads.map(lambda each: call(*each), calls), strict=True))
+    failed = {
+        (model, number): (reply.status_code, reply.json())
+        for (model, number), reply in replies.items()
+        if reply.json() != {"predictions": [[-number]]}
+    }
+    assert ("guilty", FATAL) in failed
+    # What runs alone on another lane is lost with the GPU: three lanes the first time, and one
+    # more if the fatal call was merged, and goes again. What waits or is merged is answered.
+    assert len(failed) <= 5
+    ended = (500, {"error": "the model's process ended (CUDA error)"})
+    assert all(each == ended for each in failed.values()), failed
+    wait_until(lambda: "(CUDA error)" in reason("guilty"))
     assert call("guilty", 3).json() == {"predictions": [[-3]]}
-    wait_until(lambda: reason("guilty") == "it has ended a process (CUDA error)")
-    assert reason("other") == "the models of one GPU share a process"
     assert shared not in server.model_processes()
     assert server.workers() == workers
-
-    # In its own process now, with innocent calls waiting and merged beside the fatal one.
-    numbers = [*range(6), FATAL, *range(6, 12)]
-    with ThreadPoolExecutor(len(numbers)) as threads:
-        replies = dict(zip(numbers, threads.map(lambda n: call("guilty", n), numbers), strict=True))
-    assert replies.pop(FATAL).status_code == 500
-    failures = [n for n, reply in replies.items() if reply.json() != {"predictions": [[-n]]}]
-    # The other lane's run is lost with the GPU: once as they come, and once as they go singly.
-    assert len(failures) <= 2
-    assert all("(CUDA error)" in replies[n].text for n in failures)

@@ -48,10 +48,13 @@ class RemoteModels:
     def follow(self, wanted: control.Wanted) -> None:
         self._wanted = {build.serial for build in (*wanted.serving, *wanted.staged)}
         self._descriptions |= wanted.descriptions
+        moved = {build.moved_from: build for build in wanted.serving if build.placement.processes}
         for serial, (info, scheduler) in self._open.items():
             if serial in wanted.descriptions:
                 _update(info, scheduler, list(map(pickle.loads, wanted.descriptions[serial])))
-            if serial not in self._wanted:
+            if build := moved.get(scheduler.serial):
+                scheduler.move_to(list(build.placement.processes), build.serial)
+            if scheduler.serial not in self._wanted:
                 scheduler.retire()
         self._release_unused()
 

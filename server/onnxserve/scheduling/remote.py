@@ -131,7 +131,7 @@ class RemoteScheduler:
         self.statistics = ModelStatistics()
         self._links = links
         self._process_names = process_names
-        self._serial = serial
+        self.serial = serial
         self._max_waiting = max_waiting
         self._groups: dict[int, _Group] = {}
         self._open_count = 0
@@ -179,6 +179,14 @@ class RemoteScheduler:
     def depth(self) -> int:
         """Of those that wait for a process. A process counts its own queue."""
         return sum(len(group.open) for group in self._groups.values() if not group.link)
+
+    def move_to(self, process_names: Sequence[str], serial: int) -> None:
+        """A crash has moved its build. The requests that wait for a process follow it there."""
+        self.close()
+        self._process_names, self.serial = process_names, serial
+        for name in process_names:
+            self._links.schedulers[name].add(self)
+        self.send_waiting()
 
     def retire(self) -> None:
         """Its build is no longer wanted, so no process will be started for it again."""
@@ -264,7 +272,7 @@ class RemoteScheduler:
             refusal = error.with_traceback(None)
             self._links.at_end_of_turn(lambda: self._fail(group, places, refusal))
             return
-        what = (self._serial, packed, group.output_names, group.rows, *group.deadline)
+        what = (self.serial, packed, group.output_names, group.rows, *group.deadline)
         how = (group.is_admitted or group.is_retry, group.is_retry)
         link.send((wire.RUN, group.number, places.start, len(places), *what, *how))
 
