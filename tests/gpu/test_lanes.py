@@ -211,7 +211,8 @@ async def test_a_model_whose_rows_mix_gets_no_filler(serving, machine):
 async def test_a_convolution_meets_one_shape_in_each_session(serving, machine):
     async with serving(CONVOLVE, config(CUDA, max_rows=4)) as (_, model):
         own = machine.sessions[-3:]
-        assert all(len(session.shapes) >= 2 for session in own)  # Before any request.
+        assert all(session.shapes for session in own)  # Before any request.
+        assert len(machine.pinned) == 2  # Each lane has its buffer.
         for count in (3, 1, 2):
             inputs = {"x": np.ones((count, 1, 4), np.float32)}
             assert_same((await answers(model, inputs))[0], run_directly(CONVOLVE, inputs))
