@@ -6,6 +6,7 @@ the numbers from its own on.
 """
 
 import asyncio
+import logging
 import os
 import pickle
 import socket
@@ -14,6 +15,8 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from onnxserve.control.shared_tensors import SharedTensors
+
+log = logging.getLogger(__name__)
 
 RUN = 0  # From the worker: queue some members of a group.
 LEAVE = 1  # From the worker: a member's caller has gone.
@@ -77,7 +80,10 @@ class Link(asyncio.Protocol):
             messages = pickle.loads(memoryview(unread)[_LENGTH.size : end])
             del unread[:end]
             for message in messages:
-                self.hear(message)
+                try:
+                    self.hear(message)
+                except Exception:  # It would close the link, which only a restart makes anew.
+                    log.exception("a message between a worker and a model process failed")
 
     def _flush(self) -> None:
         messages, self._unsent = self._unsent, []
