@@ -221,6 +221,14 @@ async def test_a_convolution_meets_one_shape_in_each_session(serving, machine):
 
 
 @on_loop
+async def test_a_limit_on_gpu_memory_is_not_multiplied_by_the_steps(serving, machine):
+    limited = Provider(CUDA.name, {"gpu_mem_limit": "1000000000"})
+    async with serving(CONVOLVE, config(limited, max_rows=4)) as (_, model):
+        assert model.info.session["batch_steps"] == [1, 2, 4]
+    assert len(machine.sessions) == 2  # The other only tried cuDNN.
+
+
+@on_loop
 async def test_a_request_is_answered_when_the_gpu_has_no_room_for_a_buffer(serving, machine):
     machine.is_full = True
     async with serving(NEGATE, config(CUDA)) as (_, model):

@@ -147,9 +147,10 @@ class PoolOpener:
         runs = {gpu: own.pool.concurrency or 1 for gpu, own in on_gpus.items()}
         concurrency = sum(runs.values()) or config.pool.concurrency or max(self.cpu_budget, least)
         binds = _or_default(config.session.io_binding, bool(on_gpus))
+        # `gpu_mem_limit` is for each session, so more sessions would multiply it.
+        has_room = size_bytes <= _MAX_SESSION_PER_STEP_BYTES and not sessions[0].has_gpu_limit
         has_session_per_step = _or_default(
-            config.pool.session_per_step,
-            is_cnn_on_cuda and size_bytes <= _MAX_SESSION_PER_STEP_BYTES,
+            config.pool.session_per_step, is_cnn_on_cuda and has_room
         )
         lanes = []
         if on_gpus or binds or config.batching.steps:
