@@ -24,6 +24,7 @@ from onnxserve.runtime.pool import PoolOpener
 from onnxserve.runtime.session import RunControl
 from onnxserve.scheduling.grouping import Cost
 from onnxserve.scheduling.job import Deadline
+from onnxserve.scheduling.scheduler import Scheduler
 from onnxserve.schemas.model_file import read_outline
 from onnxserve.transports.statuses import refusal_for
 from support import engines, mock_gpu, zoo
@@ -226,6 +227,23 @@ async def test_a_limit_on_gpu_memory_is_not_multiplied_by_the_steps(serving, mac
     async with serving(CONVOLVE, config(limited, max_rows=4)) as (_, model):
         assert model.info.session["batch_steps"] == [1, 2, 4]
     assert len(machine.sessions) == 2  # The other only tried cuDNN.
+
+
+@pytest.mark.parametrize(("error", "steps"), [(Unavailable, [1, 2, 4]), (TooLarge, [1, 2])])
+@on_loop
+async def test_a_step_is_left_out_if_it_fails_but_not_if_the_queue_is_full(
+    serving, monkeypatch, error, steps
+):
+    run_own = Scheduler.run_own
+
+    async def refuse_four(self, inputs, output_names, timeout_s, rows=0):
+        if rows == 4:
+            raise error("no room")
+        return await run_own(self, inputs, output_names, timeout_s, rows)
+
+    monkeypatch.setattr(Scheduler, "run_own", refuse_four)
+    async with serving(NEGATE, config(steps=(1, 2, 4))) as (_, model):
+        assert model.info.session["batch_steps"] == steps
 
 
 @on_loop

@@ -1,10 +1,12 @@
 """Warms up the few sizes that a model's batches are rounded to. For the event loop only."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Mapping, Sequence
 
 from onnxserve.config.model_config import ModelConfig
+from onnxserve.core.errors import Unavailable
 from onnxserve.core.tensors import Value, total_bytes
 from onnxserve.runtime.pool import Pool
 from onnxserve.scheduling.merging import Merger, Steps
@@ -34,7 +36,7 @@ async def warm_up_steps(
     merger: Merger,
     request: Mapping[str, Value],
 ) -> None:
-    """Gives `merger`, whose merging has proved safe, the steps that ran with such a request."""
+    """Gives `merger`, whose merging has proved safe, the steps that such a request can take."""
     if not (wanted := wanted_steps(config)) or not (extent := merger.extent(request, ())):
         return
     max_bytes, row_bytes = config.batching.max_bytes, total_bytes(request) / extent.rows
@@ -45,7 +47,10 @@ async def warm_up_steps(
             if rows * row_bytes <= max_bytes:  # Otherwise it is for smaller requests alone.
                 await asyncio.to_thread(pool.open_sessions_for, rows)
                 inputs = merger.with_rows(request, rows)
-                await _run_on_each_lane(pool, scheduler, inputs, output_names, rows)
+                # A probe may come under load. A full queue says nothing against the step, and
+                # leaving it out would limit the batches for good.
+                with contextlib.suppress(Unavailable):
+                    await _run_on_each_lane(pool, scheduler, inputs, output_names, rows)
             steps.append(rows)
         except Exception as error:  # Whatever it is, the model serves without this step.
             log.warning("model '%s': batches are not rounded to %d rows: %s", name, rows, error)
