@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from onnxserve.routes.v2_descriptions import model_config
 from onnxserve.runtime.cuda_driver import open_gpu
 from onnxserve.runtime.pool import PoolOpener
 from onnxserve.runtime.session import RunControl
+from onnxserve.runtime.staging import Room, Staging
 from onnxserve.scheduling.grouping import Cost
 from onnxserve.scheduling.job import Deadline
 from onnxserve.scheduling.scheduler import Scheduler
@@ -244,6 +246,24 @@ async def test_a_step_is_left_out_if_it_fails_but_not_if_the_queue_is_full(
     monkeypatch.setattr(Scheduler, "run_own", refuse_four)
     async with serving(NEGATE, config(steps=(1, 2, 4))) as (_, model):
         assert model.info.session["batch_steps"] == steps
+
+
+def test_a_buffer_that_cannot_grow_is_kept_and_the_driver_is_left_alone_for_a_time(
+    machine, monkeypatch, caplog
+):
+    staging = Staging(open_gpu(0), 2**20)
+    small, large = ({"x": Room((size,), np.dtype(np.uint8))} for size in (8, 2**20))
+    assert staging.lay_out(small)
+    machine.is_full = True
+    assert not staging.lay_out(large)
+    assert "no pinned buffer of 1048576 bytes" in caplog.text
+    assert staging.lay_out(small)
+    machine.is_full = False
+    assert not staging.lay_out(large)
+    later = time.monotonic() + 61
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    assert staging.lay_out(large)
+    assert [len(each) for each in machine.memory.values()] == [2**20, 2**20]
 
 
 @on_loop

@@ -1,8 +1,9 @@
 """The buffer that one lane's inputs are put into, run after run, and binding them from there."""
 
-import contextlib
 import ctypes
+import logging
 import math
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,9 +13,13 @@ import onnxruntime
 from onnxserve.core.tensors import Array
 from onnxserve.runtime.cuda_driver import Block, DriverError, Gpu
 
+log = logging.getLogger(__name__)
+
 # What CUDA's own allocations have, and its kernels count on.
 _ALIGNMENT_BYTES = 256
 _MIN_BYTES = 64 * 1024
+# Pinning is slow, and freeing may wait for all the GPU's work, so not every run may try.
+_RETRY_AFTER_S = 60.0
 
 
 class Room(NamedTuple):
@@ -34,6 +39,7 @@ class Staging:
         self._buffer: Array = np.empty(0, np.uint8)
         self._block: Block | None = None
         self._offsets: list[int] = []
+        self._next_try_at = 0.0  # On the monotonic clock.
 
     def lay_out(self, rooms: Mapping[str, Room]) -> dict[str, Array] | None:
         """Arrays to fill, good until the next call. None for inputs that cannot be bound."""
@@ -45,9 +51,8 @@ class Staging:
         for size_bytes in sizes_bytes:
             self._offsets.append(self._offsets[-1] + size_bytes + -size_bytes % _ALIGNMENT_BYTES)
         if (needed_bytes := self._offsets[-1]) > len(self._buffer):
-            with contextlib.suppress(DriverError):  # The run may yet fit, or will say why not.
-                self._grow(max(needed_bytes, min(2 * len(self._buffer), self._max_bytes)))
-            if needed_bytes > len(self._buffer):
+            self._try_to_grow(max(needed_bytes, min(2 * len(self._buffer), self._max_bytes)))
+            if needed_bytes > len(self._buffer):  # The run may yet fit, or will say why not.
                 return None
         self.arrays = {
             name: np.ndarray(*room, self._buffer, offset)
@@ -84,13 +89,21 @@ class Staging:
             self._gpu.free(self._block)
         self._block = None
 
-    def _grow(self, size_bytes: int) -> None:
+    def _try_to_grow(self, size_bytes: int) -> None:
+        """If the driver refuses, the old buffer stays for the inputs that fit it."""
         size_bytes = max(size_bytes, _MIN_BYTES)
-        self.close()
-        if self._gpu:
-            self._block = self._gpu.allocate(size_bytes)
-            pinned = (ctypes.c_uint8 * size_bytes).from_address(self._block.host_address)
-            self._buffer = np.ctypeslib.as_array(pinned)
-        else:
+        if not self._gpu:
             roomy = np.empty(size_bytes + _ALIGNMENT_BYTES, np.uint8)
             self._buffer = roomy[-roomy.ctypes.data % _ALIGNMENT_BYTES :][:size_bytes]
+            return
+        if time.monotonic() < self._next_try_at:
+            return
+        try:
+            block = self._gpu.allocate(size_bytes)
+        except DriverError as error:
+            self._next_try_at = time.monotonic() + _RETRY_AFTER_S
+            log.warning("no pinned buffer of %d bytes, so runs do without: %s", size_bytes, error)
+            return
+        self.close()
+        pinned = (ctypes.c_uint8 * size_bytes).from_address(block.host_address)
+        self._block, self._buffer = block, np.ctypeslib.as_array(pinned)
