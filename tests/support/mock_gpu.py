@@ -6,6 +6,7 @@ cannot show that a GPU accepts those calls. The errors' texts follow onnxruntime
 
 import ctypes
 import functools
+import threading
 
 import numpy as np
 import onnxruntime
@@ -44,11 +45,23 @@ class Machine:
         self.gpu_count = gpu_count
         self.memory, self.pinned = {}, set()  # By address.
         self.sessions, self.sticky_code, self.failure, self.is_full = [], 0, None, False
+        self._thread, self._contexts = threading.local(), {}  # The latter by address.
 
-    def __getattr__(self, name):
-        if name not in ("cuInit", "cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuCtxSetCurrent"):
-            raise AttributeError(name)
-        return lambda *_: 0
+    def _get_device(self, device, ordinal):
+        device._obj.value = ordinal
+        return 0
+
+    def _retain(self, context, device):
+        context._obj.value = 2**40 + device.value
+        return 0
+
+    def _set_current(self, context):
+        self._thread.context = context.value
+        return 0
+
+    def _take_context(self):
+        """It must be set anew for each run: the thread may serve another GPU in between."""
+        return vars(self._thread).pop("context")
 
     def _count(self, count):
         count._obj.value = self.gpu_count
@@ -58,28 +71,34 @@ class Machine:
         if self.is_full and flags is None:
             return 2
         array = np.full(size.value, 255, np.uint8)
+        self._contexts[array.ctypes.data] = self._thread.context
         address._obj.value = array.ctypes.data
         self.memory[array.ctypes.data] = array
         self.pinned |= set() if flags is None else {array.ctypes.data}
         return 0
 
     def _free(self, address):
+        assert self._contexts.pop(address.value) == self._thread.context
         del self.memory[address.value]
         self.pinned.discard(address.value)
         return 0
 
     def _copy(self, device, host, size):
+        assert self._contexts[device.value] == self._take_context()
         assert self.pinned & {device.value, host.value} == {host.value}
         self.memory[device.value][: size.value] = self.memory[host.value][: size.value]
         return self.sticky_code
 
     def _synchronize(self):
+        self._take_context()
         return self.sticky_code
 
     def _words(self, code, words):
         words._obj.value = {700: b"an illegal memory access was encountered"}.get(code)
         return 0
 
+    cuInit = staticmethod(lambda _flags: 0)
+    cuDeviceGet, cuDevicePrimaryCtxRetain, cuCtxSetCurrent = _get_device, _retain, _set_current
     cuDeviceGetCount, cuCtxSynchronize, cuGetErrorString = _count, _synchronize, _words
     cuMemHostAlloc, cuMemAlloc_v2, cuMemcpyHtoD_v2 = _allocate, _allocate, _copy
     cuMemFreeHost, cuMemFree_v2 = _free, _free
