@@ -301,6 +301,21 @@ def test_a_reshape_may_count_on_a_size_being_1_only_if_it_copies_the_rows():
     assert "another number of elements" in obstacle(computed)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = Transpose<perm = [2, 0, 1]>(x) c = Concat<axis = 0>(k, a0) r = Reshape(t, c)",
+        "c = Concat<axis = 0>(a0, k) p = Reshape(x, c) t = Transpose(p) "
+        "f = Concat<axis = 0>(a4, am1) r = Reshape(t, f)",
+    ],
+    ids=["ahead of the rows", "moved ahead of them"],
+)
+def test_a_surplus_may_end_up_in_a_size_that_only_the_analysis_knows(body):
+    four = "s = Shape(x) g = Gather(s, i2) k = Unsqueeze(g, a0)"
+    model = model_of(f"{four} {body} y = ReduceSum<keepdims = 0>(r, a0)", "float[n, h, 4] x")
+    assert "reshapes across" in obstacle(model)
+
+
 @pytest.mark.parametrize("name", ["classifier", "regressor", "lightgbm", "tfidf", "mixed_columns"])
 def test_default_exports_are_accepted(name):
     assert obstacle(getattr(exports, name)()) == ""
