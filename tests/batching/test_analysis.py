@@ -307,8 +307,10 @@ def test_a_reshape_may_count_on_a_size_being_1_only_if_it_copies_the_rows():
         "t = Transpose<perm = [2, 0, 1]>(x) c = Concat<axis = 0>(k, a0) r = Reshape(t, c)",
         "c = Concat<axis = 0>(a0, k) p = Reshape(x, c) t = Transpose(p) "
         "f = Concat<axis = 0>(a4, am1) r = Reshape(t, f)",
+        "e = Slice(x, a1, am1, a1) t = Transpose<perm = [2, 0, 1]>(e) "
+        "c = Concat<axis = 0>(k, a0, a2) r = Reshape(t, c)",
     ],
-    ids=["ahead of the rows", "moved ahead of them"],
+    ids=["ahead of the rows", "moved ahead of them", "counts that cannot be compared"],
 )
 def test_a_surplus_may_end_up_in_a_size_that_only_the_analysis_knows(body):
     four = "s = Shape(x) g = Gather(s, i2) k = Unsqueeze(g, a0)"

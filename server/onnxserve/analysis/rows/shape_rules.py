@@ -62,12 +62,14 @@ def _reshape(node: Node) -> list[Fact]:
     counts = [sizes.product(each) for each in (old, shape)]
     surplus, written = sizes.exact_quotient(*counts), node.raw(1).known_items
     is_decided = surplus or all(each.is_from_inputs for each in counts)
-    if is_decided and counts[0] != counts[1] and Size(-1) not in written:
+    if counts[0] != counts[1] and Size(-1) not in written:
         # A graph may count on a size being 1, as PP-OCR does for the height. A 0 that copies the
-        # rows is left as it is. Any other size is in doubt, even one that is known here: the
-        # optimiser may not know it.
-        if not surplus or surplus.factor != 1 or surplus.has_rows or node.raw(1).counts_rows:
+        # rows is left as it is.
+        if is_decided and (
+            not surplus or surplus.factor != 1 or surplus.has_rows or node.raw(1).counts_rows
+        ):
             raise NotKnown("reshapes to another number of elements")
+        # Any other size is in doubt, even one that is known here: the optimiser may not know it.
         shape = [size if size.has_rows else node.unknown(at) for at, size in enumerate(shape)]
     return [_regrouped(fact, tuple(shape))]
 
