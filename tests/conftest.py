@@ -1,10 +1,12 @@
 import gc
 import os
 import re
+import signal
 import sys
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 gc.disable()  # Until the tests have been collected: imports make many objects and little garbage.
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)  # A background job starts out ignoring it.
 
 import pytest
 from hypothesis import HealthCheck, settings

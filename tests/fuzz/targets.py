@@ -33,6 +33,7 @@ from onnxserve.codecs.v2 import grpc_format, rest_format
 from onnxserve.codecs.v2 import request as v2
 from onnxserve.config.layers import model_config
 from onnxserve.config.model_config import ModelConfig
+from onnxserve.control.messages import Placement
 from onnxserve.core.element_types import BY_NAME
 from onnxserve.core.errors import CommandFailed, LoadFailed, ServeError
 from onnxserve.core.signature import InputSpec, OutputSpec, Signature
@@ -84,7 +85,9 @@ SIGNATURE = Signature(
     [OutputSpec("f", FLOATS)],
     defaults={"s": "none"},
 )
-INFO = ModelInfo("m", 1, "", SIGNATURE, {}, {}, ModelConfig(), BatchingVerdict("off"), None, {})
+INFO = ModelInfo(
+    "m", 1, "", SIGNATURE, {}, {}, ModelConfig(), BatchingVerdict("off"), Placement(), None, {}
+)
 TARGETS = {}
 
 

@@ -18,11 +18,6 @@ from support.traffic import fill_of, flawless_traffic
 DIVIDE = zoo.from_text("g (int64[n] a, int64[n] b) => (int64[n] y) { y = Div(a, b) }")
 FATAL = {"a": np.int64([-(2**63)]), "b": np.int64([-1])}
 REPEAT = zoo.from_text("g (string[1] x, int64[1] n) => (string[m] y) { y = Expand(x, n) }")
-# One operator, which cannot be interrupted, and takes minutes for a side of 1,500.
-POOL = zoo.from_text("""g (int64[4] shape) => (float[1, 1, h, w] y) {
-    ones = ConstantOfShape<value = float[1] {1}>(shape)
-    y = LpPool<kernel_shape = [300, 300]>(ones)
-}""")
 
 
 def halves(number):
@@ -168,7 +163,7 @@ def test_memory_that_runs_away_ends_only_that_process(apart):
 
 
 def test_a_run_that_cannot_be_stopped_ends_only_that_process(apart):
-    server = apart("pool", POOL, "warmup: false")
+    server = apart("pool", zoo.UNSTOPPABLE, "warmup: false")
     (process,), infer = server.model_processes(), stubs.InferenceStub(server.channel).ModelInfer
     with refused(504):
         infer(v2.grpc_request("pool", {"shape": np.array([1, 1, 1500, 1500])}), timeout=1.5)

@@ -18,12 +18,6 @@ from support.traffic import Traffic, fill_of
 
 DIVIDE = zoo.from_text("g (int32[1] a, int32[1] b) => (int32[1] y) { y = Div(a, b) }")
 FATAL = {"a": np.int32([-(2**31)]), "b": np.int32([-1])}
-# One operator, which cannot be interrupted, and takes about size**3 / 5e10 seconds.
-SQUARE = zoo.from_text("""g (int64[2] shape) => (float[1, 1] y) {
-    ones = ConstantOfShape<value = float[1] {1}>(shape)
-    product = MatMul(ones, ones)
-    y = ReduceMax(product)
-}""")
 
 
 def metric_lines(server):
@@ -129,16 +123,17 @@ def test_a_worker_whose_loop_stands_still_is_replaced(start_server, tmp_path):
 
 
 def test_a_run_that_cannot_be_stopped_gets_its_worker_replaced(start_server, tmp_path):
-    models = [zoo.save(SQUARE, tmp_path / "square.onnx"), put_model(tmp_path / "m.onnx", 1)]
-    server = start_server(*models, "--request-timeout=4", "--stuck-timeout=2")
+    write(tmp_path / "pool.yaml", "warmup: false")
+    models = [zoo.save(zoo.UNSTOPPABLE, tmp_path / "pool.onnx"), put_model(tmp_path / "m.onnx", 1)]
+    server = start_server(*models, "--request-timeout=3", "--stuck-timeout=2")
     (worker,) = server.workers()
     with Traffic(server) as traffic:
         with refused(504):
-            CLIENTS["v2-grpc-raw"](server).infer("square", {"shape": np.array([10_000] * 2)})
+            CLIENTS["v2-grpc-raw"](server).infer("pool", {"shape": np.array([1, 1, 1500, 1500])})
         wait_until(lambda: not worker.is_running())
         traffic.wait_for(1)
     assert (traffic.failures_apart_from_closing(), set(traffic.answers)) == ([], {1})
-    assert "a run of model 'square' cannot be stopped" in server.errors()
+    assert "a run of model 'pool' cannot be stopped" in server.errors()
 
 
 def test_a_worker_whose_memory_runs_away_is_replaced(start_server, tmp_path):

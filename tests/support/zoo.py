@@ -158,6 +158,11 @@ HOLDS_MEMORY = """g (int64[1] shape, int64[1] steps) => (float[1] y) {
     still_held = Gather(held, first)
     y = Add(total, still_held)
 }"""
+# One operator, which cannot be interrupted, and takes minutes for the shape [1, 1, 1500, 1500].
+UNSTOPPABLE = from_text("""g (int64[4] shape) => (float[1, 1, h, w] y) {
+    ones = ConstantOfShape<value = float[1] {1}>(shape)
+    y = LpPool<kernel_shape = [300, 300]>(ones)
+}""")
 ENDLESS = {"steps": np.array([2**62])}
 
 

@@ -29,7 +29,9 @@ def prepacked_copy(
     """Writes it in the folder of a model's private copy, unless another worker already has."""
     identity = f"{onnxruntime.__version__} {_cpu_features()} {config}".encode(errors="replace")
     folder = model_folder / f".prepacked-{hashlib.sha256(identity).hexdigest()[:16]}"
-    with locked(model_folder):
+    # Not the model's folder itself: an upload holds the lock of that while it is tried out.
+    (lock := model_folder / ".prepacking").mkdir(exist_ok=True)
+    with locked(lock):
         if not folder.exists():
             remove_abandoned(model_folder)
             with scratch_folder(model_folder) as scratch:

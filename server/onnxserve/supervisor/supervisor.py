@@ -105,11 +105,13 @@ class Supervisor:
                 await fleet.run(self._worker_count, self._rollout, management.answer)
                 watching.cancel()
                 following.cancel()
-        except* CommandFailed as failures:
-            first: BaseException = failures
+        except ExceptionGroup as failures:  # Before Python 3.11.4, `except*` wraps what it raises.
+            first: BaseException = failures.subgroup(CommandFailed) or failures
             while isinstance(first, BaseExceptionGroup):
                 first = first.exceptions[0]
-            raise first from None
+            if isinstance(first, CommandFailed):
+                raise first from None
+            raise
         finally:
             logs.finish_relays()
             logs.flush_logs()
