@@ -223,11 +223,14 @@ def sentences(count: int, seed: int = 0) -> list[str]:
 
 @functools.cache
 def _tokenizer():
-    return Tokenizer.from_file(hf_hub_download(_MINILM, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(hf_hub_download(_MINILM, "tokenizer.json"))
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
 
 
 def _token_ids(text: str) -> list[int]:
-    return list(_tokenizer().encode(text, padding=None, truncation=None).ids)
+    return list(_tokenizer().encode(text).ids)
 
 
 def _embedding(session: onnxruntime.InferenceSession, text: str) -> np.ndarray:

@@ -27,7 +27,7 @@ DOCS = Path(__file__).resolve().parents[1] / "docs"
 PAGE = DOCS / "reference.md"
 SCHEMA = DOCS / "config.schema.json"
 _TOPICS = {page.name: page.read_text() for page in sorted(DOCS.glob("*.md")) if page != PAGE}
-_PAGES_OF_SECTIONS = {"batching": "batching.md", "text": "text.md"}
+_PAGES_OF_SECTIONS = {"batching": "batching.md", "text": "text.md", "image": "pictures.md"}
 _SHORT_DEFAULTS = {"versions": "latest", "execution_providers": "cpu"}
 _NULL = {"type": "null"}
 _INTRODUCTION = """\

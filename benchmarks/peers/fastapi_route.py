@@ -46,7 +46,7 @@ async def infer(name: str, request: Request) -> Response:
 
 
 def embed(name: str, text: str) -> np.ndarray:
-    ids = np.array([tokenizers[name].encode(text, padding=None).ids])
+    ids = np.array([tokenizers[name].encode(text).ids])
     feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": ids * 0}
     mean = sessions[name].run(None, feed)[0][0].mean(axis=0)
     return mean / np.linalg.norm(mean)
@@ -74,5 +74,6 @@ if __name__ == "__main__":
     for name, path in (each.split("=") for each in sys.argv[2:]):
         sessions[name] = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         if (tokenizer_file := Path(path).with_name("tokenizer.json")).exists():
-            tokenizers[name] = Tokenizer.from_file(tokenizer_file).compile()
+            tokenizers[name] = Tokenizer.from_file(tokenizer_file)
+            tokenizers[name].no_padding()
     uvicorn.run(app, port=int(sys.argv[1]), log_level="warning")

@@ -13,6 +13,7 @@ from onnxserve.config.settings import Settings
 from onnxserve.console.routes import console_routes
 from onnxserve.control import messages as control
 from onnxserve.control.public_text import public_statuses
+from onnxserve.flow.decoders import Decoders
 from onnxserve.flow.flow import Flow
 from onnxserve.flow.permit import Budget
 from onnxserve.flow.turns import Turns
@@ -30,14 +31,14 @@ from onnxserve.routes.openapi.document import with_document
 from onnxserve.routes.predict import PredictCodec, predict_routes, unknown_route_fallback
 from onnxserve.routes.probes import probe_routes
 from onnxserve.routes.service import Service
-from onnxserve.routes.text import text_routes
+from onnxserve.routes.tasks import task_routes
 from onnxserve.routes.v2_rest import rest_routes, v2_fallback
 from onnxserve.routes.v2_stream import InferStreams
 from onnxserve.runtime.memory import RunMemory
 from onnxserve.runtime.pool import PoolOpener
 from onnxserve.scheduling.remote import ProcessLinks
 from onnxserve.scheduling.run_threads import RunThreads
-from onnxserve.tasks.text.loading import load_text
+from onnxserve.tasks.loading import load_task
 from onnxserve.telemetry.observer import Observer
 from onnxserve.telemetry.statistics import WorkerStatistics
 from onnxserve.transports.access import Gate
@@ -79,19 +80,21 @@ class Engine:
         budget_bytes = settings.buffer_bytes_within(resources.memory_bytes)
         self.budget = Budget(budget_bytes)
         self.turns = turns = Turns()
-        self.flow = Flow(self._registry, turns, self.observer, settings)
+        self.flow = Flow(
+            self._registry, turns, self.observer, settings, Decoders(resources.cpu_budget)
+        )
         loader = Loader(
             PoolOpener(resources.cpu_budget, resources.shares_weights),
             RunThreads(owner.run_board),
             self.memory,
             turns.at_end,
             CONFIG_VALUES,
-            load_text,
+            load_task,
             default_queue_bytes=budget_bytes // 2,
             on_gpu_lost=self._on_gpu_lost,
         )
         self.links = ProcessLinks(turns.at_end)
-        remote = RemoteModels(self.links, load_text, owner.report)
+        remote = RemoteModels(self.links, load_task, owner.report)
         self.reconciler = Reconciler(
             self._registry, loader, owner.report, settings.stuck_timeout_s, remote
         )
@@ -122,7 +125,7 @@ class Engine:
             *hosting_routes(service, settings, predicting),
             *rest_routes(service),
             *predict_routes(predicting),
-            *text_routes(service),
+            *task_routes(service),
             *model_status_routes(service),
             *management_routes(service),
             *probe_routes(service, settings.has_triton_metrics),

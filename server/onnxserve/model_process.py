@@ -34,7 +34,7 @@ from onnxserve.runtime.pool import PoolOpener
 from onnxserve.scheduling.run_threads import RunThreads
 from onnxserve.scheduling.scheduler import Scheduler
 from onnxserve.scheduling.worker_link import WorkerLink
-from onnxserve.tasks.text.loading import load_text
+from onnxserve.tasks.loading import load_task
 from onnxserve.telemetry.logs import dropped_log_lines
 from onnxserve.telemetry.statistics import WorkerStatistics
 
@@ -58,7 +58,7 @@ class ModelProcess:
             self._memory,
             self._turns.at_end,
             CONFIG_VALUES,
-            load_text,
+            load_task,
             start.default_queue_bytes,
             self._on_gpu_lost,
             threads.note_members,

@@ -11,7 +11,7 @@ import pytest
 
 from onnxserve.config import triton_devices
 from onnxserve.config.layers import model_config
-from onnxserve.config.text_files import COPIED_TEXT_FOLDER
+from onnxserve.config.task_files import COPIED_TASK_FOLDER
 from onnxserve.core.element_types import FLOAT32
 from onnxserve.core.errors import LoadFailed
 from onnxserve.core.signature import InputSpec, OutputSpec, Signature
@@ -326,7 +326,7 @@ def test_what_config_yaml_says_in_vain(tmp_path, monkeypatch):
 
 
 def test_the_output_list_does_not_change_what_text_uses(tmp_path):
-    folder = put_text_model(tmp_path / COPIED_TEXT_FOLDER, POOLED)
+    folder = put_text_model(tmp_path / COPIED_TASK_FOLDER, POOLED)
     path = (folder / "onnx/model.onnx").rename(tmp_path / "model.onnx")
 
     async def served_with(text):

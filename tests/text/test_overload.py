@@ -8,7 +8,7 @@ import pytest
 
 from onnxserve.codecs.openai.codec import EmbeddingsCodec
 from onnxserve.config.model_config import BatchingConfig, ModelConfig, QueueConfig
-from onnxserve.config.text_files import COPIED_TEXT_FOLDER
+from onnxserve.config.task_files import COPIED_TASK_FOLDER
 from onnxserve.core.errors import Unavailable
 from onnxserve.scheduling import long_work
 from onnxserve.scheduling.job import Deadline
@@ -23,8 +23,8 @@ LONG = ["a b c", "d", "b a"] * 70
 
 def ends_in_order(folder, lists, leaving=()):
     """Each list's place and its vectors or error. Those at `leaving` hang up while they wait."""
-    put_text_model(folder / COPIED_TEXT_FOLDER)
-    path = (folder / COPIED_TEXT_FOLDER / "onnx/model.onnx").rename(folder / "model.onnx")
+    put_text_model(folder / COPIED_TASK_FOLDER)
+    path = (folder / COPIED_TASK_FOLDER / "onnx/model.onnx").rename(folder / "model.onnx")
     ends = {}
 
     async def ask():

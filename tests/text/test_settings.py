@@ -1,14 +1,14 @@
 """What the files beside a model and the two configs come to, without a server."""
 
 import pytest
+from onnxserve.codecs.openai.options import Members, read_options
 
 from onnxserve.analysis.signature import read_signature
-from onnxserve.codecs.openai.options import Members, read_options
 from onnxserve.config.model_config import ModelConfig, TextConfig
-from onnxserve.config.text_files import COPIED_TEXT_FOLDER
+from onnxserve.config.task_files import COPIED_TASK_FOLDER
 from onnxserve.core.errors import InvalidInput, LoadFailed
 from onnxserve.schemas.model_file import read_outline
-from onnxserve.tasks.text.loading import load_text
+from onnxserve.tasks.loading import load_task
 from onnxserve.tasks.text.prompts import PromptChoice, Prompts
 from support import text_models as models
 from support.reference import open_session
@@ -36,12 +36,12 @@ def modules_in(*folders):
 @pytest.fixture
 def load(tmp_path):
     def load(files=None, own=None, server=None, **options):
-        folder = put_text_model(tmp_path / COPIED_TEXT_FOLDER, files=files, **options)
+        folder = put_text_model(tmp_path / COPIED_TASK_FOLDER, files=files, **options)
         path = folder / "onnx/model.onnx"
         outputs = {each.name: (each.type, each.shape) for each in open_session(path).get_outputs()}
         signature = read_signature(read_outline(path), outputs)
         config = ModelConfig(text=TextConfig(**own or {}), default_text=TextConfig(**server or {}))
-        return load_text(tmp_path / "model.onnx", signature, config)
+        return load_task(tmp_path / "model.onnx", signature, {}, config)
 
     return load
 

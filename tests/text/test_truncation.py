@@ -1,4 +1,4 @@
-"""Texts are cut where tokenizers' own truncation cuts them, with any release of it."""
+"""Texts are cut where tokenizers' own truncation cuts them."""
 
 import itertools
 import json
@@ -6,7 +6,8 @@ import json
 import pytest
 from tokenizers import Tokenizer
 
-from onnxserve.tasks.text.files import TextFiles, Unsuitable
+from onnxserve.tasks.files import Unsuitable
+from onnxserve.tasks.text.files import TextFiles
 from onnxserve.tasks.text.tokenizer import ModelTokenizer
 from onnxserve.tasks.text.truncation import Cut
 from support import text_models
@@ -32,8 +33,7 @@ def ours(folder, document, takes_pairs=False, config=None):
 
 def theirs(document, cut):
     truncation = BERT["truncation"] | {"max_length": cut.max_length, "direction": cut.side.title()}
-    tokenizer = Tokenizer.from_str(json.dumps(document | {"truncation": truncation}))
-    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    return Tokenizer.from_str(json.dumps(document | {"truncation": truncation}))
 
 
 @pytest.mark.parametrize("takes_pairs", [False, True])
@@ -45,7 +45,8 @@ def test_the_same_tokens_are_kept(tmp_path, processor, takes_pairs):
     for room, side in itertools.product(range(1, 9), ("left", "right")):
         cut = Cut(tokenizer.special_count + room, side)
         for each, expected in zip(given, theirs(document, cut).encode_batch(given), strict=True):
-            assert tokenizer.encode(each, cut, "") == (expected.ids, expected.type_ids), (each, cut)
+            found = tokenizer.encode(each, cut, "")[:2]
+            assert found == (expected.ids, expected.type_ids), (each, cut)
 
 
 @pytest.mark.parametrize(("splits", "ids"), [(False, [2, 3, 3]), (True, [2, 1, 1, 1, 3])])

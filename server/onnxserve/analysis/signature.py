@@ -23,6 +23,10 @@ from onnxserve.schemas.onnx_messages import onnx_pb
 InferredOutput = tuple[str, Sequence[Dimension]]
 
 _FIRST_IR_WITH_OVERRIDABLE_INITIALIZERS = 4
+_MOVERS = frozenset(
+    "Identity Cast Reshape Flatten Squeeze Unsqueeze Transpose Dropout QuantizeLinear "
+    "DequantizeLinear".split()
+)
 _RUNTIME_TYPE = re.compile(r"(tensor|seq|optional|map)\((?:(\w+),)?(.+)\)")
 
 
@@ -37,10 +41,11 @@ def read_signature(model: onnx_pb.ModelProto, inferred: Mapping[str, InferredOut
         if can_override or value.name not in initialized
     ]
     zipmaps = {name: chain[-1] for name, chain in zipmap_chains(model).items()}
+    producers = {name: node for node in graph.node for name in node.output}
     outputs = [
         _scores_spec(value.name, zipmaps[value.name])
         if value.name in zipmaps
-        else _output_spec(value, inferred[value.name])
+        else _output_spec(value, inferred[value.name], _last_operator(value.name, producers))
         for value in graph.output
     ]
     return Signature(with_nan_fates(model, inputs), outputs)
@@ -71,13 +76,25 @@ def _input_spec(value: onnx_pb.ValueInfoProto, initialized: Collection[str]) -> 
     return InputSpec(value.name, declared, optional)
 
 
-def _output_spec(value: onnx_pb.ValueInfoProto, inferred: InferredOutput) -> OutputSpec:
+def _output_spec(
+    value: onnx_pb.ValueInfoProto, inferred: InferredOutput, operator: str
+) -> OutputSpec:
     declared = _declared_type(value.type)
     if isinstance(innermost_type(declared), UnsupportedType) or (
         isinstance(declared, TensorType) and declared.shape is None
     ):
         declared = _inferred_type(*inferred)
-    return OutputSpec(value.name, declared)
+    return OutputSpec(value.name, declared, last_operator=operator)
+
+
+def _last_operator(name: str, producers: Mapping[str, onnx_pb.NodeProto]) -> str:
+    for _ in producers:  # A file may hold a cycle.
+        if (node := producers.get(name)) is None:
+            break
+        if node.op_type not in _MOVERS or not node.input:
+            return _text(node.op_type)
+        name = node.input[0]
+    return ""
 
 
 def _scores_spec(name: str, zipmap: onnx_pb.NodeProto) -> OutputSpec:

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import struct
 from typing import Any, NamedTuple
 
 from onnxserve.cli.remote import Refused, Remote, model_path
@@ -40,13 +41,23 @@ def curl_example(served: Served, metadata: dict[str, Any], remote: Remote) -> Ex
         body = json.dumps(document)
         if len(body) > _MAX_WRITTEN_CHARACTERS:
             program = f"import json; print(json.dumps({_expression(document)}))"
-    command = shlex.join(["curl", "-d", "@-" if program else body, _URL + path])
+    is_file = body.startswith("@")
+    option = "--data-binary" if is_file else "-d"
+    command = shlex.join(["curl", option, "@-" if program else body, _URL + path])
     command = f"python3 -c {shlex.quote(program)} | {command}" if program else command
     try:
-        remote.post(path, body.encode())
+        remote.post(path, _black_picture() if is_file else body.encode())
     except Refused as refusal:
         return Example(command, False, refusal.reason)
     return Example(command, True)
+
+
+def _black_picture(side: int = 256) -> bytes:
+    """A BMP file: its two headers, and three bytes for each pixel."""
+    pixels = bytes(3 * side * side)
+    return (
+        struct.pack("<2sI4xIIiiHH24x", b"BM", 54 + len(pixels), 54, 40, side, side, 1, 24) + pixels
+    )
 
 
 def _expression(value: Any) -> str:

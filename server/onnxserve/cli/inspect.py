@@ -61,7 +61,10 @@ def _described(served: Served, remote: Remote) -> dict[str, Any]:
         "size_bytes": sum(stamp.size_bytes for stamp in stamps if stamp),
         "ir_version": outline.ir_version,
         "opsets": {each.domain or "ai.onnx": each.version for each in outline.opset_import},
-        **{key: metadata[key] for key in ("signature", "properties", "batching", "text")},
+        **{
+            key: metadata[key]
+            for key in ("signature", "properties", "batching", "task", "text", "image")
+        },
         "example": curl_example(served, metadata, remote)._asdict(),
     }
 

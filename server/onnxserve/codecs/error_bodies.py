@@ -23,3 +23,12 @@ def openai_error_body(status: int, message: str) -> bytes:
     kind = "server_error" if status >= 500 else _OPENAI_TYPES.get(status, "invalid_request_error")
     error = {"message": message, "type": kind, "param": None, "code": _OPENAI_CODES.get(status)}
     return orjson.dumps({"error": error})
+
+
+def cohere_error_body(_status: int, message: str) -> bytes:
+    return orjson.dumps({"message": message})
+
+
+def tei_error_body(status: int, message: str) -> bytes:
+    kind = "overloaded" if status == 503 else "backend" if status >= 500 else "validation"
+    return orjson.dumps({"error": message, "error_type": kind})

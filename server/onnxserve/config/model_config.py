@@ -4,6 +4,7 @@ A field that is made with `_key` is a key of config files, of their JSON Schema 
 reference. Its type says what may be written for it.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields
 from pathlib import Path, PurePosixPath
@@ -23,6 +24,24 @@ _PROVIDERS = {
     )
 }
 GPU_PROVIDERS = frozenset(_PROVIDERS[name] for name in ("cuda", "tensorrt", "nvtensorrtrtx"))
+
+EMBEDDINGS, RERANK = "embeddings", "rerank"
+TEXT_CLASSIFICATION, TOKEN_CLASSIFICATION = "text-classification", "token-classification"
+IMAGE_CLASSIFICATION, IMAGE_EMBEDDINGS = "image-classification", "image-embeddings"
+OBJECT_DETECTION = "object-detection"
+TEXT_TASKS = (EMBEDDINGS, RERANK, TEXT_CLASSIFICATION, TOKEN_CLASSIFICATION)
+IMAGE_TASKS = (IMAGE_CLASSIFICATION, IMAGE_EMBEDDINGS, OBJECT_DETECTION)
+NO_TASK = "none"
+# Hugging Face's other names.
+_TASK_SYNONYMS = {
+    **dict.fromkeys(("feature-extraction", "sentence-similarity"), EMBEDDINGS),
+    "text-ranking": RERANK,
+    "sentiment-analysis": TEXT_CLASSIFICATION,
+    "ner": TOKEN_CLASSIFICATION,
+    "image-feature-extraction": IMAGE_EMBEDDINGS,
+}
+# In the order of Pillow's numbers, which preprocessor_config.json uses.
+RESAMPLINGS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 
 
 class Folder(NamedTuple):
@@ -82,6 +101,19 @@ def _named_or_not(value: Any) -> Any:
     return value if isinstance(value, dict) else {UNNAMED: value}
 
 
+def _number(value: Any) -> float | None:
+    """Also as a fraction, such as 1/255."""
+    above, _, below = str(value).partition("/")
+    try:
+        return number if math.isfinite(number := float(above) / float(below or 1)) else None
+    except ZeroDivisionError:
+        return None
+
+
+def _sides(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value, value]
+
+
 def _key(default: Any, description: str, **more: Any) -> Any:
     """With `is_shared=False`, it depends on one model's files, and --config does not take it.
 
@@ -131,7 +163,21 @@ _BatchingMode = Annotated[
     str, one_of("auto", "safe", "on", "off", true="on", false="off", metavar="MODE")
 ]
 _Pooling = Annotated[str, one_of("mean", "first", "last", "max", "none", cls="first")]
-_Activation = Annotated[str, one_of("sigmoid", "none")]
+_Activation = Annotated[str, one_of("softmax", "sigmoid", "none")]
+_Task = Annotated[str, one_of(*TEXT_TASKS, *IMAGE_TASKS, NO_TASK, **_TASK_SYNONYMS)]
+_Number = Annotated[float, Expected("a number", _number, written={"type": ["number", "string"]})]
+_NotZero = Annotated[_Number, Expected("a number other than 0", holds=bool, written=_Number)]
+_Share = Annotated[_Number, Expected(
+    "a number from 0 to 1", holds=lambda it: 0 <= it <= 1, written=_Number)]
+_Side = Annotated[int, checks.whole_number(1, 16384)]
+_Sides = Annotated[tuple[_Side, ...], Expected(
+    "a number of pixels, or [height, width]", _sides, checks.FIRST_ERROR,
+    holds=lambda sides: len(sides) == 2, written=_Side | list[_Side])]
+_Layout = Annotated[str, one_of("nchw", "nhwc", chw="nchw", hwc="nhwc")]
+_Channels = Annotated[str, one_of("rgb", "bgr", "grey", gray="grey")]
+_Fit = Annotated[str, one_of("stretch", "crop", "letterbox", "keep", "none")]
+_Resampling = Annotated[str, one_of(*RESAMPLINGS, "opencv")]
+_Boxes = Annotated[str, one_of("detr", "deformable-detr", "rt-detr", "yolo", "yolov5", "corners")]
 _Placement = Annotated[str, one_of("auto", "worker", "process", metavar="PLACE")]
 _Published = Annotated[str, one_of("samples", "categories")]
 _Version = Annotated[int, checks.whole_number(0, 10**18)]
@@ -225,10 +271,37 @@ class TextConfig:
     output: Text | None = _key(None, "which output to use")
     pooling: _Pooling | None = _key(None, "how the tokens' vectors become one")
     normalize: Switch | None = _key(None, "scale vectors to a length of 1")
-    activation: _Activation | None = _key(None, "what is applied to a reranker's scores")
+    activation: _Activation | None = _key(None, "what turns logits into scores")
     max_length: _Positive | None = _key(None, "the most tokens in a text")
     truncate: Switch | None = _key(None, "cut longer texts instead of refusing them")
     prefix: Text | None = _key(None, "put before each text")
+    prompts: Named[Text] = _key({}, "prefixes that a request may choose, by name")
+
+
+@dataclass(frozen=True, slots=True)
+class ImageConfig:
+    """None leaves it to the files beside the model, and then to a default."""
+
+    input: Text | None = _key(None, "which input takes the picture")
+    layout: _Layout | None = _key(None, "nchw or nhwc")
+    channels: _Channels | None = _key(None, "rgb, bgr or grey")
+    size: _Sides | None = _key(None, "the height and width that the graph gets")
+    fit: _Fit | None = _key(None, "stretch, crop, letterbox, keep or none")
+    resize: _Sides | None = _key(None, "the size before the centre is cropped")
+    max_side: _Side | None = _key(None, "for fit: keep, the most that the longer side may be")
+    multiple_of: _Side | None = _key(None, "for keep and letterbox, what the sides are rounded to")
+    resample: _Resampling | None = _key(None, "one of Pillow's filters, or opencv")
+    scale: _NotZero | None = _key(None, "what the values from 0 to 255 are multiplied by")
+    mean: Several[_Number] | None = _key(None, "subtracted after scaling, for each channel")
+    std: Several[_NotZero] | None = _key(None, "divided by after that, for each channel")
+    max_pixels: _Positive | None = _key(None, "the most in one picture (default: 8192 by 8192)")
+    output: Text | None = _key(None, "which output to use")
+    activation: _Activation | None = _key(None, "what turns logits into scores")
+    pooling: _Pooling | None = _key(None, "how the patches' vectors become one")
+    normalize: Switch | None = _key(None, "scale vectors to a length of 1")
+    boxes: _Boxes | None = _key(None, "how a detector's outputs are read")
+    threshold: _Share | None = _key(None, "the score that a box must pass")
+    iou: _Share | None = _key(None, "the overlap above which the weaker of two boxes goes")
 
 
 @dataclass(frozen=True, slots=True)
@@ -269,6 +342,8 @@ class ModelConfig:
     batching: BatchingConfig = _key(BatchingConfig(), "how requests are merged", short_for="mode")
     warmup: Switch = _key(True, "run the model before it serves")
     text: TextConfig = _key(TextConfig(), "for a model that takes text")
+    task: _Task | None = _key(None, "what it does, where its files do not say", is_shared=False)
+    image: ImageConfig = _key(ImageConfig(), "for a model that takes pictures", is_shared=False)
     publish: Several[_Published] = _key((), "which of samples and categories callers may see")
     file: _InnerPath | None = _key(None, "which file is the model", is_shared=False)
     samples: Several[Any] = _key((), "valid requests in plain JSON", is_shared=False)

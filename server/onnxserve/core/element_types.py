@@ -4,7 +4,7 @@ A type that numpy lacks is held as one unsigned bit pattern per element, under a
 named after it. So every tensor is an array of its true shape, and its dtype tells its type.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -36,11 +36,11 @@ class ElementType:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """They are told apart by identity, so another process must get its own."""
-        return _by_number, (self.number,)
+        return _by_name, (self.name,)
 
 
-def _by_number(number: int) -> ElementType:
-    return BY_NUMBER[number]
+def _by_name(name: str) -> ElementType:
+    return BYTES if name == BYTES.name else BY_NAME[name]
 
 
 def _row(
@@ -97,3 +97,5 @@ FLOAT32 = BY_NAME["float32"]
 FLOAT64 = BY_NAME["float64"]
 INT64 = BY_NAME["int64"]
 STRING = BY_NAME["string"]
+# Strings that hold `bytes` and need not be UTF-8, such as encoded files. No graph takes them.
+BYTES = replace(STRING, name="bytes")

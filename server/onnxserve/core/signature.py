@@ -40,6 +40,7 @@ class OutputSpec:
     labels: tuple[str | int, ...] = ()  # The class of each column.
     # If the file gives a map per row, its keys. The output is served as [rows, keys].
     zipmap_keys: tuple[str | int, ...] = ()
+    last_operator: str = ""  # The one that computes its values, past those that only move them.
 
     @property
     def from_zipmap(self) -> bool:
@@ -53,7 +54,9 @@ class Signature:
         outputs: Iterable[OutputSpec],
         aliases: Mapping[str, str] | None = None,
         defaults: Mapping[str, Any] | None = None,
+        picture_input: str = "",
     ) -> None:
+        self.picture_input = picture_input  # It also takes encoded pictures, as a tensor of BYTES.
         self.aliases = aliases or {}
         self._spelt_out_inputs = {
             name
@@ -84,7 +87,7 @@ class Signature:
 
     def __reduce__(self) -> tuple[Any, ...]:
         specs = list(self.inputs.values()), list(self.outputs.values())
-        return Signature, (*specs, self.aliases, self.defaults)
+        return Signature, (*specs, self.aliases, self.defaults, self.picture_input)
 
     def lines(self) -> list[str]:
         """For a person to read: one aligned line for each input and output."""
@@ -128,7 +131,14 @@ class Signature:
                 rows = shape[0]
         return 1 if rows < 0 else rows
 
+    def has_pictures(self, inputs: Mapping[str, Any]) -> bool:
+        given = inputs.get(self.picture_input)
+        return type(given) is np.ndarray and given.dtype.hasobject
+
     def check_inputs(self, inputs: Mapping[str, Any]) -> None:
+        """Those with encoded pictures are checked once these have been decoded."""
+        if self.picture_input and self.has_pictures(inputs):
+            return
         for name, value in inputs.items():
             if (usual := self._usual.get(name)) and type(value) is np.ndarray:
                 dtype, rank, fixed_axes, fixed_sizes = usual

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxserve.core.element_types import BOOL, BY_DTYPE, STRING, ElementType
+from onnxserve.core.element_types import BOOL, BY_DTYPE, BYTES, STRING, ElementType
 from onnxserve.core.errors import InvalidInput, TooLarge
 
 Array: TypeAlias = NDArray[Any]
@@ -121,6 +121,11 @@ def from_utf8(items: Iterable[bytes], label: str) -> Array:
     except UnicodeDecodeError:
         raise InvalidInput(f"{label} has invalid UTF-8 at element {len(texts)}") from None
     return np.array(texts, STRING.dtype)
+
+
+def from_byte_strings(items: Iterable[bytes], element: ElementType, label: str) -> Array:
+    """A flat tensor of STRING or BYTES."""
+    return np.array(list(items), BYTES.dtype) if element is BYTES else from_utf8(items, label)
 
 
 def position(flat_index: int, shape: Sequence[int]) -> str:

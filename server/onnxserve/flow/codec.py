@@ -17,6 +17,18 @@ ErrorBody: TypeAlias = Callable[[int, str], bytes]
 Encode: TypeAlias = Callable[[Sequence[Request], Mapping[str, Stack]], list[Reply]]
 
 
+class Decoding(Protocol):
+    """A request's encoded files, which become tensors before it runs. Both steps block."""
+
+    tensor_bytes: int  # Once it has been measured.
+
+    def measure(self) -> int:
+        """Reads only their headers, and gives the most bytes that `decode` will hold."""
+
+    def decode(self, check_wanted: Callable[[], None]) -> None:
+        """It calls `check_wanted` now and then, and lets it raise."""
+
+
 @dataclass(slots=True)
 class Decoded:
     """One request's checked tensors, and the way to read and answer all of its form."""
@@ -29,6 +41,7 @@ class Decoded:
     stack: Callable[[Sequence[Request], Hashable], dict[str, Array]] | None = None
     timeout_s: float | None = None
     timeout_advice: str = ""  # Added to the error if the request's time runs out for that timeout.
+    decoding: Decoding | None = None  # It puts its tensors into `inputs`, and checks them all.
 
 
 class Part(NamedTuple):
@@ -51,7 +64,11 @@ class Work(Protocol):
     """A request that takes any number of runs, such as a list of texts."""
 
     size: int  # In any unit that grows with the time of its runs; a short sentence is about 50.
-    work_bytes: int  # What `prepare` costs, as `run_sized` counts.
+    answer_cost: int  # Of making the reply from each byte that it keeps, as `run_sized` counts.
+
+    @property
+    def work_bytes(self) -> int:
+        """What `prepare` costs, likewise."""
 
     def prepare(self, check_wanted: Callable[[], None]) -> list[Part]:
         """It calls `check_wanted` now and then, and lets it raise."""
@@ -67,6 +84,7 @@ class Work(Protocol):
 class DecodedWork:
     work: Work
     encode: Callable[[], Reply]  # Once the work has kept all its outputs.
+    decoding: Decoding | None = None  # Before the work is prepared.
 
 
 @dataclass(eq=False)

@@ -18,6 +18,7 @@ from onnxserve.core.errors import Conflict, Unavailable, deadline_passed, outcom
 from onnxserve.core.names import FINGERPRINT_HEADER
 from onnxserve.core.tensors import INLINE_BYTES, total_bytes
 from onnxserve.flow.codec import Decoded
+from onnxserve.flow.decoders import Decoders
 from onnxserve.flow.group import Group
 from onnxserve.flow.offload import run_sized
 from onnxserve.flow.request import Request
@@ -36,10 +37,16 @@ _ENOUGH_FOR_A_TURN = 32
 
 class Flow:
     def __init__(
-        self, registry: Registry, turns: Turns, observer: Observer, settings: Settings
+        self,
+        registry: Registry,
+        turns: Turns,
+        observer: Observer,
+        settings: Settings,
+        decoders: Decoders,
     ) -> None:
         self._registry = registry
         self._turns = turns
+        self._decoders = decoders
         self._observer = observer
         self._timeout_s = settings.request_timeout_s
         self._max_output_bytes = settings.max_reply_bytes
@@ -161,7 +168,7 @@ class Flow:
                 group = self._lease(model, [request])
                 group.hold(asyncio.current_task())
                 decoded = await run_sized(work_bytes, group.decode, request)
-            if isinstance(decoded, Decoded):
+            if isinstance(decoded, Decoded) and not decoded.decoding:
                 request.body = b""
                 request.permit.exchange(total_bytes(decoded.inputs))
             group.run([request], decoded)
@@ -179,7 +186,9 @@ class Flow:
                 )
             # No time goes into decoding what would be refused.
             model.scheduler.check_room(deadline, may_be_brief=True)
-        return Group(model, requests, deadline, self._max_output_bytes, self._take_alone)
+        return Group(
+            model, requests, deadline, self._max_output_bytes, self._decoders, self._take_alone
+        )
 
     def _deadline(self, requests: Sequence[Request]) -> Deadline:
         timeout_s = self._timeout_s

@@ -15,6 +15,7 @@ from onnxserve.core.errors import (
 )
 from onnxserve.core.tensors import INLINE_BYTES, Stack, total_bytes
 from onnxserve.flow.codec import Decoded, DecodedWork, Encode
+from onnxserve.flow.decoders import Decoders
 from onnxserve.flow.offload import run_sized
 from onnxserve.flow.permit import FREE_BYTES
 from onnxserve.flow.request import Reply, Request
@@ -35,7 +36,7 @@ class Group:
 
     __slots__ = (
         *("_began_ns", "_deadline", "_decoded_ns", "_dialect", "_encode", "_jobs", "_max_bytes"),
-        *("_open_count", "_take_alone", "_tasks", "_timeout_advice", "model"),
+        *("_open_count", "_take_alone", "_tasks", "_timeout_advice", "_decoders", "model"),
     )
 
     _encode: Encode
@@ -46,6 +47,7 @@ class Group:
         requests: Sequence[Request],
         deadline: Deadline,
         max_output_bytes: int,
+        decoders: Decoders,
         take_alone: Callable[[Sequence[Request]], None],
     ) -> None:
         self.model = model
@@ -53,7 +55,7 @@ class Group:
         self._began_ns, self._decoded_ns = requests[0].received_ns, 0
         self._deadline, self._timeout_advice = deadline, ""
         self._max_bytes = max_output_bytes
-        self._take_alone = take_alone
+        self._decoders, self._take_alone = decoders, take_alone
         self._open_count = len(requests)
         self._jobs: list[Job] = []
         self._tasks: list[asyncio.Future[Any]] = []
@@ -76,12 +78,12 @@ class Group:
         self, requests: Sequence[Request], decoded: Decoded | DecodedWork, form: Hashable = None
     ) -> None:
         """`decoded` is of the first request."""
-        if isinstance(decoded, DecodedWork):
+        if isinstance(decoded, DecodedWork) or decoded.decoding:
             if len(requests) > 1:
                 self._start_again(requests)
                 return
             self._decoded_ns = time.monotonic_ns()
-            self._start(requests, self._work(requests[0], decoded))
+            self._start(requests, self._go_on_alone(requests[0], decoded))
             return
         stacks = None
         if len(requests) > 1:
@@ -169,12 +171,22 @@ class Group:
             return
         self._answer(runs, await run_sized(size_bytes, self._encode, requests, outputs))
 
+    async def _go_on_alone(self, request: Request, decoded: Decoded | DecodedWork) -> None:
+        if decoding := decoded.decoding:
+            check_room, decoded.decoding = self.model.scheduler.check_room, None
+            await self._decoders.run(decoding, request, self._deadline, check_room)
+        if isinstance(decoded, DecodedWork):
+            await self._work(request, decoded)
+        else:
+            self.run([request], decoded)
+
     async def _work(self, request: Request, decoded: DecodedWork) -> None:
         done = await run_work(decoded.work, request, self.model, self._deadline, self._check_size)
         request.permit.exchange(done.kept_bytes)
         ran = _Ran([request], done.rows, done.started_ns, time.monotonic_ns() - done.started_ns)
         self._decoded_ns = done.prepared_ns
-        self._answer([ran], [await run_sized(done.kept_bytes, decoded.encode)])
+        answer_bytes = done.kept_bytes * decoded.work.answer_cost
+        self._answer([ran], [await run_sized(answer_bytes, decoded.encode)])
 
     def _start(self, requests: Sequence[Request], step: Coroutine[Any, Any, None]) -> None:
         def on_end(task: asyncio.Future[None]) -> None:

@@ -33,5 +33,11 @@ async def run_sized(
     """`work_bytes` is the size of a JSON body that would take as long."""
     if work_bytes <= INLINE_BYTES:
         return work(*arguments)
+    return await run_in_thread(work_bytes, work, *arguments)
+
+
+async def run_in_thread(
+    work_bytes: int, work: Callable[[*Arguments], Result], *arguments: *Arguments
+) -> Result:
     thread = _THREADS[is_vast(work_bytes)]
     return await asyncio.get_running_loop().run_in_executor(thread, work, *arguments)

@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 
-from onnxserve.core.errors import Unavailable
+from onnxserve.core.errors import TooLarge, Unavailable
 from onnxserve.flow.offload import is_vast
 
 # Requests and replies this small are bounded by their number, so large ones cannot crowd them out.
@@ -14,7 +14,7 @@ class Budget:
     """For the event loop only."""
 
     def __init__(self, limit_bytes: int) -> None:
-        self.free_bytes = limit_bytes
+        self.limit_bytes = self.free_bytes = limit_bytes
         self.parsing: dict[bool, asyncio.Lock] = defaultdict(asyncio.Lock)
 
 
@@ -33,6 +33,14 @@ class Permit:
     def require_room(self, size_bytes: int) -> None:
         if not self.fits(size_bytes):
             raise over_budget()
+
+    def require_within_limit(self, size_bytes: int, what: str) -> None:
+        """For what could never fit, however long its caller tried."""
+        if size_bytes > (limit_bytes := self._budget.limit_bytes):
+            raise TooLarge(
+                f"{what} would take {size_bytes} bytes, over the limit of {limit_bytes} "
+                "(--max-buffered-bytes)"
+            )
 
     def receive(self, size_bytes: int) -> None:
         """Holds what has arrived of the request. Raises Unavailable unless that fits."""

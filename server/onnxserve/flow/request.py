@@ -29,7 +29,7 @@ class Request:
     permit: Permit
     headers: Mapping[bytes, bytes]  # Or gRPC's metadata. Names are in lower case.
     codec: "Codec"
-    body = b""
+    body = query = b""
     model_name = model_version = ""  # Empty leaves the choice to the server.
     timeout_s: float | None = None  # What the transport's own deadline leaves.
     watch: Watch | None = None

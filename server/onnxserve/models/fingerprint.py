@@ -2,13 +2,13 @@
 
 import hashlib
 
-from onnxserve.config.text_files import COPIED_TEXT_FOLDER, TEXT_FILES
+from onnxserve.config.task_files import COPIED_TASK_FOLDER
 from onnxserve.control.messages import Build
 from onnxserve.schemas.model_file import weights_files
 from onnxserve.schemas.onnx_messages import onnx_pb
 
 _KEYS_THAT_SHAPE_ANSWERS = (
-    *("labels", "defaults", "aliases", "features", "text", "default_text"),
+    *("labels", "defaults", "aliases", "features", "task", "text", "default_text", "image"),
     *("max_batch_size", "triton_inputs", "triton_outputs"),
 )
 
@@ -18,7 +18,7 @@ def fingerprint(build: Build, outline: onnx_pb.ModelProto) -> str:
     settings = [getattr(build.config, key) for key in _KEYS_THAT_SHAPE_ANSWERS]
     digest, folder = hashlib.sha256(repr(settings).encode(errors="replace")), build.path.parent
     weights = [folder / location for location in sorted(weights_files(outline))]
-    for path in (build.path, *weights, *(folder / COPIED_TEXT_FOLDER / n for n in TEXT_FILES)):
+    for path in (build.path, *weights, *sorted((folder / COPIED_TASK_FOLDER).rglob("*"))):
         if path.is_file():
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())

@@ -1,6 +1,6 @@
 """What callers may learn about a loaded model version."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,17 +11,30 @@ from onnxserve.control.messages import Placement
 from onnxserve.core.signature import Signature
 
 
-class TextSupport(Protocol):
-    """Whether and how a model takes text. The text task makes it, and knows more of it."""
+class Task(Protocol):
+    """Whether and how a model takes text or pictures. `tasks` makes it, and knows more of it."""
+
+    @property
+    def name(self) -> str | None: ...
+
+    @property
+    def takes(self) -> str:
+        """Either "text" or "pictures", also where it only looks as if it should; or nothing."""
+
+    @property
+    def picture_input(self) -> str: ...
+
+    @property
+    def output_names(self) -> Sequence[str]: ...
 
     def described(self) -> dict[str, Any]:
-        """For metadata."""
+        """For metadata. It has a "reason" if it has no name."""
 
     def summary(self) -> str:
         """A line for the banner, or nothing."""
 
     def example(self, model_name: str) -> tuple[str, str] | None:
-        """The path and body of a request to try."""
+        """The path and body of a request to try. As for curl, `@NAME` stands for a file."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,12 +48,18 @@ class ModelInfo:
     config: ModelConfig
     batching: BatchingVerdict
     placement: Placement
-    text: TextSupport
+    task: Task
     categories: Categories  # For the server's own use: callers see them only under `publish`.
     # The path and body of a request to try, which holds nothing that `publish` leaves out.
     public_example: tuple[str, str] | None = None
     made_up_shapes: Shapes | None = None  # Those at which made-up inputs ran, if any did.
     public_made_up_works: bool = False  # They ran with no category that callers may not see.
+
+    @property
+    def rows_per_run(self) -> int:
+        """How many of one request's own texts or pictures may share a run."""
+        most = self.config.batching.max_rows if self.batching.active else 1
+        return min(most, self.config.max_batch_size or most)
 
     @property
     def published_categories(self) -> Categories:

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from onnxserve.config.model_config import UNNAMED, ModelConfig
+from onnxserve.config.model_config import OBJECT_DETECTION, UNNAMED, ModelConfig
 from onnxserve.core.errors import LoadFailed, quoted, quoted_list
 from onnxserve.core.signature import OutputSpec
 from onnxserve.core.value_types import Dimension, TensorType
@@ -16,7 +16,7 @@ Labels = tuple[str | int, ...]
 def with_labels(outputs: Mapping[str, OutputSpec], config: ModelConfig) -> dict[str, OutputSpec]:
     """Raises LoadFailed. The names in `config.labels` must be those of outputs."""
     labelled = dict(outputs)
-    for name, written in config.labels.items():
+    for name, written in _labels_of_outputs(config).items():
         spec = _only_output_for(written, outputs) if name == UNNAMED else outputs[name]
         labels = _one_for_each_class(written, spec)
         if labels is None and (_has_open_width(spec) or (name and _holds_no_scores(spec))):
@@ -35,13 +35,19 @@ def with_labels(outputs: Mapping[str, OutputSpec], config: ModelConfig) -> dict[
 
 def unused_labels(served: Mapping[str, OutputSpec], config: ModelConfig) -> Iterator[str]:
     """Warnings of the labels that `with_labels` let pass, and that no served output has."""
-    for name, written in config.labels.items():
+    for name, written in _labels_of_outputs(config).items():
         if name in served:
             if not served[name].labels:
                 problem = _miscounted(written, served[name])
                 yield f"{problem}; V2 requests to classify that output are refused"
         elif name != UNNAMED or (written and not any(each.labels for each in served.values())):
             yield "its labels are for an output that config.pbtxt does not list"
+
+
+def _labels_of_outputs(config: ModelConfig) -> Mapping[str, Labels]:
+    """A detector's outputs hold more than its classes, so its task takes the labels itself."""
+    is_detector = config.task == OBJECT_DETECTION or config.image.boxes
+    return {name: each for name, each in config.labels.items() if name or not is_detector}
 
 
 def _miscounted(written: Labels, spec: OutputSpec) -> str:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,9 +22,9 @@ from onnxserve.core.signature import Signature
 from onnxserve.models.adapter import Adapter
 from onnxserve.models.config_warnings import config_warnings
 from onnxserve.models.fingerprint import fingerprint
-from onnxserve.models.info import ModelInfo, TextSupport
+from onnxserve.models.info import ModelInfo, Task
 from onnxserve.models.model import Model
-from onnxserve.models.public_signature import public_signature, with_listed_outputs
+from onnxserve.models.public_signature import public_signature, served_signature
 from onnxserve.models.triton_tensors import completed
 from onnxserve.models.warm_up import ConfigValues, public_example_body, warm_up
 from onnxserve.runtime.failures import plain_reason
@@ -46,7 +46,8 @@ log = logging.getLogger(__name__)
 # Loading a file this large leaves freed memory behind that is worth returning.
 _TIDY_AFTER_BYTES = 4 * 2**20
 
-LoadText = Callable[[Path, Signature, ModelConfig], TextSupport]  # The text task's.
+# It takes the model file's path, its signature and its properties.
+LoadTask = Callable[[Path, Signature, Mapping[str, str], ModelConfig], Task]
 
 
 @contextlib.contextmanager
@@ -68,7 +69,7 @@ class Loader:
     memory: RunMemory
     at_end_of_turn: Callable[[Callable[[], None]], None]
     values: ConfigValues
-    load_text: LoadText
+    load_task: LoadTask
     default_queue_bytes: int
     on_gpu_lost: Callable[[int], None]  # Called by a lane's thread, with the build's serial.
     on_start: Callable[[Sequence[Job]], None] | None = None  # As the scheduler's.
@@ -99,7 +100,7 @@ class Loader:
             if build.config.warmup:
                 await warm_up(model, self.values, len(pool.sessions))
                 await batcher.probe_with_synthetic_rows(model.info.made_up_shapes)
-            public_example = model.example_with(await public_example_body(model, self.values))
+            public_example = model.public_example(await public_example_body(model, self.values))
             model.info = replace(model.info, public_example=public_example)
             pool.require_no_gpu_fault()
         except Exception:
@@ -117,9 +118,9 @@ class Loader:
         config = completed(build.config, graph)
         for session in pool.sessions:
             session.bind(graph)
-        signature = public_signature(graph, config)
-        text = self.load_text(build.path, signature, config)
-        signature = with_listed_outputs(signature, config, text)
+        signature, properties = public_signature(graph, config), read_properties(outline)
+        task = self.load_task(build.path, signature, properties, config)
+        signature = served_signature(signature, config, task)
         try:
             adapter = Adapter(signature, graph, config, self.values.read_defaults(signature))
         except InvalidInput as error:
@@ -133,7 +134,6 @@ class Loader:
         if not pool.lanes and _may_run_on_loop(config, outline, graph, layout):
             run_here = functools.partial(self.threads.run_here, build.serial)
             scheduler.brief_runs = BriefRuns(run_here)
-        properties = read_properties(outline)
         info = ModelInfo(
             build.name,
             build.version,
@@ -144,7 +144,7 @@ class Loader:
             config,
             batcher.verdict,
             build.placement,
-            text,
+            task,
             known_categories(outline, signature),
         )
 

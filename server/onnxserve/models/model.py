@@ -83,18 +83,21 @@ class Model:
 
     def lines(self) -> list[str]:
         """For a person to read."""
-        notes = [f"batching {self.info.batching}", self.info.text.summary()]
+        notes = [f"batching {self.info.batching}", self.info.task.summary()]
         if self.info.placement.processes:
             notes.append(f"in a model process: {self.info.placement.reason}")
         return [*self.info.signature.lines(), *(printable(note) for note in notes if note)]
 
     def example(self) -> tuple[str, str] | None:
         """The path and body of a short request that should work. For the operator alone."""
-        return self.example_with(self.example_body)
+        return self.info.task.example(self.info.name) or self.public_example(self.example_body)
 
-    def example_with(self, body: str | None) -> tuple[str, str] | None:
-        path = f"/v1/models/{quote(self.info.name, safe='')}:predict"
-        return self.info.text.example(self.info.name) or ((path, body) if body else None)
+    def public_example(self, body: str | None) -> tuple[str, str] | None:
+        """One that can be sent as it stands, which a picture's cannot."""
+        task, name = self.info.task, self.info.name
+        if task.name and task.takes == "text":
+            return task.example(name)
+        return (f"/v1/models/{quote(name, safe='')}:predict", body) if body else None
 
     def begin_lease(self) -> None:
         self._lease_count += 1

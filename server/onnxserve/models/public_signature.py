@@ -7,7 +7,7 @@ from onnxserve.config.model_config import UNNAMED, ModelConfig
 from onnxserve.core.errors import LoadFailed, quoted, quoted_list
 from onnxserve.core.signature import InputSpec, Signature
 from onnxserve.core.value_types import TensorType, ValueType
-from onnxserve.models.info import TextSupport
+from onnxserve.models.info import Task
 from onnxserve.models.labels import with_labels
 from onnxserve.models.triton_tensors import public_type, require_fit
 
@@ -41,13 +41,13 @@ def public_signature(graph: Signature, config: ModelConfig) -> Signature:
     return Signature(inputs.values(), outputs.values(), aliases, defaults)
 
 
-def with_listed_outputs(public: Signature, config: ModelConfig, text: TextSupport) -> Signature:
-    """Only those that config.pbtxt lists, in its order. The list never changes a text's vector."""
-    if not config.triton_outputs:
-        return public
-    names = dict.fromkeys([*config.triton_outputs, text.described().get("output", "")])
-    outputs = [public.outputs[name] for name in names if name in public.outputs]
-    return Signature(public.inputs.values(), outputs, public.aliases, public.defaults)
+def served_signature(public: Signature, config: ModelConfig, task: Task) -> Signature:
+    """With only the outputs that config.pbtxt lists, in its order, and those of its task."""
+    names = dict.fromkeys([*(config.triton_outputs or public.outputs), *task.output_names])
+    outputs = [public.outputs[name] for name in names]
+    return Signature(
+        public.inputs.values(), outputs, public.aliases, public.defaults, task.picture_input
+    )
 
 
 def _require_names(where: str, names: Collection[str], known: Collection[str]) -> None:

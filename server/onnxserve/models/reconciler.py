@@ -60,7 +60,7 @@ class Reconciler:
         for build in self._wanted.serving:
             former = self.loaded.get(build.moved_from)
             if former and build.serial not in known and remote.can_load(build):
-                self._add(build, remote.stand_in(build, former.info.text), load_s=0)
+                self._add(build, remote.stand_in(build, former.info.task), load_s=0)
 
     def _next_missing(self) -> control.Build | None:
         for builds in (self._wanted.serving, self._wanted.staged):

@@ -8,8 +8,8 @@ from typing import NamedTuple, cast
 
 from onnxserve.control import messages as control
 from onnxserve.models.adapter import Adapter
-from onnxserve.models.info import ModelInfo, TextSupport
-from onnxserve.models.loader import LoadText, as_load_failure
+from onnxserve.models.info import ModelInfo, Task
+from onnxserve.models.loader import LoadTask, as_load_failure
 from onnxserve.models.model import Model
 from onnxserve.scheduling.remote import ProcessLinks, RemoteScheduler
 
@@ -26,8 +26,8 @@ class _Description(NamedTuple):
 def description_of(model: Model) -> bytes:
     """All that a worker needs of it. The supervisor passes it on unread."""
     info = model.info
-    if info.text.described()["task"]:
-        info = dataclasses.replace(info, text=cast(TextSupport, None))
+    if info.task.name and info.task.takes == "text":
+        info = dataclasses.replace(info, task=cast(Task, None))
     notes = (model.example_body, model.warm_up_doubt, model.warnings)
     return pickle.dumps(_Description(info, model.adapter, model.scheduler.slot_count, *notes))
 
@@ -36,10 +36,10 @@ class RemoteModels:
     """A stand-in needs no living process, so a worker can start while one is down."""
 
     def __init__(
-        self, links: ProcessLinks, load_text: LoadText, report: Callable[[object], None]
+        self, links: ProcessLinks, load_task: LoadTask, report: Callable[[object], None]
     ) -> None:
         self._links = links
-        self._load_text = load_text
+        self._load_task = load_task
         self._report = report
         self._wanted: set[int] = set()
         self._descriptions: dict[int, Sequence[bytes]] = {}  # One from each of a build's processes.
@@ -64,20 +64,20 @@ class RemoteModels:
     async def load(self, build: control.Build) -> Model:
         """Raises LoadFailed."""
         model = self.stand_in(build, None)
-        if not (info := model.info).text:
+        if not (info := model.info).task:
             try:
                 with as_load_failure(build):
-                    text = await asyncio.to_thread(
-                        self._load_text, build.path, info.signature, info.config
+                    task = await asyncio.to_thread(
+                        self._load_task, build.path, info.signature, info.properties, info.config
                     )
             except Exception:
                 await model.close()
                 raise
-            model.info = dataclasses.replace(info, text=text)
+            model.info = dataclasses.replace(info, task=task)
         return model
 
-    def stand_in(self, build: control.Build, text: TextSupport | None) -> Model:
-        """At once. Without `text`, a model that takes text still lacks its tokenizer."""
+    def stand_in(self, build: control.Build, task: Task | None) -> Model:
+        """At once. Without `task`, a model that takes text still lacks its tokenizer."""
         parts: list[_Description] = list(map(pickle.loads, self._descriptions[build.serial]))
         info, names = parts[0].info, list(build.placement.processes)
         info = dataclasses.replace(info, placement=build.placement, session={})
@@ -92,7 +92,7 @@ class RemoteModels:
             del self._open[build.serial]
             self._release_unused()
 
-        info = dataclasses.replace(info, text=text or info.text)
+        info = dataclasses.replace(info, task=task or info.task)
         model = Model(info, parts[0].adapter, scheduler, close)
         model.example_body, model.warm_up_doubt = parts[0].example_body, parts[0].warm_up_doubt
         model.warnings = parts[0].warnings

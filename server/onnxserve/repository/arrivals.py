@@ -62,8 +62,8 @@ def after_update(before: MatchedFiles, version: Version, is_serving: bool) -> Ma
     kept = [path for path in parts if path in old_parts]
     changed = [path for path in kept if _differs(path, parts[path], old_parts[path], before.copy)]
     rewritten = {path for path in kept if _is_rewritten(parts[path].stamp, old_stamps[path])}
-    now_named = {name for name, _, _ in version.files.text_files}
-    missing = [path for name, path, _ in before.version.files.text_files if name not in now_named]
+    now_named = {name for name, _, _ in version.files.task_files}
+    missing = [path for name, path, _ in before.version.files.task_files if name not in now_named]
     if missing and is_serving:
         raise Waiting(
             f"waiting for {_names(missing, graph)}, which it had before; "

@@ -8,14 +8,15 @@ import posixpath
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from urllib.parse import quote, unquote
 
 from onnxserve.config.extras import require_extra
-from onnxserve.config.text_files import (
+from onnxserve.config.task_files import (
     ARCHITECTURE_FILE,
+    IMAGE_FILES,
     MODULES_FILE,
     SENTENCE_FILES,
     TEXT_FILES,
@@ -24,7 +25,7 @@ from onnxserve.core.errors import LoadFailed, StartupFailed, quoted_list
 from onnxserve.repository import hub_origin
 from onnxserve.repository.layout import advice_on_parts
 from onnxserve.repository.other_formats import EXPORT_WITH_OPTIMUM
-from onnxserve.schemas.model_file import read_outline, weights_files
+from onnxserve.schemas.model_file import may_take_pictures, read_outline, weights_files
 
 log = logging.getLogger(__name__)
 
@@ -112,10 +113,19 @@ def download(address: str) -> tuple[str, Path]:
         for location in weights_files(outline)
         if not location.startswith("/") and ".." not in location.split("/")
     }
-    if all(each.name != "input_ids" for each in outline.graph.input):
+    if any(each.name == "input_ids" for each in outline.graph.input):
+        wanted = TEXT_FILES
+    elif may_take_pictures(outline):
+        wanted = IMAGE_FILES
+    else:
         return name, model
     try:
-        return name, _text_model_folder(snapshot, file, tensor_files) / model.name
+        return name, _model_folder(snapshot, file, tensor_files, wanted) / model.name
+    except _HubFailed as failure:
+        if wanted is TEXT_FILES:
+            raise
+        log.warning("%s; it may take only tensors", failure)  # As from a cache, with no hub.
+        return name, model
     except OSError as error:
         raise StartupFailed(f"cannot keep the files of {address}: {error}") from None
 
@@ -151,7 +161,9 @@ def _plainest(file: str) -> tuple[int, str]:
     return len(file), file
 
 
-def _text_model_folder(snapshot: _Snapshot, file: str, tensor_files: dict[str, Path]) -> Path:
+def _model_folder(
+    snapshot: _Snapshot, file: str, tensor_files: dict[str, Path], wanted: Sequence[str]
+) -> Path:
     """It appears whole or not at all, so a later start finds the same files without the hub."""
     from huggingface_hub import cached_assets_path
 
@@ -161,13 +173,14 @@ def _text_model_folder(snapshot: _Snapshot, file: str, tensor_files: dict[str, P
         name: os.path.relpath(path.parent.resolve() / path.name, (home / "any" / name).parent)
         for name, path in tensor_files.items()
     }
-    digest = hashlib.sha256(repr((sorted(links.items()), TEXT_FILES)).encode()).hexdigest()[:16]
-    folder = home / f"text-{digest}"
+    digest = hashlib.sha256(repr((sorted(links.items()), wanted)).encode()).hexdigest()[:16]
+    folder = home / f"whole-{digest}"
     if folder.is_dir():
         return folder
-    text_files = _own_text_files(snapshot, file)
+    task_files = _own_files(snapshot, file, wanted)
     try:
-        text_files = _origin_text_files(snapshot.repository, text_files) | text_files
+        if wanted is TEXT_FILES:
+            task_files = _origin_text_files(snapshot.repository, task_files) | task_files
     except _HubFailed as failure:
         if failure.status not in _GONE_OR_CLOSED:
             raise
@@ -176,12 +189,12 @@ def _text_model_folder(snapshot: _Snapshot, file: str, tensor_files: dict[str, P
     with tempfile.TemporaryDirectory(dir=home) as scratch:
         # Copies, since a link into a cache that has been pruned would pass for an absent file.
         draft = Path(scratch, "draft")
-        for name in (*text_files, *links):
+        for name in (*task_files, *links):
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             if name in links:
                 (draft / name).symlink_to(links[name])
             else:
-                shutil.copyfile(text_files[name], draft / name)
+                shutil.copyfile(task_files[name], draft / name)
         try:
             draft.rename(folder)
         except OSError:
@@ -190,14 +203,14 @@ def _text_model_folder(snapshot: _Snapshot, file: str, tensor_files: dict[str, P
     return folder
 
 
-def _own_text_files(snapshot: _Snapshot, file: str) -> dict[str, Path]:
+def _own_files(snapshot: _Snapshot, file: str, wanted: Sequence[str]) -> dict[str, Path]:
     """From the model's folder, or from above its `onnx` or version folder."""
     own = PurePosixPath(file).parent
     folders = [own.parent, own] if own.name == "onnx" or own.name.isdigit() else [own]
     listed = snapshot.files()
     places = {
         name: place
-        for name in TEXT_FILES
+        for name in wanted
         for folder in folders
         if (place := str(folder / name)) in listed
     }

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import functools
 import os
 import signal
 import stat
@@ -10,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from onnxserve.config.text_files import COPIED_TEXT_FOLDER, TEXT_FILES, TOKENIZER_FILE
+from onnxserve.config import task_files as names
 from onnxserve.core.errors import LoadFailed, quoted
 from onnxserve.repository import other_formats
-from onnxserve.schemas.model_file import read_outline, weights_files
+from onnxserve.schemas.model_file import may_take_pictures, read_outline, weights_files
 
 
 class Stamp(NamedTuple):
@@ -32,39 +33,55 @@ class ModelFiles:
     stamp: Stamp
     weights: tuple[tuple[str, Stamp | None], ...] = ()  # By location; None if it is missing.
     problem: str = ""
-    text_files: tuple[tuple[str, Path, Stamp], ...] = ()  # Each under its name in a copy.
+    task_files: tuple[tuple[str, Path, Stamp], ...] = ()  # Each under its name in a copy.
+    may_take_pictures: bool = False
 
     def stamps(self) -> dict[str, Stamp | None]:
         """Of every file, by its path from the folder of a copy."""
-        text_stamps = {name: stamp for name, _, stamp in self.text_files}
-        return {self.path.name: self.stamp, **dict(self.weights), **text_stamps}
+        task_stamps = {name: stamp for name, _, stamp in self.task_files}
+        return {self.path.name: self.stamp, **dict(self.weights), **task_stamps}
 
     def sources(self) -> dict[str, Path]:
         """Where each of those files lies."""
         own = {name: self.path.parent / name for name in self.stamps()}
-        return own | {name: path for name, path, _ in self.text_files}
+        return own | {name: path for name, path, _ in self.task_files}
 
     def is_current(self) -> bool:
         own = ((self.path.name, self.stamp), *self.weights)
         return all(stamp_or_none(self.path.parent / name) == each for name, each in own) and (
-            bool(self.problem) or self.text_files == _text_files(self.path)
+            bool(self.problem) or self.task_files == _task_files(self.path, self.may_take_pictures)
         )
 
 
-def _text_files(model: Path) -> tuple[tuple[str, Path, Stamp], ...]:
+def _task_files(model: Path, may_take_pictures: bool) -> tuple[tuple[str, Path, Stamp], ...]:
     """From the model's folder, or from above Hugging Face's `onnx` or a version's number."""
     folders = [model.parent]
     if model.parent.name == "onnx" or model.parent.name.isdigit():
         folders.append(model.parent.parent)
-    if not any(stamp_or_none(folder / TOKENIZER_FILE) for folder in folders):
-        return ()
+    wanted: list[str] = []
+    if any(stamp_or_none(folder / names.TOKENIZER_FILE) for folder in folders):
+        wanted += names.TEXT_FILES
+    if may_take_pictures and any(map(_describes_pictures, folders)):
+        wanted += names.IMAGE_FILES
     found = {
-        name: (f"{COPIED_TEXT_FOLDER}/{name}", folder / name, stamp)
-        for name in TEXT_FILES
+        name: (f"{names.COPIED_TASK_FOLDER}/{name}", folder / name, stamp)
+        for name in wanted
         for folder in reversed(folders)
         if (stamp := stamp_or_none(folder / name))
     }
     return tuple(found.values())
+
+
+def _describes_pictures(folder: Path) -> bool:
+    """Any program may have left a config.json, and an update must not wait for a stranger's."""
+    path = folder / names.ARCHITECTURE_FILE
+    stamp = stamp_or_none(path)
+    return bool(stamp_or_none(folder / names.PROCESSOR_FILE) or (stamp and _is_timms(path, stamp)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_timms(path: Path, _stamp: Stamp) -> bool:
+    return f'"{names.TIMM_SECTION}"'.encode() in path.read_bytes()
 
 
 def stamp_or_none(path: Path) -> Stamp | None:
@@ -84,7 +101,8 @@ def examine(path: Path) -> ModelFiles:
     if stamp is None:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path.name)
     try:
-        locations = sorted(weights_files(read_outline(path)))
+        outline = read_outline(path)
+        locations = sorted(weights_files(outline))
     except LoadFailed as error:
         if isinstance(error.__cause__, OSError):
             raise error.__cause__ from None
@@ -103,7 +121,8 @@ def examine(path: Path) -> ModelFiles:
             )
         if not any(map((path.parent / location).resolve().is_relative_to, homes)):
             return ModelFiles(path, stamp, weights, _outside(location))
-    return ModelFiles(path, stamp, weights, text_files=_text_files(path))
+    is_visual = may_take_pictures(outline)
+    return ModelFiles(path, stamp, weights, "", _task_files(path, is_visual), is_visual)
 
 
 def is_open_for_writing(path: Path) -> bool:

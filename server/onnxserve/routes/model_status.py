@@ -105,9 +105,17 @@ def _metadata_body(info: ModelInfo) -> dict[str, Any]:
         "batching": dataclasses.asdict(info.batching)
         | {"reason": public_reason(info.batching.reason)},
         "placement": {"kind": info.placement.kind, "reason": info.placement.reason},
-        "text": info.text.described(),
+        "task": info.task.name,
+        "text": _settings(info, "text"),
+        "image": _settings(info, "pictures"),
         "example": example and {"path": example[0], "body": example[1]},
     }
+
+
+def _settings(info: ModelInfo, takes: str) -> dict[str, Any]:
+    if info.task.takes in (takes, ""):
+        return info.task.described()
+    return {"task": None, "reason": f"its input is {info.task.takes}"}
 
 
 def _tensorflow_tensors(infos: Iterable[dict[str, Any]]) -> dict[str, Any]:

@@ -46,6 +46,12 @@ def all_nodes(model: onnx_pb.ModelProto) -> Iterator[onnx_pb.NodeProto]:
             waiting.extend(graph.node for graph in subgraphs(node))
 
 
+def may_take_pictures(outline: onnx_pb.ModelProto) -> bool:
+    """By the ranks of its inputs alone, which is enough to tell whether to look for its files."""
+    ranks = {len(each.type.tensor_type.shape.dim) for each in outline.graph.input}
+    return not ranks.isdisjoint((3, 4))
+
+
 def weights_files(model: onnx_pb.ModelProto) -> set[str]:
     """The locations, as the model spells them, of all its external data."""
     return {

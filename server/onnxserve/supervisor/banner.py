@@ -38,7 +38,11 @@ def curl_lines(models: Sequence[Served], ports: Ports, settings: Settings) -> li
     model = min(newest.values(), key=lambda each: not each.announcement.example, default=None)
     words = [f"{url}/v1/models"]
     if model and (example := model.announcement.example):
-        words = ["-d", example[1], url + example[0]]
+        words = [
+            "--data-binary" if example[1].startswith("@") else "-d",
+            example[1],
+            url + example[0],
+        ]
     elif model:
         words = [f"{url}/v1/models/{quote(model.build.name, safe='')}/metadata"]
     key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_keys else ""

@@ -19,7 +19,7 @@ import numpy as np
 from onnxserve.codecs.json_values import pieces, small_floats
 from onnxserve.codecs.json_values.number_lists import NumberList, Run, unpacked
 from onnxserve.codecs.json_values.parsing import HugeNumber, expect, shown
-from onnxserve.core.element_types import FLOAT32, FLOAT64, INT64, STRING, ElementType
+from onnxserve.core.element_types import FLOAT32, FLOAT64, INT64, ElementType
 from onnxserve.core.errors import InvalidInput, quoted
 from onnxserve.core.tensors import MAX_RANK, Array
 
@@ -70,7 +70,7 @@ def read_in_pieces(read: Read, items: NumberList, element: ElementType, locate: 
             return read(np.concatenate(arrays) if arrays[1:] else arrays[0], element, locate)
     starts = accumulate((run.shape[0] for run in items.runs()), initial=0)
     runs = zip(items.runs(), starts, strict=False)
-    if element is STRING:  # `np.empty` would hold the GIL to fill an array of objects.
+    if element.family == "string":  # `np.empty` would hold the GIL to fill an array of objects.
         texts = (_read_run(read, run, element, locate, start) for run, start in runs)
         return np.fromiter(chain.from_iterable(texts), object, len(items))
     flat, refusal = np.empty(len(items), element.dtype), None

@@ -1,6 +1,7 @@
 """Refuses an answer that rests on a missing value which the model could not do without."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -30,7 +31,7 @@ def judged(decoded: Decoded, gaps: Sequence[Gaps], signature: Signature) -> Deco
 
     write = decoded.encode
     computed = with_witnesses(wanted, signature)
-    return Decoded(decoded.inputs, computed, encode, None, decoded.timeout_s)
+    return replace(decoded, output_names=computed, encode=encode, stack=None)
 
 
 def with_witnesses(wanted: Sequence[str], signature: Signature) -> list[str]:

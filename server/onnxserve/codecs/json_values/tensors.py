@@ -19,7 +19,7 @@ from onnxserve.codecs.json_values.elements import (
 from onnxserve.codecs.json_values.number_lists import NumberList
 from onnxserve.codecs.json_values.parsing import shown
 from onnxserve.core import tensors
-from onnxserve.core.element_types import STRING, ElementType
+from onnxserve.core.element_types import BYTES, ElementType
 from onnxserve.core.errors import InvalidInput
 from onnxserve.core.tensors import MAX_RANK, Array
 
@@ -92,6 +92,13 @@ def is_base64_object(item: Any) -> bool:
     return type(item) is dict and item.keys() == {"b64"}
 
 
+def holds_files(item: Any) -> bool:
+    """Whether it is one encoded file or a list of them, where numbers might have been."""
+    for _ in range(2):
+        item = item[0] if type(item) is list and item else item
+    return is_base64_object(item)
+
+
 def _measure_long(nested: NumberList, label: str) -> tuple[list[int], Sequence[Any]]:
     leaves = nested.leaves()
     goes_deeper = not nested.is_numbers and len(leaves) > 0 and type(leaves[0]) in _LISTS
@@ -129,9 +136,19 @@ def _read_bools(items: Sequence[Any], element: ElementType, locate: Locate) -> A
 def _read_strings(items: Sequence[Any], element: ElementType, locate: Locate) -> Array:
     if type(items) is NumberList:
         return read_in_pieces(_read_strings, items, element, locate)
-    if not set(map(type, items)) <= {str}:
+    if element is BYTES:
+        items = [_as_bytes(item, index, locate) for index, item in enumerate(items)]
+    elif not set(map(type, items)) <= {str}:
         items = [_as_text(item, index, locate) for index, item in enumerate(items)]
-    return np.array(items, STRING.dtype)
+    return np.array(items, element.dtype)
+
+
+def _as_bytes(item: Any, index: int, locate: Locate) -> bytes:
+    if type(item) is str:
+        return item.encode()
+    if not is_base64_object(item):
+        raise wrong_kind(item, locate(index), 'a string, or {"b64": ...}')
+    return read_base64(item["b64"], locate(index))
 
 
 def _as_text(item: Any, index: int, locate: Locate) -> str:
@@ -140,7 +157,7 @@ def _as_text(item: Any, index: int, locate: Locate) -> str:
     if not is_base64_object(item):
         raise wrong_kind(item, locate(index), "a string")
     try:
-        return read_base64(item["b64"], locate(index)).decode()
+        return _as_bytes(item, index, locate).decode()
     except UnicodeDecodeError:
         raise InvalidInput(f"{locate(index)} is not valid UTF-8") from None
 

@@ -1,1 +1,1 @@
-"""Embeddings in OpenAI's format, and reranking."""
+"""Embeddings in OpenAI's format, and reranking in Cohere's and those that follow it."""

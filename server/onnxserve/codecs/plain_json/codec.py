@@ -25,6 +25,7 @@ from onnxserve.core.tensors import Array, Stack, Value
 from onnxserve.flow.codec import Codec, Decoded, DecodedWork
 from onnxserve.flow.request import Reply, Request
 from onnxserve.models.info import ModelInfo
+from onnxserve.tasks.image.work import pictures_among
 
 
 class PlainCodec(Codec):
@@ -68,6 +69,7 @@ class PlainCodec(Codec):
             _stack_rows if instance_count else _stack_columns, inputs, signature
         )
         decoded = Decoded(inputs, plain.output_filter, encode, stack)
+        decoded.decoding = pictures_among(inputs, info)
         return judged(decoded, plain.gaps, signature) if plain.gaps else decoded
 
 

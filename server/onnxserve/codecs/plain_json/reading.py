@@ -10,6 +10,7 @@ from onnxserve.codecs.json_values.nulls import Gaps, Nulls
 from onnxserve.codecs.json_values.number_lists import NumberList, unpacked
 from onnxserve.codecs.json_values.parsing import shown
 from onnxserve.codecs.json_values.tensors import (
+    holds_files,
     is_base64_object,
     read_leaves,
     read_nested,
@@ -22,7 +23,7 @@ from onnxserve.codecs.plain_json.keyed_rows import (
     with_defaults,
 )
 from onnxserve.codecs.plain_json.options import read_options
-from onnxserve.core.element_types import STRING
+from onnxserve.core.element_types import BYTES, STRING
 from onnxserve.core.errors import InvalidInput, quoted, quoted_list
 from onnxserve.core.signature import InputSpec, Signature
 from onnxserve.core.tensors import Array, Value, check_sequence_length, element_count
@@ -102,6 +103,9 @@ def _read_columns(columns: Any, signature: Signature, nulls: Nulls | None) -> di
         spec = signature.inputs[name]
         if item is None and spec.optional and not isinstance(spec.type, OptionalType):
             continue  # It takes the config's default, or the graph's own.
+        if name == signature.picture_input and holds_files(item):
+            inputs[name] = read_nested(item, BYTES, spec.label)
+            continue
         inputs[name] = read_value(
             nulls.filled(item, spec) if nulls else item, spec.type, spec.label
         )
@@ -156,6 +160,8 @@ def _read_rows(instances: list[Any], signature: Signature, nulls: Nulls | None) 
             if any(item is not None for item in column):
                 raise InvalidInput(f"{spec.label} is missing from instances[{column.index(None)}]")
             inputs[name] = None
+        elif name == signature.picture_input and holds_files(column):
+            inputs[name] = read_nested(column, BYTES, spec.label)
         elif name in signature.batched_inputs:
             is_tensor = isinstance(present_type(spec.type), TensorType)
             rows = stacked(column) if is_tensor else column
@@ -185,6 +191,8 @@ def is_keyed_by_input(item: Any, signature: Signature) -> bool:
 
 def _only_input(signature: Signature, what: str) -> InputSpec:
     candidates = signature.required_inputs or list(signature.inputs.values())
+    if len(candidates) > 1 and signature.picture_input:  # A picture's mask is made for it.
+        return signature.inputs[signature.picture_input]
     if len(candidates) != 1:
         raise InvalidInput(
             f"{what} must be an object keyed by input name; "

@@ -56,6 +56,8 @@ class _Alike(NamedTuple):
 class UnequalRows:
     """A `Work`, whose members are the instances."""
 
+    answer_cost = 1
+
     def __init__(self, document: dict[str, Any], size_bytes: int, info: ModelInfo) -> None:
         self._instances, self._info = document["instances"], info
         self._signature = signature = info.signature

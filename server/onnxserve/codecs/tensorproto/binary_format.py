@@ -93,8 +93,8 @@ def _read_tensor(tensor: pb.TensorProto, resolve: Resolve) -> WireTensor:
 
 
 def read_entries(entries: Sequence[Any], element: ElementType, label: str) -> Array:
-    if element is STRING:
-        return tensors.from_utf8(entries, label)
+    if element.family == "string":
+        return tensors.from_byte_strings(entries, element, label)
     return field_to_array(entries, element.dtype)
 
 

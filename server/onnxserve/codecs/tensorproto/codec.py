@@ -21,6 +21,7 @@ from onnxserve.flow.request import JSON_TYPE, Reply, Request
 from onnxserve.models.info import ModelInfo
 from onnxserve.schemas import raw_fields
 from onnxserve.schemas.generated import prediction_service_pb2 as pb
+from onnxserve.tasks.image.work import pictures_among
 
 _RAW_KEYS = ("raw_data", "rawData")
 _DATA_KEYS = frozenset(json_reading.TYPE_AND_DATA_KEYS) - {"data_type", "dataType"}
@@ -46,7 +47,9 @@ class _TensorProtoCodec(Codec):
 
         sent_names = [name for name, _ in wire.inputs]
         stack = functools.partial(self._stack, sent_names, inputs)
-        return Decoded(inputs, wire.output_filter, encode, stack)
+        return Decoded(
+            inputs, wire.output_filter, encode, stack, decoding=pictures_among(inputs, info)
+        )
 
     def _stack(
         self,

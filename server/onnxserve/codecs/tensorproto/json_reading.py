@@ -19,7 +19,7 @@ from onnxserve.codecs.stray_keys import KnownKeys, spelt
 from onnxserve.codecs.tensorproto.request import WireMap, WireRequest, WireValue, check_depth
 from onnxserve.codecs.tensorproto.tensor import FIELD_ELEMENTS, WireTensor
 from onnxserve.core import tensors
-from onnxserve.core.element_types import BY_NAME, STRING, UNRUNNABLE_TYPES, ElementType
+from onnxserve.core.element_types import BY_NAME, UNRUNNABLE_TYPES, ElementType
 from onnxserve.core.errors import InvalidInput, quoted
 from onnxserve.core.tensors import Array
 
@@ -167,9 +167,9 @@ def read_entries(entries: Sequence[Any], element: ElementType, label: str) -> Ar
     def locate(index: int) -> str:
         return f"element {index} of {label}"
 
-    if element is STRING:
+    if element.family == "string":
         texts = (read_base64(entry, locate(index)) for index, entry in enumerate(entries))
-        return tensors.from_utf8(texts, label)
+        return tensors.from_byte_strings(texts, element, label)
     if type(entries) is NumberList:
         entries = entries.replaced(lambda items, _: list(map(unquoted, items)))
     elif str in set(map(type, entries)):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from onnxserve.codecs.tensorproto.tensor import WireTensor, decode_tensor
+from onnxserve.core.element_types import BYTES
 from onnxserve.core.errors import InvalidInput
 from onnxserve.core.signature import Signature
 from onnxserve.core.tensors import Value
@@ -18,6 +19,7 @@ from onnxserve.core.value_types import (
 
 # Models nest values two or three deep; the limit bounds recursion on a caller's message.
 MAX_VALUE_DEPTH = 8
+_FILES = TensorType(BYTES, (None,))
 
 
 class WireMap(NamedTuple):
@@ -47,7 +49,8 @@ def decode_inputs(request: WireRequest, signature: Signature) -> dict[str, Value
         spec = signature.input(name)
         if spec.name in inputs:
             raise InvalidInput(f"{spec.label} is given twice")
-        inputs[spec.name] = _decode_value(wire, spec.type, spec.label)
+        has_pictures = spec.name == signature.picture_input and _has_strings(wire)
+        inputs[spec.name] = _decode_value(wire, _FILES if has_pictures else spec.type, spec.label)
     signature.check_inputs(inputs)
     return inputs
 
@@ -55,6 +58,10 @@ def decode_inputs(request: WireRequest, signature: Signature) -> dict[str, Value
 def check_depth(depth: int) -> None:
     if depth > MAX_VALUE_DEPTH:
         raise InvalidInput(f"values are nested more than {MAX_VALUE_DEPTH} deep")
+
+
+def _has_strings(wire: WireValue) -> bool:
+    return isinstance(wire, WireTensor) and "string_data" in wire.typed
 
 
 def _is_raw(wire: WireValue) -> bool:

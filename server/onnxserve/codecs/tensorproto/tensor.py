@@ -60,7 +60,7 @@ def decode_tensor(wire: WireTensor, declared: TensorType, label: str) -> Array:
         declared.require_element(_element_type(wire.data_type, label), label)
     if wire.raw is None:
         return _decode_typed(wire, declared, label)
-    if element is STRING:
+    if element.family == "string":
         raise InvalidInput(f"{label} is a string tensor, which cannot have raw data")
     if wire.typed:
         raise InvalidInput(f"{label} has both raw_data and {min(wire.typed)}; send one of them")
@@ -93,7 +93,7 @@ def _decode_typed(wire: WireTensor, declared: TensorType, label: str) -> Array:
     field = element.typed_field
     for other in wire.typed:
         if other != field:
-            places = field if element is STRING else f"{field} or raw_data"
+            places = field if element.family == "string" else f"{field} or raw_data"
             if element.family == "float" and field == "int32_data":
                 places = f"raw_data, or in {field} as their bit patterns"
             raise InvalidInput(f"{label} has {other}; {element.name} values belong in {places}")
@@ -114,7 +114,9 @@ def _decode_typed(wire: WireTensor, declared: TensorType, label: str) -> Array:
         )
     if wire.dims and not is_packed:
         check_nesting(wire.nesting, shape, label)
-    flat = wire.read_entries(entries, FIELD_ELEMENTS[field], label)
+    flat = wire.read_entries(
+        entries, element if element.family == "string" else FIELD_ELEMENTS[field], label
+    )
     if flat.dtype != element.dtype:
         flat = _from_wider_entries(flat, element, count, label)
     return flat.reshape(shape)

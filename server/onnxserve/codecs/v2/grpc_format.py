@@ -11,7 +11,7 @@ from onnxserve.codecs.v2.datatypes import DATATYPES
 from onnxserve.codecs.v2.reply import reply_tensors, to_raw
 from onnxserve.codecs.v2.request import InferRequest, WantedOutput, WireInput
 from onnxserve.core import tensors
-from onnxserve.core.element_types import BY_DTYPE, BY_NAME, STRING, ElementType
+from onnxserve.core.element_types import BY_DTYPE, BY_NAME, BYTES, STRING, ElementType
 from onnxserve.core.errors import InvalidInput, quoted
 from onnxserve.core.tensors import Array, Stack
 from onnxserve.flow.codec import Codec, Decoded
@@ -37,6 +37,7 @@ _CONTENTS = {
     }.items()
     for name in names
 }
+_CONTENTS[BYTES] = _CONTENTS[STRING]
 _RAW_OUTPUT = WantedOutput(is_binary=True)
 _ID_FIELD = pb.ModelInferResponse.ID_FIELD_NUMBER
 _RAW_OUTPUT_FIELD = pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
@@ -139,7 +140,7 @@ def _parameters(parameters: Mapping[str, pb.InferParameter]) -> dict[str, Any]:
 def _read_contents(
     contents: pb.InferTensorContents, element: ElementType, shape: Sequence[int], label: str
 ) -> Array:
-    datatype = DATATYPES[element]
+    datatype = DATATYPES[STRING if element is BYTES else element]
     if element not in _CONTENTS:
         raise InvalidInput(f"{label} is {datatype}, which must be sent in raw_input_contents")
     field, _ = _CONTENTS[element]
@@ -154,7 +155,7 @@ def _read_contents(
 def _read_entries(
     entries: Sequence[Any], element: ElementType, shape: Sequence[int], label: str
 ) -> Array:
-    if element is STRING:
-        return tensors.from_utf8(entries, label).reshape(shape)
+    if element.family == "string":
+        return tensors.from_byte_strings(entries, element, label).reshape(shape)
     flat = field_to_array(entries, _CONTENTS[element][1].dtype)
     return narrowed(flat, element.dtype, element.integer_range, label, element.name).reshape(shape)

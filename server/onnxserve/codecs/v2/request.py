@@ -15,12 +15,13 @@ from onnxserve.codecs.stacks import require_one_length
 from onnxserve.codecs.stray_keys import KnownKeys
 from onnxserve.codecs.v2.datatypes import DATATYPES, cannot_carry, carried_type
 from onnxserve.core import tensors
-from onnxserve.core.element_types import BY_DTYPE, STRING, ElementType
+from onnxserve.core.element_types import BY_DTYPE, BYTES, ElementType
 from onnxserve.core.errors import InvalidInput, quoted
 from onnxserve.core.tensors import Array, Stack, Value
 from onnxserve.flow.codec import Decoded
 from onnxserve.flow.request import Reply, Request
 from onnxserve.models.info import ModelInfo
+from onnxserve.tasks.image.work import pictures_among
 
 NO_SHARED_MEMORY = "shared memory is not supported; send tensors in the request, as binary data"
 LENGTH_PREFIX = struct.Struct("<I")
@@ -129,6 +130,7 @@ def decode(
         functools.partial(stack, inputs),
     )
     decoded = Decoded(inputs, request.output_names, encode, stack_alike, request.timeout_s)
+    decoded.decoding = pictures_among(inputs, info)
     if request.gaps:
         decoded = judged(decoded, request.gaps, info.signature)
     if request.timeout_s:
@@ -153,7 +155,9 @@ def decode_inputs(request: InferRequest, info: ModelInfo) -> dict[str, Value]:
         if spec.name in inputs:
             raise InvalidInput(f"{spec.label} is given twice")
         element = tensor.element
-        if wire.datatype.upper() != DATATYPES[element]:
+        if spec.name == signature.picture_input and wire.datatype.upper() == "BYTES":
+            element = BYTES
+        elif wire.datatype.upper() != DATATYPES[element]:
             raise InvalidInput(
                 f"{spec.label} has datatype {quoted(wire.datatype)}; "
                 f"expected {DATATYPES[element]} ({element.name})"
@@ -188,10 +192,10 @@ def require_count(count: int, shape: Sequence[int], label: str) -> None:
 def read_raw(
     raw: bytes | memoryview, element: ElementType, shape: Sequence[int], label: str
 ) -> Array:
-    if element is not STRING:
+    if element.family != "string":
         return tensors.from_raw(raw, element, shape, label)
-    count = tensors.element_count(shape, label)
-    return tensors.from_utf8(_prefixed_strings(bytes(raw), count, label), label).reshape(shape)
+    strings = _prefixed_strings(bytes(raw), tensors.element_count(shape, label), label)
+    return tensors.from_byte_strings(strings, element, label).reshape(shape)
 
 
 def stack_raw(first: Array, column: Sequence[bytes]) -> Array:

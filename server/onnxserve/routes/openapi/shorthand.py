@@ -50,6 +50,7 @@ def operation(tag: str, summary: str, reply: Schema, request: Schema | None = No
         "anyOf": [
             record({"error": STRING}),
             record({"error": record({"message": STRING, "type": STRING})}),
+            record({"message": STRING}),
             record({"error_code": INTEGER, "error_message": STRING}),
         ]
     }

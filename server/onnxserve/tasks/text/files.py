@@ -1,11 +1,9 @@
 """Reads the files that transformers and sentence-transformers keep beside a model."""
 
-import json
 from pathlib import Path
 from typing import Any
 
-from onnxserve.config.text_files import (
-    ARCHITECTURE_FILE,
+from onnxserve.config.task_files import (
     CHAT_TEMPLATE_FILES,
     ENCODER_FILES,
     MODULES_FILE,
@@ -13,6 +11,7 @@ from onnxserve.config.text_files import (
     TOKENIZER_CONFIG_FILE,
 )
 from onnxserve.core.errors import quoted
+from onnxserve.tasks.files import TaskFiles, Unsuitable
 
 # What sentence-transformers passes anyway, or what only matters among several texts.
 _NEUTRAL_PROCESSING: dict[str, tuple[object, ...]] = {
@@ -21,10 +20,6 @@ _NEUTRAL_PROCESSING: dict[str, tuple[object, ...]] = {
     "return_tensors": ("pt", "np"),
 }
 _MODULE_FOLDERS = {"Transformer": Path(), "Pooling": Path(POOLING_FILE).parent}
-
-
-class Unsuitable(Exception):
-    """The message follows "the model cannot take text:"."""
 
 
 class Unsaid(Unsuitable):
@@ -37,41 +32,10 @@ class Unsaid(Unsuitable):
         )
 
 
-class TextFiles:
-    """Any of its methods may raise Unsuitable."""
-
+class TextFiles(TaskFiles):
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        super().__init__(folder)
         self.encoder_file = next(filter(self.has, ENCODER_FILES), ENCODER_FILES[0])
-
-    def has(self, name: str) -> bool:
-        return (self._folder / name).exists()
-
-    def read(self, name: str, kind: type = dict) -> Any:
-        """Empty if it is not there."""
-        try:
-            content = json.loads((self._folder / name).read_bytes())
-        except FileNotFoundError:
-            return kind()
-        except (ValueError, RecursionError) as error:
-            raise Unsuitable(f"its {name} is not valid JSON: {error}") from None
-        if not isinstance(content, kind):
-            raise Unsuitable(f"its {name} does not have the usual form")
-        return content
-
-    def get(self, name: str, key: str) -> Any:
-        return self.read(name).get(key)
-
-    def section(self, name: str, *keys: str) -> dict[str, Any]:
-        content: dict[str, Any] = self.read(name)
-        for key in keys:
-            content = content.get(key) or {}
-            if not isinstance(content, dict):
-                raise Unsuitable(f"{key} in its {name} does not have the usual form")
-        return content
-
-    def model_type(self) -> str:
-        return str(self.get(ARCHITECTURE_FILE, "model_type") or "")
 
     def module_kinds(self) -> list[str]:
         """A class from outside sentence-transformers keeps its whole name: it may do anything."""
@@ -81,6 +45,11 @@ class TextFiles:
             name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name
             for name in names
         ]
+
+    def module_folders(self, kind: str) -> list[str]:
+        modules = (each for each in self.read(MODULES_FILE, list) if isinstance(each, dict))
+        listed = zip(modules, self.module_kinds(), strict=True)
+        return [str(module.get("path")) for module, own in listed if own == kind]
 
     def is_in_place(self, kind: str) -> bool:
         """Whether such a module has its files where they are looked for, as far as is said."""

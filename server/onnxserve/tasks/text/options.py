@@ -14,3 +14,5 @@ class TextOptions:
     truncate: bool | None
     cut_side: Literal["left", "right"] | None
     max_length: int | None
+    length_member: str = ""  # The one that gave `max_length`.
+    max_second_length: int | None = None  # The tokens that are kept of a pair's second text.

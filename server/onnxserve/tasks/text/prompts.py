@@ -31,7 +31,8 @@ class Prompts:
         if prompt is None:
             raise InvalidInput(
                 f"{asked}, and this model has no such prompt; it has {quoted_list(named)}. "
-                f"Leave {choice.member} out, and put any prefix that the model needs in the text"
+                f"Leave {choice.member} out, or name the prompts of its model card in its config, "
+                'as E5 needs: text: {prompts: {query: "query: ", passage: "passage: "}}'
             )
         if prompt and not self.are_pooled:
             raise InvalidInput(

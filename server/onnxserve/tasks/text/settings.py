@@ -4,22 +4,38 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from onnxserve.config.model_config import TextConfig
-from onnxserve.config.text_files import (
+from onnxserve.config.model_config import (
+    EMBEDDINGS,
+    RERANK,
+    TEXT_CLASSIFICATION,
+    TOKEN_CLASSIFICATION,
+    ModelConfig,
+    TextConfig,
+)
+from onnxserve.config.task_files import (
     ARCHITECTURE_FILE,
+    DENSE_FOLDERS,
+    DENSE_WEIGHTS_FILE,
     MODULES_FILE,
     POOLING_FILE,
     PROMPTS_FILE,
     TOKENIZER_CONFIG_FILE,
 )
 from onnxserve.core.errors import quoted, quoted_list
-from onnxserve.core.signature import Signature
-from onnxserve.tasks.text.files import TextFiles, Unsaid, Unsuitable
-from onnxserve.tasks.text.graph import POSITIONS, check_inputs, choose_output, float_shape
+from onnxserve.core.signature import OutputSpec, Signature
+from onnxserve.core.value_types import Dimension
+from onnxserve.tasks.classes import read_activation, read_labels, require_labels_fit
+from onnxserve.tasks.files import Found, Unsuitable
+from onnxserve.tasks.outputs import float_shape
+from onnxserve.tasks.text.files import TextFiles, Unsaid
+from onnxserve.tasks.text.graph import (
+    POSITIONS,
+    check_inputs,
+    choose_output,
+    classifier_output,
+    classifier_task,
+)
 from onnxserve.tasks.text.prompts import Prompts
-
-# A value, and where it came from: "config", "--config", a file's name, "the graph" or "default".
-Found = tuple[Any, str]
 
 _DEFAULT_MAX_LENGTH = 512
 _POOLING_KEYS = {
@@ -28,6 +44,7 @@ _POOLING_KEYS = {
     "pooling_mode_lasttoken": "last",
     "pooling_mode_max_tokens": "max",
 }
+_MODULE_ORDER = ("Transformer", "Pooling", "Dense", "Normalize")
 _POOLING_WORDS = {"mean": "mean", "cls": "first", "lasttoken": "last", "max": "max"}
 # Their positions start after the padding token's id.
 _OFFSET_POSITION_TYPES = (
@@ -39,55 +56,61 @@ _OFFSET_POSITION_TYPES = (
 
 @dataclass(frozen=True, slots=True)
 class TextSettings:
-    task: str  # "embeddings" or "rerank".
-    values: dict[str, Any]  # By the keys of `TextConfig` that apply to the task.
-    origins: dict[str, str]
+    task: str
+    found: dict[str, Found]  # By the keys of `TextConfig` that apply, "labels" and "dense".
     prompts: Prompts
     dimensions: int | None  # For requests that give none.
     fixed_length: int | None  # Of a graph that takes only one.
     padding_position: int | None  # Where positions count on from it, as RoBERTa's do.
 
-    @property
-    def output(self) -> str:
-        return str(self.values["output"])
+    def __getitem__(self, key: str) -> Any:
+        return self.found.get(key, (None,))[0]
 
 
-def read_settings(
-    files: TextFiles, signature: Signature, own: TextConfig, server: TextConfig
-) -> TextSettings:
+def read_settings(files: TextFiles, signature: Signature, config: ModelConfig) -> TextSettings:
     """Raises Unsuitable."""
+    own, server, fixed_length = config.text, config.default_text, check_inputs(signature)
+    task = config.task or classifier_task(signature, files, own, server)
+    if is_classifier := task in (TEXT_CLASSIFICATION, TOKEN_CLASSIFICATION):
+        # What is meant for all embedders or rerankers would change a classifier's answers.
+        server = TextConfig(max_length=server.max_length, truncate=server.truncate)
 
     def setting(key: str, from_files: Callable[[], Found]) -> Found:
-        for config, origin in ((own, "config"), (server, "--config")):
-            if (value := getattr(config, key)) is not None:
+        for each, origin in ((own, "config"), (server, "--config")):
+            if (value := getattr(each, key)) is not None:
                 return value, origin
         return from_files()
 
-    fixed_length = check_inputs(signature)
-    found: dict[str, Found] = {"output": choose_output(signature, files, own, server)}
-    output = found["output"][0]
-    shape, declared = float_shape(signature, output), signature.outputs[output].type
-    is_scorer = shape[1:] in ((), (1,))
-    if output == "logits" and not is_scorer:
-        raise Unsuitable(
-            f"its output 'logits' is {declared}: neither an embedding, nor one score for each text"
-        )
-    _check_processing(files, signature, has_prefix=(own.prefix, server.prefix) != (None, None))
+    if task and is_classifier:
+        found: dict[str, Found] = {"output": classifier_output(signature, own, task)}
+    else:
+        found = {"output": choose_output(signature, files, own, server)}
+        task = _task_of_output(signature, found["output"][0], task)
+    spec, shape = signature.outputs[found["output"][0]], float_shape(signature, found["output"][0])
+    is_plain = is_classifier or (own.prefix, server.prefix) != (None, None)
+    _check_processing(files, signature, is_plain)
     found["max_length"] = _max_length(files, own, server, fixed_length)
     found["truncate"] = setting("truncate", lambda: (False, "default"))
     found["prefix"] = setting("prefix", lambda: _default_prompt(files))
-    if is_scorer:
-        found["activation"] = setting("activation", lambda: _activation(files, output))
+    found["prompts"] = _named_prompts(files, own, server)
+    if is_classifier:
+        found |= _classifying(files, spec, shape[-1], own, task)
+    elif task == RERANK:
+        found["activation"] = setting("activation", lambda: _activation(files, spec.name))
+        if found["activation"][0] == "softmax":
+            raise Unsuitable("text.activation is softmax, which would make its one score 1")
     else:
         if own.pooling and (own.pooling == "none") != (len(shape) == 2):
             raise Unsuitable(
-                f"text.pooling is {own.pooling}, which does not fit its output {quoted(output)}, "
-                f"{declared}"
+                f"text.pooling is {own.pooling}, which does not fit its output "
+                f"{quoted(spec.name)}, {spec.type}"
             )
+        if len(shape) == 3 and not own.pooling and (dense := _dense_folders(files)):
+            found["dense"] = dense, MODULES_FILE
         found["pooling"] = _pooling(files, own, server, len(shape), found["max_length"][0])
         found["normalize"] = setting("normalize", lambda: _normalize(files, found["pooling"][1]))
     prompts = Prompts(
-        _prompts(files),
+        found["prompts"][0],
         found["prefix"][0],
         are_pooled=bool(own.pooling) or files.get(POOLING_FILE, "include_prompt") is not False,
     )
@@ -97,18 +120,75 @@ def read_settings(
             "prefix; set text.pooling"
         )
     kept = files.get(PROMPTS_FILE, "truncate_dim")
-    return TextSettings(
-        "rerank" if is_scorer else "embeddings",
-        {key: value for key, (value, _) in found.items()},
-        {key: origin for key, (_, origin) in found.items()},
-        prompts,
-        kept if type(kept) is int and kept > 0 else None,
-        fixed_length,
-        _padding_position(files),
+    dimensions = kept if type(kept) is int and kept > 0 else None
+    return TextSettings(task, found, prompts, dimensions, fixed_length, _padding_position(files))
+
+
+def _task_of_output(signature: Signature, output: str, configured: str | None) -> str:
+    declared = signature.outputs[output].type
+    task = RERANK if float_shape(signature, output)[1:] in ((), (1,)) else EMBEDDINGS
+    if configured not in (None, task):
+        raise Unsuitable(
+            f"its output {quoted(output)} is {declared}, which is not for {configured}"
+        )
+    if output == "logits" and task == EMBEDDINGS and not configured:
+        raise Unsuitable(
+            f"its output 'logits' is {declared}: neither an embedding, nor one score for each "
+            f"text. If it is a classifier, put `task: {TEXT_CLASSIFICATION}` or "
+            f"`task: {TOKEN_CLASSIFICATION}` in its config"
+        )
+    return task
+
+
+def _classifying(
+    files: TextFiles, output: OutputSpec, count: Dimension, own: TextConfig, task: str
+) -> dict[str, Found]:
+    unused = ["pooling", "normalize", *("prefix", "prompts") * (task == TOKEN_CLASSIFICATION)]
+    for key in unused:
+        if getattr(own, key) not in (None, {}):
+            raise Unsuitable(f"text.{key} does not apply to its task, {task}")
+    labels = read_labels(files, output.labels)
+    require_labels_fit(labels, count, output)
+    activation = (own.activation, "config") if own.activation else None
+    if not (activation := activation or read_activation(files, output, count)):
+        raise Unsuitable(
+            f"nothing says whether its output {quoted(output.name)} holds logits or scores; put "
+            "`text: {activation: softmax}` in its config, or `none` if the graph has applied it"
+        )
+    return {"labels": labels, "activation": activation}
+
+
+def _named_prompts(files: TextFiles, own: TextConfig, server: TextConfig) -> Found:
+    stated = _prompts(files)
+    if own.prompts:
+        return stated | dict(own.prompts), "config"
+    if server.prompts and not any(stated.values()):
+        return dict(server.prompts), "--config"
+    return stated, PROMPTS_FILE if stated else "default"
+
+
+def _dense_folders(files: TextFiles) -> list[str]:
+    """Those that the graph lacks, since its output is not yet pooled."""
+    kinds, folders = files.module_kinds(), files.module_folders("Dense")
+    if extra := set(kinds) - set(_MODULE_ORDER):
+        problem = f"lists {quoted_list(sorted(extra))}, which the graph does not hold"
+    elif kinds != sorted(kinds, key=_MODULE_ORDER.index):
+        problem = "lists its modules in an unusual order"
+    elif absent := [each for each in folders if not files.has(f"{each}/{DENSE_WEIGHTS_FILE}")]:
+        problem = f"lists 'Dense', and it has no {quoted(f'{absent[0]}/{DENSE_WEIGHTS_FILE}')}"
+    elif not all(
+        each in DENSE_FOLDERS and files.read(f"{each}/{ARCHITECTURE_FILE}") for each in folders
+    ):
+        problem = f"lists 'Dense', whose folder has no {ARCHITECTURE_FILE}"
+    else:
+        return folders
+    raise Unsuitable(
+        f"its {MODULES_FILE} {problem}; export it with a 'sentence_embedding' output, or set "
+        "text.pooling to do without"
     )
 
 
-def _check_processing(files: TextFiles, signature: Signature, has_prefix: bool) -> None:
+def _check_processing(files: TextFiles, signature: Signature, is_plain: bool) -> None:
     """Refuses a model that is given something other than the text's tokens."""
     name = files.encoder_file
     if "message" in files.section(name, "modality_config"):
@@ -117,7 +197,7 @@ def _check_processing(files: TextFiles, signature: Signature, has_prefix: bool) 
         if files.get(name, key):
             raise Unsuitable(f"its {name} sets {key}, which is not supported")
     # sentence-transformers uses the template of any model that it did not save itself.
-    if not (files.has(MODULES_FILE) or has_prefix) and (template := files.chat_template_file()):
+    if not (files.has(MODULES_FILE) or is_plain) and (template := files.chat_template_file()):
         raise Unsaid(
             f"its {template} has a chat template, which is not supported, and nothing says that "
             "it takes plain text",
@@ -191,11 +271,6 @@ def _pooling(
         return own.pooling, "config"
     if rank == 2:
         return "none", "the graph"
-    if extra := set(files.module_kinds()) - {"Transformer", "Pooling", "Normalize"}:
-        raise Unsuitable(
-            f"its {MODULES_FILE} lists {quoted_list(sorted(extra))}, which the graph does not "
-            "hold; export it with a 'sentence_embedding' output, or set text.pooling to do without"
-        )
     if files.has(POOLING_FILE) and files.is_in_place("Pooling"):
         return _stated_pooling(files.read(POOLING_FILE)), POOLING_FILE
     if server.pooling not in (None, "none"):

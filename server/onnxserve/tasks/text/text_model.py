@@ -1,78 +1,106 @@
-"""A model's way with text: from texts to its inputs, and from its output to vectors or scores."""
+"""A model's way with text: from texts to its inputs."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from onnxserve.config.text_files import MODULES_FILE
+from onnxserve.config.model_config import EMBEDDINGS, RERANK, TEXT_CLASSIFICATION
 from onnxserve.core.errors import InvalidInput
 from onnxserve.core.signature import Signature
 from onnxserve.core.tensors import Array, Value
 from onnxserve.core.value_types import TensorType
-from onnxserve.tasks.text.files import TextFiles, Unsuitable
-from onnxserve.tasks.text.graph import IDS, MASK, POSITIONS, TYPE_IDS
+from onnxserve.tasks import settings as shown
+from onnxserve.tasks.choosing import task_path
+from onnxserve.tasks.classes import Classes
+from onnxserve.tasks.files import Unsuitable
+from onnxserve.tasks.outputs import float_shape
+from onnxserve.tasks.text.dense import read_layers
+from onnxserve.tasks.text.files import TextFiles
+from onnxserve.tasks.text.graph import IDS, MASK, POSITIONS, TYPE_IDS, empty_caches
 from onnxserve.tasks.text.options import TextOptions
 from onnxserve.tasks.text.settings import TextSettings
 from onnxserve.tasks.text.tokenizer import ModelTokenizer, Tokens
 from onnxserve.tasks.text.truncation import Cut
 
-_POOLINGS = {
-    "mean": lambda states: states.mean(axis=1, dtype=np.float32),
-    "max": lambda states: states.max(axis=1),
-    "first": lambda states: states[:, 0],
-    "last": lambda states: states[:, -1],
+_EXAMPLES: dict[str, dict[str, Any]] = {
+    EMBEDDINGS: {"input": "Hello, world"},
+    RERANK: {"query": "What is ONNX?", "documents": ["A kind of stone", "A model format"]},
 }
-_TINY_NORM = 1e-12
+_EXAMPLE_TEXT = "Ada Lovelace had a wonderful day in London."
+_MAX_WINDOW_REPEATS = 8
 
 
 class TextModel:
-    """Any number of threads may use it at once."""
+    """A `Task`. Any number of threads may use it at once."""
+
+    takes, picture_input = "text", ""
 
     def __init__(self, files: TextFiles, signature: Signature, settings: TextSettings) -> None:
         """Blocks. Raises Unsuitable."""
-        self.settings = settings
-        self._values = settings.values
+        self.settings, self.name, self.output_names = settings, settings.task, [settings["output"]]
+        self.classes = Classes(settings["labels"] or (), settings["activation"] or "none")
         self._dtypes = {
             name: spec.type.element.dtype
             for name, spec in signature.inputs.items()
             if name in (IDS, MASK, TYPE_IDS, POSITIONS) and isinstance(spec.type, TensorType)
         }
-        self._tokenizer = ModelTokenizer(files, takes_pairs=settings.task == "rerank")
-        self._special_count = self._tokenizer.special_count
-        if self._values["max_length"] <= self._special_count:
+        self._caches = empty_caches(signature)
+        shape = float_shape(signature, settings["output"])
+        self._gives_tokens = len(shape) == 3
+        self.dense_layers = read_layers(files, settings["dense"] or [], shape[-1])
+        self.tokenizer = ModelTokenizer(files, self.name in (RERANK, TEXT_CLASSIFICATION))
+        self._special_count = self.tokenizer.special_count
+        if settings["max_length"] <= self._special_count:
             raise Unsuitable(
                 f"its max_length leaves no room beside {self._special_count} special tokens"
             )
 
+    @property
+    def probability_activation(self) -> str:
+        """For clients that count on a reranker's scores lying between 0 and 1."""
+        activation, origin = self.settings.found["activation"]
+        is_logit = self.name == RERANK and self.settings["output"] == "logits"
+        return "sigmoid" if is_logit and not origin.endswith("config") else str(activation)
+
     def described(self) -> dict[str, Any]:
         own = self.settings
-        prompts = list(own.prompts.named)
-        return {"task": own.task, **own.values, "prompts": prompts, "origins": own.origins}
+        return shown.described(own.task, own.found) | {"prompts": list(own["prompts"])}
 
     def summary(self) -> str:
-        shown = (
-            f"{key} {json.dumps(value, ensure_ascii=False)} ({self.settings.origins[key]})"
-            for key, value in self._values.items()
-            if value or key not in ("prefix", "truncate")
-        )
-        return f"text {self.settings.task}: {', '.join(shown)}"
+        return f"text {self.name}: {shown.summary(self.settings.found)}"
 
     def example(self, model_name: str) -> tuple[str, str] | None:
-        body: dict[str, Any] = {"input": "Hello, world"}
-        if self.settings.task == "rerank":
-            body = {"query": "What is ONNX?", "documents": ["A kind of stone", "A model format"]}
-        return f"/v1/{self.settings.task}", json.dumps({"model": model_name, **body})
+        if self.name in _EXAMPLES:
+            return f"/v1/{self.name}", json.dumps({"model": model_name, **_EXAMPLES[self.name]})
+        return task_path(model_name), json.dumps({"inputs": _EXAMPLE_TEXT})
 
     def tokenize(self, given: str | tuple[str, str], options: TextOptions, label: str) -> Tokens:
         """Blocks."""
-        return self._checked(self._tokenizer.encode(given, self._cut(options), label), label)
+        if options.max_second_length and not isinstance(given, str):
+            given = given[0], self.tokenizer.beginning(given[1], options.max_second_length, label)
+        return self._checked(self.tokenizer.encode(given, self._cut(options), label), label)
+
+    def windows(
+        self, text: str, stride: int | None, options: TextOptions, label: str
+    ) -> list[Tokens]:
+        """Blocks. A stride must have passed `window_repeats`."""
+        cut = self._cut(options) if stride is None else Cut(self._length(options), "right")
+        found = self.tokenizer.windows(text, cut, stride, label)
+        return [self._checked(tokens, label) for tokens in found]
+
+    def window_repeats(self, stride: int, options: TextOptions) -> float:
+        """How often each token is run."""
+        room = self._length(options) - self._special_count
+        if stride > (most := room - -(-room // _MAX_WINDOW_REPEATS)):
+            raise InvalidInput(f"stride is {stride}; windows of this model share at most {most}")
+        return room / (room - stride)
 
     def take_ids(self, ids: list[int], options: TextOptions, label: str) -> Tokens:
         if options.prompt:
             raise InvalidInput(f"{label} is token ids, which cannot take {options.prompt.member}")
-        return self._checked(self._tokenizer.take_ids(ids, self._cut(options), label), label)
+        return self._checked(self.tokenizer.take_ids(ids, self._cut(options), label), label)
 
     def inputs_for(self, group: Sequence[Tokens]) -> dict[str, Value]:
         """The texts of a group have one length."""
@@ -84,43 +112,19 @@ class TextModel:
             POSITIONS: self._positions(ids),
         }
         if length := self.settings.fixed_length:
-            # A graph that pools may count on its tokenizer's side; `pooled` counts on the right.
-            is_left = self._tokenizer.pads_left and self._values.get("pooling") not in _POOLINGS
-            missing, pad_id = length - ids.shape[1], self._tokenizer.pad_id
+            # A graph that pools may count on its tokenizer's side, and we count on the right.
+            is_left = self.tokenizer.pads_left and not self._gives_tokens
+            missing, pad_id = length - ids.shape[1], self.tokenizer.pad_id
             widths = ((0, 0), (missing, 0) if is_left else (0, missing))
             arrays = {
                 name: np.pad(array, widths, constant_values=pad_id if name == IDS else 0)
                 for name, array in arrays.items()
             }
-        return {name: arrays[name].astype(dtype) for name, dtype in self._dtypes.items()}
-
-    def pooled(self, outputs: Mapping[str, Value], token_count: int) -> Array:
-        """A row for each text of a group, which keeps none of the hidden states alive."""
-        output = outputs[self.settings.output]
-        assert isinstance(output, np.ndarray)
-        if pool := _POOLINGS.get(self._values.get("pooling", "")):
-            with np.errstate(all="ignore"):  # The caller refuses what is not finite.
-                output = pool(output[:, :token_count])
-        return np.array(output, np.float32).reshape(len(output), -1)
-
-    def vectors(self, pooled: Array, dimensions: int | None, normalize: bool | None) -> Array:
-        """The last two are the request's wishes, if it has any."""
-        if dimensions and dimensions > pooled.shape[1]:
-            raise InvalidInput(f"dimensions is {dimensions}; this model gives {pooled.shape[1]}")
-        kept = pooled[:, : dimensions or self.settings.dimensions]
-        if self._values["normalize"] if normalize is None else normalize:
-            # sentence-transformers cuts to its own `truncate_dim` after normalising.
-            is_own = self.settings.origins["normalize"] == MODULES_FILE
-            measured = pooled if is_own and not (dimensions or normalize) else kept
-            norms = np.linalg.norm(measured.astype(np.float64), axis=1, keepdims=True)
-            kept = kept / np.maximum(norms, _TINY_NORM)
-        return np.ascontiguousarray(kept, np.float32)
-
-    def scores(self, logits: Array) -> Array:
-        if self._values["activation"] == "none":
-            return logits
-        scores: Array = np.exp(-np.logaddexp(0, -logits))
-        return scores
+        inputs = {name: arrays[name].astype(dtype) for name, dtype in self._dtypes.items()}
+        for name, cache in self._caches.items():
+            shape = [size if isinstance(size, int) else len(ids) for size in cache.shape or ()]
+            inputs[name] = np.zeros(shape, cache.element.dtype)
+        return {**inputs}
 
     def _positions(self, ids: Array) -> Array:
         if (padding := self.settings.padding_position) is None:
@@ -130,31 +134,35 @@ class TextModel:
         return positions
 
     def _cut(self, options: TextOptions) -> Cut | None:
-        if not (self._values["truncate"] if options.truncate is None else options.truncate):
+        if not (self.settings["truncate"] if options.truncate is None else options.truncate):
             return None
-        most = self._values["max_length"]
-        if options.max_length is None and self.settings.origins["max_length"] == "default":
+        if options.max_length is None and self.settings.found["max_length"][1] == "default":
             return None  # Nothing says where this model's texts end.
+        side = options.cut_side or ("left" if self.tokenizer.cuts_left else "right")
+        return Cut(self._length(options), side)
+
+    def _length(self, options: TextOptions) -> int:
+        most: int = self.settings["max_length"]
         if options.max_length and not self._special_count < options.max_length <= most:
             raise InvalidInput(
-                f"truncate_prompt_tokens is {options.max_length}; this model takes "
+                f"{options.length_member} is {options.max_length}; this model takes "
                 f"{self._special_count + 1} to {most}"
             )
-        side = options.cut_side or ("left" if self._tokenizer.cuts_left else "right")
-        return Cut(options.max_length or most, side)
+        return options.max_length or most
 
     def _checked(self, tokens: Tokens, label: str) -> Tokens:
-        count, most = len(tokens.ids), self._values["max_length"]
+        count, most = len(tokens.ids), self.settings["max_length"]
         if not count:
             raise InvalidInput(f"{label} has no tokens")
         if count <= most:
             return tokens
-        if self.settings.origins["max_length"] == "default":
+        if self.settings.found["max_length"][1] == "default":
             raise InvalidInput(
                 f"{label} has {count} tokens, and no file says whether the model takes more than "
                 f"{most}; shorten it, or set text.max_length in the model's config"
             )
+        whole = ', or a "stride" to read all of it in windows' if tokens.pieces else ""
         raise InvalidInput(
-            f"{label} has {count} tokens, and the model takes at most {most}; "
-            'shorten it, or send "truncate": true'
+            f"{label} has {count} tokens, and the model takes at most {most}; shorten it, or send "
+            f'"truncate": true{whole}. `text: {{truncate: true}}` in its config cuts all texts'
         )

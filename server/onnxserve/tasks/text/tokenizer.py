@@ -1,15 +1,16 @@
 """A model's tokenizer as transformers builds it: `tokenizer.json`, under the settings beside it."""
 
-import functools
 import json
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tokenizers import Encoding, Tokenizer
 
-from onnxserve.config.text_files import TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
+from onnxserve.config.task_files import TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
 from onnxserve.core.errors import InvalidInput, quoted
-from onnxserve.tasks.text.files import TextFiles, Unsuitable
+from onnxserve.tasks.files import Unsuitable
+from onnxserve.tasks.text.files import TextFiles
 from onnxserve.tasks.text.graph import TYPE_IDS
 from onnxserve.tasks.text.truncation import Cut, Span, kept_spans
 
@@ -30,17 +31,31 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _OPENAI_VOCABULARY_SIZE = 100_277
 _SEND_TEXT = "send text. LangChain's OpenAIEmbeddings does with check_embedding_ctx_length=False"
 
+# Each call has one text, so the library's pool of threads would only sit idle.
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+
+class Piece(NamedTuple):
+    """A token of the text itself."""
+
+    place: int  # Among all the tokens of its run.
+    text: str
+    start: int  # In characters.
+    end: int
+    continues_word: bool
+
 
 class Tokens(NamedTuple):
     ids: Sequence[int]
     type_ids: Sequence[int]
+    pieces: Sequence[Piece] = ()  # Only where they are asked for.
 
 
 class ModelTokenizer:
     """Any number of threads may use it at once."""
 
     def __init__(self, files: TextFiles, takes_pairs: bool) -> None:
-        """Blocks. Raises Unsuitable. It then encodes only pairs, or only single texts."""
+        """Blocks. Raises Unsuitable."""
         config = files.tokenizer_config()
         self.cuts_left = config.get("truncation_side") == "left"
         self.pads_left = config.get("padding_side") == "left"
@@ -52,17 +67,26 @@ class ModelTokenizer:
             self.pad_id = int((document.get("padding") or {}).get("pad_id", 0))
             # The file's own are whatever its model was last trained or called with.
             document |= {"padding": None, "truncation": None}
-            splits_special = bool(config.get("split_special_tokens"))
-            self._encode_batch, self._vocabulary_size = _build(document, splits_special)
+            self._tokenizer = Tokenizer.from_str(json.dumps(document))
+            self._tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
+            self._vocabulary_size = self._tokenizer.get_vocab_size()
+            model = document["model"]
+            self._marks_subwords = bool(model.get("continuing_subword_prefix"))
+            unknown = model.get("unk_token")
+            self._unknown_id = (
+                self._tokenizer.token_to_id(unknown) if unknown else model.get("unk_id")
+            )
             special = self._encoding("").ids
             place = self._place_among(special, "a")
-            self._head, self._tail, self._places = special[:place], special[place:], [place]
+            self._head, self._tail, self._pair_places = special[:place], special[place:], []
             if takes_pairs:
                 special = self._encoding(("", "")).ids
-                self._places = [self._place_among(special, each) for each in (("a", ""), ("", "a"))]
-        except BaseException as error:  # Before 1.0, it is a bare Exception or Rust's panic.
+                self._pair_places = [
+                    self._place_among(special, it) for it in (("a", ""), ("", "a"))
+                ]
+        except BaseException as error:  # It is a bare Exception, or Rust's panic.
             raise Unsuitable(f"its {TOKENIZER_FILE} cannot be read: {error}") from None
-        self.special_count = len(special)
+        self.special_count = len(special)  # Of a pair, if it takes those.
         # transformers 4 adds the token and transformers 5 does not, so either would be a guess.
         for key, added in (("add_bos_token", self._head), ("add_eos_token", self._tail)):
             if config.get(key) is True and self._adds_special and not added:
@@ -71,22 +95,69 @@ class ModelTokenizer:
                     "such token; make them agree"
                 )
 
-    def encode(self, given: str | tuple[str, str], cut: Cut | None, label: str) -> Tokens:
+    def encoding_of(
+        self, given: str | tuple[str, str], label: str, is_bare: bool = False
+    ) -> Encoding:
         """Blocks."""
         try:
-            encoding = self._encoding(given)
+            return self._encoding(given, is_bare)
         except BaseException as error:  # As in `__init__`.
             raise InvalidInput(f"{label} cannot be tokenised: {quoted(str(error))}") from None
+
+    def encode(self, given: str | tuple[str, str], cut: Cut | None, label: str) -> Tokens:
+        """Blocks."""
+        encoding = self.encoding_of(given, label)
         ids = encoding.ids
         tokens = Tokens(ids, encoding.type_ids if self._gives_type_ids else [0] * len(ids))
         if cut is None or len(ids) <= cut.max_length:
             return tokens
-        lengths = [len(ids) - self.special_count]
+        places, lengths = [len(self._head)], [len(ids) - len(self._head) - len(self._tail)]
         if not isinstance(given, str):
-            first = len(self._encoding(given[0], is_bare=True))
-            lengths = [first, lengths[0] - first]
-        spans = kept_spans(self._places, lengths, len(ids), cut)
+            first = encoding.sequence_ids.count(0)
+            places, lengths = self._pair_places, [first, len(ids) - self.special_count - first]
+        spans = kept_spans(places, lengths, len(ids), cut)
         return Tokens(_within(ids, spans), _within(tokens.type_ids, spans))
+
+    def beginning(self, text: str, token_count: int, label: str) -> str:
+        """Blocks. The part of the text that has its first so many tokens."""
+        offsets = self.encoding_of(text, label, is_bare=True).offsets
+        return text if len(offsets) <= token_count else text[: offsets[token_count - 1][1]]
+
+    def windows(self, text: str, cut: Cut | None, stride: int | None, label: str) -> list[Tokens]:
+        """Blocks. With their pieces. With a stride, what is cut goes into further windows."""
+        encoding, head, tail = self.encoding_of(text, label), self._head, self._tail
+        own = slice(len(head), len(encoding) - len(tail))
+        ids, words, offsets = encoding.ids[own], encoding.tokens[own], encoding.offsets[own]
+        room, starts = cut.max_length - len(head) - len(tail) if cut else len(ids), range(1)
+        if stride is not None:
+            starts = range(0, max(len(ids) - stride, 1), room - stride)
+        elif cut and cut.side == "left":
+            starts = range(first := max(len(ids) - room, 0), first + 1)
+        windows = []
+        for start in starts:
+            places, whole = (
+                range(len(ids))[start : start + room],
+                [*head, *ids[start : start + room], *tail],
+            )
+            pieces = [
+                self._piece(at - start + len(head), ids[at], words[at], offsets[at], text)
+                for at in places
+            ]
+            windows.append(Tokens(whole, [0] * len(whole), pieces))
+        return windows
+
+    def joined(self, words: list[str]) -> str:
+        decoder = self._tokenizer.decoder
+        return str(decoder.decode(words)) if decoder else " ".join(words)
+
+    def _piece(self, index: int, token_id: int, word: str, span: Span, text: str) -> Piece:
+        """Words are told apart as transformers' pipeline does it."""
+        start, end = span
+        if token_id == self._unknown_id:
+            return Piece(index, text[start:end], start, end, False)
+        if self._marks_subwords:
+            return Piece(index, word, start, end, len(word) != end - start)
+        return Piece(index, word, start, end, start > 0 and " " not in text[start - 1 : start + 1])
 
     def take_ids(self, ids: list[int], cut: Cut | None, label: str) -> Tokens:
         """Only the special tokens around them tell this tokenizer's ids from OpenAI's."""
@@ -113,8 +184,9 @@ class ModelTokenizer:
         return Tokens(ids, [0] * len(ids))
 
     def _encoding(self, given: str | tuple[str, str], is_bare: bool = False) -> Encoding:
-        # Before 1.0, `encode` holds the GIL, and only `encode_batch` lets go of it.
-        return self._encode_batch([given], add_special_tokens=self._adds_special and not is_bare)[0]
+        # `encode` holds the GIL, and only `encode_batch` lets go of it.
+        adds_special = self._adds_special and not is_bare
+        return self._tokenizer.encode_batch([given], add_special_tokens=adds_special)[0]
 
     def _place_among(self, special: list[int], given: str | tuple[str, str]) -> int:
         """How many special tokens come before the text of `given`, which is one "a"."""
@@ -123,23 +195,6 @@ class ModelTokenizer:
             if whole == special[:place] + bare + special[place:]:
                 return place
         raise ValueError("its template does not hold each text once")
-
-
-def _build(
-    document: dict[str, Any], splits_special: bool
-) -> tuple[Callable[..., list[Encoding]], int]:
-    """Its `encode_batch`, and the size of its vocabulary.
-
-    transformers 5 needs a tokenizers before 1.0, whose Tokenizer encodes by itself. From 1.0 on it
-    must be compiled first. This is the one step for which the two have no call in common.
-    """
-    tokenizer: Any = Tokenizer.from_str(json.dumps(document))
-    if hasattr(tokenizer, "compile"):
-        tokenizer = tokenizer.compile()
-        encode = functools.partial(tokenizer.encode_batch, encode_special_tokens=splits_special)
-    else:
-        tokenizer.encode_special_tokens, encode = splits_special, tokenizer.encode_batch
-    return encode, tokenizer.get_vocab_size()
 
 
 def _within(ids: Sequence[int], spans: Sequence[Span]) -> list[int]:

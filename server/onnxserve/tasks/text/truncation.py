@@ -1,6 +1,6 @@
 """Which tokens of a text, or of a pair of texts, are kept: tokenizers' `longest_first`.
 
-Before 1.0, that library's own truncation is a setting of the tokenizer, which requests share.
+That library's own truncation is a setting of the tokenizer, which requests share.
 """
 
 from collections.abc import Sequence

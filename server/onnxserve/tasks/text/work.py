@@ -1,20 +1,24 @@
-"""A request's texts as runs of a model, and their outputs as a pooled row for each text."""
+"""A request's texts as runs of a model, and what is kept of their outputs for each text."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 import numpy as np
 
-from onnxserve.core.errors import InvalidInput, ServeError, quoted
+from onnxserve.core.errors import ServeError
 from onnxserve.core.tensors import Array, Stack, first_of
 from onnxserve.flow.codec import Part
 from onnxserve.models.info import ModelInfo
+from onnxserve.tasks.choosing import require_task
+from onnxserve.tasks.outputs import require_finite
 from onnxserve.tasks.text.options import TextOptions
 
 if TYPE_CHECKING:  # They need an extra.
     from onnxserve.tasks.text.text_model import TextModel
     from onnxserve.tasks.text.tokenizer import Tokens
+
+Text: TypeAlias = str | tuple[str, str] | list[int]  # One, a pair, or token ids.
 
 # Small enough that the scheduler can still pad a run into another, or let others in between.
 _MAX_RUN_TOKENS = 256
@@ -25,36 +29,36 @@ _JSON_BYTES_PER_CHARACTER = 50  # By the time that parsing and tokenising take.
 
 
 class TextWork:
-    """A `Work`. With a query, each text is paired with it."""
+    """A `Work`. Each task's own class says what is kept of an output, and makes the answer."""
+
+    tasks: tuple[str, ...]  # Those of the models that it is for.
+    answer_cost = 1
 
     def __init__(
-        self,
-        info: ModelInfo,
-        texts: Sequence[str | list[int]],
-        labels: Sequence[str],
-        options: TextOptions,
-        query: str | None = None,
+        self, info: ModelInfo, texts: Sequence[Text], labels: Sequence[str], options: TextOptions
     ) -> None:
-        self.model = model = _text_model(info, "embeddings" if query is None else "rerank")
+        require_task(info, *self.tasks)
+        self.model = cast("TextModel", info.task)
         self.token_count = 0
-        most = model.settings.values["max_length"] * _CHARACTERS_PER_TOKEN
-        lengths = [len(text) + len(query or "") + _CHARACTERS_PER_TEXT for text in texts]
+        most = self.model.settings["max_length"] * _CHARACTERS_PER_TOKEN
+        lengths = [character_count(text) + _CHARACTERS_PER_TEXT for text in texts]
         self.size: int = sum(min(length, most) for length in lengths)
         self.work_bytes = sum(lengths) * _JSON_BYTES_PER_CHARACTER
-        self._info, self._options, self._query = info, options, query
+        self._info, self._options = info, options
         self._texts, self._labels = texts, labels
-        self._runs: list[tuple[list[int], int]] = []  # The places of its texts, and their length.
-        self._pooled: dict[int, Array] = {}
+        self._prefix = self.model.settings.prompts.chosen(options.prompt)
+        self._windows: list[tuple[int, Tokens]] = []  # With the place of each one's text.
+        self._runs: list[tuple[list[int], int]] = []  # The places of its windows, and their length.
+        self._kept: dict[int, Array] = {}
 
     def prepare(self, check_wanted: Callable[[], None]) -> list[Part]:
         """Shortest first. Texts share a run only where other callers' requests would too."""
-        config, tokens = self._info.config, []
-        prefix = self.model.settings.prompts.chosen(self._options.prompt)
-        for text, label in zip(self._texts, self._labels, strict=True):
+        for place, (text, label) in enumerate(zip(self._texts, self._labels, strict=True)):
             check_wanted()
-            tokens.append(self._tokenized(prefix, text, label))
-        most_rows = config.batching.max_rows if self._info.batching.active else 1
-        most_rows = min(most_rows, config.max_batch_size or most_rows)
+            self._windows += [(place, tokens) for tokens in self._tokenized(text, label)]
+        tokens, most_rows = [each for _, each in self._windows], self._info.rows_per_run
+        # Only their pieces are needed again.
+        self._windows = [(at, each._replace(ids=(), type_ids=())) for at, each in self._windows]
         by_length = sorted((len(each.ids), place) for place, each in enumerate(tokens))
         self.token_count = sum(length for length, _ in by_length)
         for length, alike in itertools.groupby(by_length, lambda each: each[0]):
@@ -62,39 +66,47 @@ class TextWork:
             step = max(1, min(most_rows, _MAX_RUN_TOKENS // length))
             self._runs += [(places[at : at + step], length) for at in range(0, len(places), step)]
         runs = (self.model.inputs_for([tokens[at] for at in places]) for places, _ in self._runs)
-        return [Part.of_one(inputs, [self.model.settings.output]) for inputs in runs]
+        return [Part.of_one(inputs, self.model.output_names) for inputs in runs]
 
     def keep(self, index: int, members: range, outputs: Mapping[str, Stack]) -> int:
-        own = {name: first_of(stack) for name, stack in outputs.items()}
-        self._pooled[index] = self.model.pooled(own, self._runs[index][1])
-        return self._pooled[index].nbytes
+        """A copy, which keeps none of the hidden states alive."""
+        places, length = self._runs[index]
+        output = cast(Array, first_of(outputs[self.model.output_names[0]]))
+        kept = np.array(self._reduced(output, length), np.float32)
+        self._kept.update(zip(places, kept, strict=True))
+        return kept.nbytes
 
     def blame(self, index: int, member: int, error: ServeError) -> ServeError:
         return error
 
+    def results(self) -> list[list[tuple["Tokens", Array]]]:
+        """For each text, its windows with what was kept of them."""
+        results: list[list[tuple[Tokens, Array]]] = [[] for _ in self._texts]
+        for at, (place, tokens) in enumerate(self._windows):
+            require_finite(self._kept[at], self._labels[place])
+            results[place].append((tokens, self._kept[at]))
+        return results
+
     def rows(self) -> Array:
-        """In the order of the texts."""
-        if not self._runs:
+        """Where each text is one window."""
+        if not self._kept:
             return np.zeros((0, 1), np.float32)
-        order = np.argsort([place for places, _ in self._runs for place in places])
-        rows = np.concatenate([self._pooled[at] for at in range(len(self._runs))])[order]
-        if not (is_finite := np.isfinite(rows).all(axis=1)).all():
-            label = self._labels[is_finite.argmin()]
-            raise InvalidInput(f"the model gives NaN or an infinity for {label}")
+        rows = np.array([self._kept[at] for at in range(len(self._kept))])
+        worst = np.isfinite(rows).all(axis=1).argmin()
+        require_finite(rows[worst], self._labels[worst])
         return rows
 
-    def _tokenized(self, prefix: str, text: str | list[int], label: str) -> "Tokens":
-        if not isinstance(text, str):
-            return self.model.take_ids(text, self._options, label)
-        given = prefix + text if self._query is None else (prefix + self._query, text)
-        return self.model.tokenize(given, self._options, label)
+    def _tokenized(self, text: Text, label: str) -> list["Tokens"]:
+        if isinstance(text, list):
+            return [self.model.take_ids(text, self._options, label)]
+        given = self._prefix + text if isinstance(text, str) else (self._prefix + text[0], text[1])
+        return [self.model.tokenize(given, self._options, label)]
+
+    def _reduced(self, output: Array, token_count: int) -> Array:
+        """It runs on the event loop."""
+        return output.reshape(len(output), -1)
 
 
-def _text_model(info: ModelInfo, task: str) -> "TextModel":
-    described = info.text.described()
-    if described["task"] is None:
-        raise InvalidInput(f"model {quoted(info.name)} cannot take text: {described['reason']}")
-    if described["task"] != task:
-        gives = "embeddings" if task == "rerank" else "one score for each pair of texts"
-        raise InvalidInput(f"model {quoted(info.name)} gives {gives}; use /v1/{described['task']}")
-    return cast("TextModel", info.text)
+def character_count(text: Text) -> int:
+    """A token id counts as a character."""
+    return sum(map(len, text)) if isinstance(text, tuple) else len(text)

@@ -57,7 +57,8 @@ class Exchange(Request):
         keeps_alive: bool,
     ) -> None:
         """`send` takes the reply and its further header lines."""
-        self._route, self.method, self.path, self.model_name, self.model_version, _ = target
+        self._route, self.method, self.path, name, version, self.query, _ = target
+        self.model_name, self.model_version = name, version
         self._app = app
         self._send = send
         self._request_id = new_request_id()

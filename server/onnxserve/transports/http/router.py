@@ -22,6 +22,7 @@ class Target(NamedTuple):
     path: str
     name: str  # Those in the path; empty where it has none.
     version: str
+    query: bytes
     host: bytes  # With its port, if the target is in absolute form.
 
 
@@ -44,7 +45,7 @@ class Router:
             found = self._match(method, f"{path}?{(url.query or b'').decode('latin-1')}")
             if not (found and isinstance(found[0].handler, Codec)):
                 found = self._refusal_route(path), "", ""
-        return Target(found[0], method, path, found[1], found[2], host)
+        return Target(found[0], method, path, found[1], found[2], url.query or b"", host)
 
     def _match(self, method: str, path: str) -> tuple[HttpRoute, str, str] | None:
         for pattern, route in self._patterns:

@@ -29,11 +29,20 @@ class Members:
                 raise InvalidInput(f"{found[0][0]} and {key} disagree; send only one")
         return found[0] if found else (spellings[0], None)
 
-    def count(self, *spellings: str) -> int | None:
+    def has(self, key: str) -> bool:
+        return key in self._left
+
+    def count(self, *spellings: str, least: int = 1) -> int | None:
         key, count = self.take(*spellings)
-        if count is None or (type(count) is int and count > 0):
+        if count is None or (type(count) is int and count >= least):
             return count
-        raise InvalidInput(f"{key} is {shown(count)}; expected an integer, 1 or more")
+        raise InvalidInput(f"{key} is {shown(count)}; expected an integer, {least} or more")
+
+    def share(self, key: str) -> float | None:
+        share: float | None = self.take(key)[1]
+        if share is None or (type(share) in (int, float) and 0 <= share <= 1):
+            return share
+        raise InvalidInput(f"{key} is {shown(share)}; expected a number from 0 to 1")
 
     def switch(self, *spellings: str) -> bool | None:
         key, switch = self.take(*spellings)
@@ -73,7 +82,7 @@ def read_options(members: Members) -> TextOptions:
         truncate, side = bool(end), end
     elif truncate is not None and type(truncate) is not bool:
         raise InvalidInput(f"{member} is {shown(truncate)}; expected true or false")
-    member, most = members.take("truncate_prompt_tokens")
+    member, most = members.take("truncate_prompt_tokens", "max_length")
     if most is not None:
         if type(most) is not int or not (most > 0 or most == -1):
             raise InvalidInput(f"{member} is {shown(most)}; expected a number of tokens, or -1")
@@ -85,4 +94,5 @@ def read_options(members: Members) -> TextOptions:
         truncate,
         None if side is None else "left" if side == "left" else "right",
         None if most == -1 else most,
+        member,
     )

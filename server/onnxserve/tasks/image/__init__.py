@@ -1,0 +1,1 @@
+"""Classification, embeddings and detection, for models that take pictures."""

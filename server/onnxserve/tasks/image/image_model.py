@@ -1,0 +1,108 @@
+"""A model's way with pictures: from their pixels to its inputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from onnxserve.core.signature import Signature
+from onnxserve.core.tensors import Array, Value
+from onnxserve.core.value_types import TensorType
+from onnxserve.tasks import settings as shown
+from onnxserve.tasks.choosing import task_path
+from onnxserve.tasks.classes import Classes
+from onnxserve.tasks.image.answer_settings import DETR_OUTPUTS
+from onnxserve.tasks.image.decoding import Picture
+from onnxserve.tasks.image.geometry import Geometry, geometry_of
+from onnxserve.tasks.image.graph import MASK, shape_of
+from onnxserve.tasks.image.settings import ImageSettings
+
+_LETTERBOX_GREY = 114
+
+
+class ImageModel:
+    """A `Task`. Any number of threads may use it at once."""
+
+    takes = "pictures"
+
+    def __init__(self, signature: Signature, settings: ImageSettings) -> None:
+        self.settings, self.name, self.picture_input = settings, settings.task, settings["input"]
+        self.output_names: Sequence[str] = ()
+        if self.name:
+            self.output_names = [settings["output"]] if settings["output"] else DETR_OUTPUTS
+        self.classes = Classes(settings["labels"] or (), settings["activation"] or "none")
+        spec, mask = signature.inputs[self.picture_input], signature.inputs.get(MASK)
+        assert isinstance(spec.type, TensorType)
+        self._dtype = spec.type.element.dtype
+        self._mask = mask.type if mask and isinstance(mask.type, TensorType) else None
+        self.has_batch_axis = len(shape_of(spec)) == 4
+        self._mode = "L" if settings["channels"] == "grey" else "RGB"
+        std = np.array(settings["std"] or 1.0)
+        per_channel = (-1, 1, 1) if settings["layout"] == "nchw" else (-1,)
+        self._factor, self._offset = (
+            each.astype(np.float32).reshape(per_channel)
+            for each in (settings["scale"] / std, -np.array(settings["mean"] or 0.0) / std)
+        )
+
+    def described(self) -> dict[str, Any]:
+        reason = {} if self.name else {"reason": self.settings.no_task_reason}
+        return shown.described(self.name, self.settings.found) | reason
+
+    def summary(self) -> str:
+        line = (
+            f"pictures {self.name or 'on the tensor routes'}: {shown.summary(self.settings.found)}"
+        )
+        return line if self.name else f"{line}. It has no task: {self.settings.no_task_reason}"
+
+    def example(self, model_name: str) -> tuple[str, str] | None:
+        return (task_path(model_name), "@picture.jpg") if self.name else None
+
+    def open(self, data: bytes, label: str) -> Picture:
+        return Picture(data, label, self.settings["max_pixels"])
+
+    def tensor_bytes(self, geometry: Geometry) -> int:
+        pixel_bytes = len(self._mode) * self._dtype.itemsize
+        pixel_bytes += self._mask.element.dtype.itemsize if self._mask else 0
+        return int(geometry.final[0] * geometry.final[1] * pixel_bytes)
+
+    def tensor_of(self, picture: Picture) -> tuple[Array, Geometry]:
+        """Blocks. Without a batch axis."""
+        image = picture.decoded(self._mode)
+        geometry = geometry_of(image.size, self.settings)
+        pixels = np.atleast_3d(np.asarray(self._placed(image, geometry)))
+        pixels = pixels[..., ::-1] if self.settings["channels"] == "bgr" else pixels
+        pixels = pixels.transpose(2, 0, 1) if self.settings["layout"] == "nchw" else pixels
+        if self._dtype == np.uint8:
+            return np.ascontiguousarray(pixels), geometry
+        values = pixels.astype(np.float32, order="C")
+        values *= self._factor
+        values += self._offset
+        return values.astype(self._dtype, copy=False), geometry
+
+    def inputs_for(self, tensors: Sequence[Array]) -> dict[str, Value]:
+        """They have one shape, so no pixel is masked."""
+        batch = tensors[0][None] if len(tensors) == 1 else np.stack(tensors)
+        inputs: dict[str, Value] = {self.picture_input: batch if self.has_batch_axis else batch[0]}
+        if self._mask:
+            sides = batch.shape[2:] if self.settings["layout"] == "nchw" else batch.shape[1:3]
+            # Some exports fix the mask's size, and the graph scales it.
+            declared = (self._mask.shape or (None,) * 3)[-2:]
+            shape = [a if isinstance(a, int) else b for a, b in zip(declared, sides, strict=False)]
+            inputs[MASK] = np.ones((len(batch), *shape), self._mask.element.dtype)
+        return inputs
+
+    def _placed(self, image: Image.Image, geometry: Geometry) -> Image.Image:
+        (width, height), resample = geometry.resized, self.settings["resample"]
+        if resample == "opencv":  # Bilinear, but with no smoothing when it shrinks.
+            matrix = (image.width / width, 0, 0, 0, image.height / height, 0)
+            bilinear = Image.Resampling.BILINEAR
+            image = image.transform((width, height), Image.Transform.AFFINE, matrix, bilinear)
+        else:
+            image = image.resize((width, height), Image.Resampling[resample.upper()])
+        if geometry.final == geometry.resized:
+            return image
+        grey = _LETTERBOX_GREY if self.settings["fit"] == "letterbox" else 0
+        canvas = Image.new(image.mode, geometry.final, (grey,) * len(image.mode))
+        canvas.paste(image, (-geometry.corner[0], -geometry.corner[1]))
+        return canvas
