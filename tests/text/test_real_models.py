@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from huggingface_hub import InferenceClient
 
 from support.doc_examples import aimed_at
 from support.programs import run
@@ -53,21 +54,51 @@ def test_minilm_from_the_hub_and_its_quantised_form(start_server):
         )
 
 
+def peer_answers(folder, part):
+    """It leaves its models in the folder."""
+    (folder / "texts.json").write_text(json.dumps([QUERY, *TEXTS]))
+    peer = Path(__file__).with_name("sentence_transformers_peer.py")
+    run(ROOT / "build/reference/bin/python", peer, folder, part)
+    return json.loads((folder / "answers.json").read_text())
+
+
+def largest_errors(server, expected_vectors):
+    return {
+        f"{name} {members or ''}": float(
+            np.abs(embeddings(server, name, TEXTS, **members) - vectors).max()
+        )
+        for name, members, vectors in expected_vectors
+    }
+
+
+@pytest.mark.reference
+@pytest.mark.timeout(900)
+def test_prompts_dense_layers_and_decoders_against_sentence_transformers(start_server, tmp_path):
+    expected = peer_answers(tmp_path, "other_kinds")
+    (tmp_path / "server.yaml").write_text("text: {truncate: true}")
+    server = start_server(tmp_path, "--config", tmp_path / "server.yaml")
+
+    differences = largest_errors(server, expected["vectors"])
+    for name, members, vectors in expected["vectors"]:
+        client = InferenceClient(f"{server.url}/models/{name}")
+        found = client.feature_extraction(TEXTS, prompt_name=members.get("input_type"))
+        differences[f"{name} {members or ''} by its URL"] = float(np.abs(found - vectors).max())
+    for name, cosines in expected["similarities"].items():
+        found = InferenceClient(f"{server.url}/models/{name}").sentence_similarity(QUERY, TEXTS)
+        differences[f"{name} similarity"] = float(np.abs(np.subtract(found, cosines)).max())
+    print(f"{server.output()}largest errors: {differences}")
+    assert {name: each for name, each in differences.items() if not each < 1e-4} == {}
+
+
 @pytest.mark.reference
 @pytest.mark.timeout(900)
 def test_against_sentence_transformers(start_server, tmp_path):
-    (tmp_path / "texts.json").write_text(json.dumps([QUERY, *TEXTS]))
-    peer = Path(__file__).with_name("sentence_transformers_peer.py")
-    run(ROOT / "build/reference/bin/python", peer, tmp_path)
-    expected = json.loads((tmp_path / "answers.json").read_text())
+    expected = peer_answers(tmp_path, "encoders")
     server = start_server(tmp_path, "hub=hf://Xenova/all-MiniLM-L6-v2")
 
     for name in ("embedder", "scorer"):
         assert server.http.get(f"/v1/models/{name}/metadata").json()["batching"]["safe"]
-    differences = {}
-    for name, members, vectors in expected["vectors"]:
-        difference = np.abs(embeddings(server, name, TEXTS, **members) - vectors).max()
-        differences[f"{name} {members or ''}"] = float(difference)
+    differences = largest_errors(server, expected["vectors"])
     body = {"model": "scorer", "query": QUERY, "documents": TEXTS, "truncate": True}
     results = server.http.post("/v1/rerank", json=body).json()["results"]
     errors = [abs(each["relevance_score"] - expected["scores"][each["index"]]) for each in results]

@@ -1,9 +1,9 @@
 """What the files beside a model and the two configs come to, without a server."""
 
 import pytest
-from onnxserve.codecs.openai.options import Members, read_options
 
 from onnxserve.analysis.signature import read_signature
+from onnxserve.codecs.members import Members, read_options
 from onnxserve.config.model_config import ModelConfig, TextConfig
 from onnxserve.config.task_files import COPIED_TASK_FOLDER
 from onnxserve.core.errors import InvalidInput, LoadFailed
