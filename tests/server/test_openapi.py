@@ -7,6 +7,8 @@ import pytest
 
 from support.programs import run
 
+NEEDING_MORE = (["Management"], ["Text"], ["Tasks"], ["Text Embeddings Inference"])
+
 
 def operations(server):
     paths = server.http.get("/openapi.json").json()["paths"]
@@ -19,11 +21,8 @@ def test_every_route_is_described_and_its_examples_work(server):
         assert operation["summary"].lower() != method, path
         reply = operation["responses"]["200"].get("content", {}).get("application/json")
         assert reply is None or reply.get("examples") or reply.get("example"), path
-        if path in ("/score", "/invocations") or operation.get("tags") in (
-            ["Management"],
-            ["Text"],
-        ):
-            continue  # They need a default model, an admin token or a text model.
+        if path in ("/score", "/invocations") or operation.get("tags") in NEEDING_MORE:
+            continue  # They need a default model, an admin token or a model with a task.
         content = operation.get("requestBody", {}).get("content", {}).get("application/json", {})
         for name, example in content.get("examples", {None: {"value": None}}).items():
             url = path.format(name="main.js" if path == "/ui/{name}" else "iris", version="1")

@@ -130,7 +130,9 @@ def put_small_decoder(folder, model_type):
     pasts, presents = ([f"{it}.{each}" for each in caches] for it in ("past_key_values", "present"))
     axes = {name: {0: "batch", 1: "length"} for name in ("input_ids", "position_ids")}
     axes |= {"attention_mask": {0: "batch", 1: "total"}, "last_hidden_state": axes["input_ids"]}
-    axes |= {name: {0: "batch", 2: "past" if name in pasts else "total"} for name in pasts + presents}
+    axes |= {
+        name: {0: "batch", 2: "past" if name in pasts else "total"} for name in pasts + presents
+    }
     ids, past_shape = torch.ones(2, 3).long(), (2, getattr(config, "num_key_value_heads", 4), 5, 8)
     torch.onnx.export(
         WithPast(AutoModel.from_pretrained(folder, attn_implementation="eager")).eval(),

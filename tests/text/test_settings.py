@@ -55,7 +55,7 @@ def load(tmp_path):
         ({"files": {"modules.json": None}}, "text: {normalize: true}"),
         ({"files": {"config.json": None}, "body": models.SCORER}, "text: {activation: sigmoid}"),
         ({"files": BARE_EXPORT, "body": SCORES}, "'scores' is not named 'logits'"),
-        ({"files": CLASSIFIER, "body": CLASSES}, "text: {output: NAME}"),
+        ({"files": CLASSIFIER, "body": CLASSES}, "text: {activation: softmax}"),
         ({"files": modules_in("", "2_Pooling")}, "does not use its 1_Pooling/config.json"),
         ({"files": modules_in("0_Transformer", "1_Pooling")}, f"copy {ENCODER}"),
         ({"files": {"modules.json": [{"type": "custom.Transformer"}]}}, "'custom.Transformer'"),

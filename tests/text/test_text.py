@@ -276,7 +276,7 @@ def test_reranking(served):
     assert rerank("squashed", raw_scores=True)["results"][0]["relevance_score"] == 15
     titled = rerank(documents=[{"title": "a"}], rank_fields=["title"])
     assert "rank_fields is not supported" in titled["error"]["message"]
-    assert "'max_tokens_per_doc'" in rerank(max_tokens_per_doc=1)["error"]["message"]
+    assert rerank(max_tokens_per_doc=1)["results"][0] == {"index": 1, "relevance_score": 9}
     assert "infinity for the query with documents[2]" in rerank("unscored")["error"]["message"]
     assert "use /v1/embeddings" in rerank("plain")["error"]["message"]
 

@@ -30,5 +30,5 @@ def cohere_error_body(_status: int, message: str) -> bytes:
 
 
 def tei_error_body(status: int, message: str) -> bytes:
-    kind = "overloaded" if status == 503 else "backend" if status >= 500 else "validation"
+    kind = "Overloaded" if status == 503 else "Backend" if status >= 500 else "Validation"
     return orjson.dumps({"error": message, "error_type": kind})

@@ -70,9 +70,13 @@ class Members:
             )
 
 
-def read_options(members: Members) -> TextOptions:
+def read_prompt(members: Members) -> PromptChoice | None:
     member, name = members.take("prompt_name", "input_type", "task")
-    prompt = None if name is None else PromptChoice(member, expect(name, str, member))
+    return None if name is None else PromptChoice(member, expect(name, str, member))
+
+
+def read_options(members: Members) -> TextOptions:
+    prompt = read_prompt(members)
     side = members.word(("left", "right"), "truncation_direction", "truncation_side")
     member, truncate = members.take("truncate", "truncation")
     if type(truncate) is str and truncate.lower() in _TRUNCATE_WORDS:

@@ -7,7 +7,7 @@ import orjson
 
 from onnxserve import __version__
 from onnxserve.codecs.huggingface.codec import json_reply, ranking, vectors_reply
-from onnxserve.codecs.members import Members, read_options
+from onnxserve.codecs.members import Members, read_options, read_prompt
 from onnxserve.codecs.texts import (
     MAX_TEXT_CHARACTERS,
     MAX_TEXTS,
@@ -38,10 +38,8 @@ class EmbedCodec(TextCodec):
         members: Members = request.message
         texts, labels = read_texts_or_ids(members.take("inputs")[1], "inputs")
         work = Embedding(info, texts, labels, read_options(members))
-        dimensions, normalize = (
-            members.count("dimensions"),
-            members.switch("normalize") is not False,
-        )
+        dimensions = members.count("dimensions")
+        normalize = members.switch("normalize") is not False  # Whatever the model's files say.
         members.refuse_rest({"encoding_format": ("float",)})
         return DecodedWork(work, lambda: vectors_reply(work.vectors(dimensions, normalize), True))
 
@@ -77,9 +75,9 @@ class TokenizeCodec(TextCodec):
         texts, labels = read_texts(members.take("inputs")[1], "inputs")
         if (total := sum(map(len, texts))) > MAX_TEXT_CHARACTERS:  # The reply is 60 times as long.
             raise TooLarge(f"inputs has {total} characters; the limit is {MAX_TEXT_CHARACTERS}")
-        adds_special, options = members.switch("add_special_tokens"), read_options(members)
+        adds_special, prompt = members.switch("add_special_tokens"), read_prompt(members)
         members.refuse_rest({})
-        work = Tokenizing(info, texts, labels, options, adds_special is not False, _tokens_text)
+        work = Tokenizing(info, texts, labels, prompt, adds_special is not False, _tokens_text)
         return DecodedWork(work, lambda: Reply(b"[%b]" % b",".join(work.written)))
 
 

@@ -3,7 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from onnxserve.config.model_config import TextConfig
+from onnxserve.config.task_files import PROMPTS_FILE
 from onnxserve.core.errors import InvalidInput, quoted, quoted_list
+from onnxserve.tasks.files import Found
+from onnxserve.tasks.text.files import TextFiles, Unsaid
 
 # The names that sentence-transformers, Cohere and Jina have for the two sides of a search.
 _QUERY_NAMES = ("query", "search_query", "retrieval.query")
@@ -47,3 +51,21 @@ def _for(named: dict[str, str], choice: PromptChoice) -> str | None:
         return next(filter(None, prompts), "")
     # A model with a prompt for queries alone takes its documents bare.
     return "" if side is _DOCUMENT_NAMES and named.keys() & _QUERY_NAMES else None
+
+
+def read_named_prompts(files: TextFiles, own: TextConfig, server: TextConfig) -> Found:
+    listed = files.section(PROMPTS_FILE, "prompts")
+    stated = {name: text for name, text in listed.items() if isinstance(text, str)}
+    if own.prompts:
+        return stated | dict(own.prompts), "config"
+    if server.prompts and not any(stated.values()):
+        return stated | dict(server.prompts), "--config"
+    return stated, PROMPTS_FILE if stated else "default"
+
+
+def read_default_prompt(files: TextFiles, named: dict[str, str]) -> Found:
+    if (chosen := files.get(PROMPTS_FILE, "default_prompt_name")) is None:
+        return "", "default"
+    if (prompt := named.get(str(chosen))) is None:
+        raise Unsaid(f"its {PROMPTS_FILE} lacks the default prompt that it names", 'prefix: ""')
+    return prompt, PROMPTS_FILE

@@ -7,6 +7,7 @@ from onnxserve.config.model_config import TEXT_TASKS
 from onnxserve.flow.codec import Part
 from onnxserve.models.info import ModelInfo
 from onnxserve.tasks.text.options import TextOptions
+from onnxserve.tasks.text.prompts import PromptChoice
 from onnxserve.tasks.text.work import TextWork
 
 if TYPE_CHECKING:  # It needs an extra.
@@ -21,11 +22,11 @@ class Tokenizing(TextWork):
         info: ModelInfo,
         texts: Sequence[str],
         labels: Sequence[str],
-        options: TextOptions,
+        prompt: PromptChoice | None,
         adds_special: bool,
         write: Callable[[str, "Encoding"], bytes],
     ) -> None:
-        super().__init__(info, texts, labels, options)
+        super().__init__(info, texts, labels, TextOptions(prompt, None, None, None))
         self.size = 0  # It need not wait in line for the model.
         self.work_bytes *= 4
         self.written: list[bytes] = []
