@@ -13,7 +13,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # The tests start hundreds of servers, each of which would compile the sources anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-grpcio test-placement test-full test-text-reference test-zoo image test-image lint generate bench soak fuzz
+.PHONY: run test test-grpcio test-placement test-full test-reference test-zoo image test-image lint generate bench soak fuzz
 
 run: .venv/base.stamp
 	@exec $(BIN)/onnxserve serve $(ARGS)
@@ -33,11 +33,13 @@ test-placement: .venv/dev.stamp
 test-full: .venv/dev.stamp
 	PATH="$(CURDIR)/build/tools/bin:$$PATH" $(BIN)/pytest -q -m full $(IN_PARALLEL) $(call files_marked,full)
 
-# Compares embeddings and scores with sentence-transformers', in an environment of its own.
-test-text-reference: .venv/dev.stamp
+# Compares the tasks' answers with those of transformers, sentence-transformers and Ultralytics, in an
+# environment of its own. It needs 10 GB.
+test-reference: .venv/dev.stamp
 	test -x build/reference/bin/python || $(PYTHON) -m venv build/reference
-	build/reference/bin/pip install --quiet torch==2.13.0 sentence-transformers onnx
-	$(BIN)/pytest -q -s -m reference
+	build/reference/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 sentence-transformers timm \
+		ultralytics onnx onnxscript onnxruntime
+	$(BIN)/pytest -q -s -m reference $(call files_marked,reference)
 
 # Exports real models with today's tools, once, and checks how each is batched. It needs 10 GB.
 test-zoo: .venv/dev.stamp
@@ -75,6 +77,7 @@ bench: .venv/dev.stamp
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/placement.py
 	$(BIN)/python benchmarks/batching.py
+	$(BIN)/python benchmarks/tasks.py
 	$(BIN)/python benchmarks/lifecycle.py
 	$(BIN)/python benchmarks/overload.py
 	$(BIN)/python benchmarks/admission.py

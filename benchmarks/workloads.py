@@ -176,6 +176,14 @@ def write_resnet18(path: Path) -> Path:
     return path
 
 
+def write_photo_classifier(path: Path) -> Path:
+    """ResNet-18, which takes pictures as torchvision's does."""
+    scaling = "scale: 1/255, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]"
+    config = f"task: image-classification\nimage: {{resize: 256, {scaling}}}\n"
+    (path.parent / "config.yaml").write_text(config)
+    return write_resnet18(path)
+
+
 def minilm_path() -> Path:
     return Path(hf_hub_download(_MINILM, "onnx/model.onnx"))
 
@@ -194,6 +202,26 @@ def write_embedder(path: Path) -> Path:
     """MiniLM, which takes text."""
     _put_text_files(path.parent, "{pooling: mean, normalize: true, max_length: 256}")
     return Path(shutil.copyfile(minilm_path(), path))
+
+
+def write_text_classifier(path: Path) -> Path:
+    """MiniLM, with a head of two classes on its first token."""
+    _put_text_files(path.parent, "{max_length: 256}\ntask: text-classification")
+    model, head = (
+        onnx.load(minilm_path()),
+        parser.parse_graph(
+            """head (float[n, t, 384] last_hidden_state) => (float[n, 2] logits)
+            <int64 first = {0}> {
+            token = Gather <axis = 1> (last_hidden_state, first)
+            logits = MatMul(token, classes) }"""
+        ),
+    )
+    classes = np.random.default_rng(0).standard_normal((384, 2), np.float32) / 10
+    model.graph.node.extend(head.node)
+    model.graph.initializer.extend([*head.initializer, numpy_helper.from_array(classes, "classes")])
+    model.graph.output[0].CopyFrom(head.output[0])
+    onnx.save(model, path)
+    return path
 
 
 def write_reranker(path: Path) -> Path:
@@ -233,9 +261,12 @@ def _token_ids(text: str) -> list[int]:
     return list(_tokenizer().encode(text).ids)
 
 
+def text_inputs(text: str) -> Inputs:
+    return _token_inputs(np.array([_token_ids(text)]))
+
+
 def _embedding(session: onnxruntime.InferenceSession, text: str) -> np.ndarray:
-    ids = np.array([_token_ids(text)])
-    mean = session.run(None, _token_inputs(ids))[0][0].mean(axis=0)
+    mean = session.run(None, text_inputs(text))[0][0].mean(axis=0)
     return mean / np.linalg.norm(mean)
 
 
@@ -297,6 +328,8 @@ _WRITERS = {
     "resnet": write_resnet18,
     "minilm": lambda path: shutil.copyfile(minilm_path(), path),
     "embedder": write_embedder,
+    "sentiment": write_text_classifier,
+    "photos": write_photo_classifier,
     "reranker": write_reranker,
     "sums": write_row_sums,
     "repeater": write_repeater,

@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-grpcio, test-full, test-image]
+        target: [lint, test, test-grpcio, test-placement, test-full, test-image]
     steps:
       - uses: actions/checkout@v4
         with:

@@ -63,5 +63,5 @@ def test_the_workflow_passes_actionlint():
 
 def test_the_workflow_makes_what_ci_makes():
     targets = YAML(typ="safe").load(WORKFLOW)["jobs"]["make"]["strategy"]["matrix"]["target"]
-    in_ci = re.findall(r"stage (lint|test\S*) make", (ROOT / ".ci/run").read_text())
-    assert in_ci and set(in_ci) <= set(targets)
+    commands = re.findall(r"stage \S+ make (.*)", (ROOT / ".ci/run").read_text())
+    assert set(re.findall(r"lint|test\S*", " ".join(commands))) == set(targets)

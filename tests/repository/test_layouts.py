@@ -175,4 +175,4 @@ def test_a_source_on_the_hub(start_server, tmp_path):
     assert list(tmp_path.glob("*/snapshots/*/tokenizer.json"))
     result = run_cli("hf://Xenova/all-MiniLM-L6-v2/onnx/nothing.onnx", *FREE_PORTS)
     assert result.returncode == 1
-    assert "cannot download onnx/nothing.onnx" in result.stderr
+    assert "has no onnx/nothing.onnx; it has 'onnx/model.onnx'" in result.stderr

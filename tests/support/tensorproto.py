@@ -7,10 +7,13 @@ from onnx import helper, numpy_helper
 from support.stubs import pb
 
 
+def byte_strings(array):
+    return [each if isinstance(each, bytes) else each.encode() for each in array.flat]
+
+
 def to_tensor(array, *, raw):
     if array.dtype == object:
-        texts = [text.encode() for text in array.flat]
-        return pb.TensorProto(dims=array.shape, data_type=8, string_data=texts)
+        return pb.TensorProto(dims=array.shape, data_type=8, string_data=byte_strings(array))
     tensor = pb.TensorProto.FromString(numpy_helper.from_array(array).SerializeToString())
     if not raw:
         by_value = array.dtype.kind in "iub" or array.dtype in (np.float32, np.float64)

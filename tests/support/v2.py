@@ -10,6 +10,7 @@ from support.plain_json import from_lists, strict_json, to_lists
 from support.refusals import Refused, checked, grpc_refusals
 from support.server import model_path
 from support.stubs import InferenceStub, v2_pb
+from support.tensorproto import byte_strings
 
 LENGTH_HEADER = "Inference-Header-Content-Length"
 DTYPES = {
@@ -36,7 +37,7 @@ _CONTENTS = {
 def to_raw(array):
     if array.dtype != object:
         return array.tobytes()
-    return b"".join(struct.pack("<I", len(t.encode())) + t.encode() for t in array.ravel())
+    return b"".join(struct.pack("<I", len(each)) + each for each in byte_strings(array))
 
 
 def from_raw(raw, datatype, shape):

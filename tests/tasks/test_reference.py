@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from support import zoo
+from support.pictures import send_tensor
 from support.programs import run
 from support.server import ROOT, Server
 
@@ -32,7 +33,6 @@ def real():
         zoo.save(zoo.from_text(ECHO), FOLDER / "processors" / family / "model.onnx")
     folders = [*(FOLDER / name for name in MODELS), *(FOLDER / "processors" / n for n in families)]
     with Server(*folders) as server:
-        print(server.output())
         yield server
 
 
@@ -62,20 +62,21 @@ def test_text(real, name):
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50", "vit", "detr"])
 def test_pictures(real, name):
-    errors = []
-    for file, *expected in answers(name):
+    """The pipeline's two ways to resize differ from each other, and ours is Pillow's."""
+    errors, gaps = [], [0]
+    for file, *by_torchvision, by_pillow in answers(name):
         found = real.http.post(f"/models/{name}", content=picture(file)).raise_for_status().json()
-        errors.append([score_error(found, each) for each in expected])
-    print(f"{name}: scores within {np.max(errors, axis=0)}")
-    assert np.max(errors) < 1e-3
+        errors.append(score_error(found, by_pillow))
+        for other in by_torchvision:
+            gaps += [abs(a["score"] - b["score"]) for a, b in zip(found, other, strict=True)]
+    print(f"{name}: scores within {max(errors):.1e}; of torchvision's, {max(gaps):.1e}")
+    assert max(errors) < 1e-3
 
 
 def test_image_embeddings(real):
-    for file, *expected in answers("dinov2"):
+    for file, _, expected in answers("dinov2"):
         found = real.http.post("/models/dinov2", content=picture(file)).raise_for_status().json()
-        errors = np.abs(np.subtract(expected, found)).max(axis=1)
-        print(f"dinov2: within {errors}")
-        assert errors.max() < 1e-3
+        np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["yolo", "yolo-dynamic"])
@@ -83,24 +84,11 @@ def test_yolo(real, name):
     for file, expected in answers(name):
         reply = real.http.post(f"/models/{name}?threshold=0.0005", content=picture(file))
         found = reply.raise_for_status().json()
-        print(file, len(found), len(expected), found[:2], expected[:2])
-        assert expected
+        assert len(expected) > 5 and score_error(found, expected) < 1e-4
 
 
 def test_each_family_of_image_processors(real):
-    import base64
-
     for family in answers("processors"):
         for file, expected in np.load(FOLDER / "processors" / family / "tensors.npz").items():
-            strings = [base64.b64encode(picture(file)).decode()]
-            body = {
-                "inputs": [
-                    {"name": "pixel_values", "datatype": "BYTES", "shape": [1], "data": strings}
-                ]
-            }
-            body["parameters"] = {"binary_data_output": True}
-            reply = real.http.post(f"/v2/models/{family}/infer", json=body).raise_for_status()
-            length = int(reply.headers["inference-header-content-length"])
-            shape = json.loads(reply.content[:length])["outputs"][0]["shape"]
-            found = np.frombuffer(reply.content[length:], "<f4").reshape(shape)
-            np.testing.assert_allclose(found[0], expected, atol=1e-5, err_msg=family)
+            (found,) = send_tensor(real, "v2-grpc-raw", family, [picture(file)], "pixel_values")
+            np.testing.assert_allclose(found, expected, atol=1e-5, err_msg=family)

@@ -294,7 +294,7 @@ class ImageConfig:
     scale: _NotZero | None = _key(None, "what the values from 0 to 255 are multiplied by")
     mean: Several[_Number] | None = _key(None, "subtracted after scaling, for each channel")
     std: Several[_NotZero] | None = _key(None, "divided by after that, for each channel")
-    max_pixels: _Positive | None = _key(None, "the most in one picture (default: 8192 by 8192)")
+    max_pixels: _Positive | None = _key(None, "the most in one picture (default: 60 million)")
     output: Text | None = _key(None, "which output to use")
     activation: _Activation | None = _key(None, "what turns logits into scores")
     pooling: _Pooling | None = _key(None, "how the patches' vectors become one")

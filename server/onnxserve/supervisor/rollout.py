@@ -175,7 +175,7 @@ class Rollout:
             self._staging(old.name, old.version, old.path, old.config, placement) as (new, loaded),
         ):
             await loaded
-            self._swap(served, new)
+            self._swap(served, dataclasses.replace(new, moved_from=old.serial))
 
     def _swap(self, served: Served, build: control.Build) -> None:
         record = self.records.get(build.name)

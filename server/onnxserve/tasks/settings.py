@@ -1,5 +1,6 @@
 """A task's settings with their origins, as the banner and the metadata show them."""
 
+import itertools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -13,10 +14,11 @@ def described(task: str | None, found: Mapping[str, Found]) -> dict[str, Any]:
 
 
 def summary(found: Mapping[str, Found]) -> str:
-    return ", ".join(
-        f"{key} {_shown(key, value)} ({origin})"
-        for key, (value, origin) in found.items()
-        if value or key not in ("prefix", "truncate", "prompts")
+    """Neighbours that have one origin name it once, after the last of them."""
+    told = [key for key in found if found[key][0] or key not in ("prefix", "truncate", "prompts")]
+    return "; ".join(
+        f"{', '.join(f'{key} {_shown(key, found[key][0])}' for key in keys)} ({origin})"
+        for origin, keys in itertools.groupby(told, lambda key: found[key][1])
     )
 
 

@@ -12,6 +12,7 @@ from onnxserve.core.value_types import TensorType
 from onnxserve.tasks import settings as shown
 from onnxserve.tasks.choosing import task_path
 from onnxserve.tasks.classes import Classes
+from onnxserve.tasks.image import opencv_resize
 from onnxserve.tasks.image.answer_settings import DETR_OUTPUTS
 from onnxserve.tasks.image.decoding import Picture
 from onnxserve.tasks.image.geometry import Geometry, geometry_of
@@ -94,10 +95,9 @@ class ImageModel:
 
     def _placed(self, image: Image.Image, geometry: Geometry) -> Image.Image:
         (width, height), resample = geometry.resized, self.settings["resample"]
-        if resample == "opencv":  # Bilinear, but with no smoothing when it shrinks.
-            matrix = (image.width / width, 0, 0, 0, image.height / height, 0)
-            bilinear = Image.Resampling.BILINEAR
-            image = image.transform((width, height), Image.Transform.AFFINE, matrix, bilinear)
+        if resample == "opencv":
+            pixels = opencv_resize.resized(np.atleast_3d(np.asarray(image)), width, height)
+            image = Image.fromarray(pixels[..., 0] if image.mode == "L" else pixels)
         else:
             image = image.resize((width, height), Image.Resampling[resample.upper()])
         if geometry.final == geometry.resized:

@@ -15,7 +15,7 @@ from onnxserve.tasks.image.answer_settings import read_answer_settings
 from onnxserve.tasks.image.exporters import Stated, read_stated
 from onnxserve.tasks.image.graph import MASK, shape_of, stated_by_shape
 
-_DEFAULT_MAX_PIXELS = 8192 * 8192
+_DEFAULT_MAX_PIXELS = 60_000_000
 _PREPARING_KEYS = (
     *("input", "layout", "channels", "size", "fit", "resize", "max_side", "multiple_of"),
     *("resample", "scale", "mean", "std", "max_pixels"),
