@@ -15,7 +15,15 @@ from onnxserve.repository.hub_origin import named_origin
 from support import zoo
 from support.folders import write
 from support.server import run_cli
-from support.text_models import BARE_EXPORT, TABLE, modules, put_text_model
+from support.text_models import (
+    BARE_EXPORT,
+    TABLE,
+    ids_of,
+    modules,
+    put_dense_layers,
+    put_text_model,
+    unit,
+)
 
 ARCHITECTURE = {"model_type": "bert", "hidden_size": 6}
 POOLING = "1_Pooling/config.json"
@@ -119,6 +127,13 @@ def test_an_origin_that_is_closed_leaves_text_off_until_it_opens(hub):
     assert "text: {pooling: mean" in check(hub).stdout
     hub.faults = {}
     assert 'pooling "first"' in check(hub).stdout
+
+
+def test_an_export_takes_the_dense_layers_of_its_origin(hub, start_server):
+    put_dense_layers(hub.folder / "maker/m", (TABLE, None, "Tanh"))
+    server = start_server("hf://org/m", env=hub.env)
+    (vector,) = server.http.post("/embed", json={"inputs": "a"}).json()
+    np.testing.assert_allclose(vector, unit(np.tanh(TABLE @ TABLE[ids_of("a")[0]])), atol=1e-6)
 
 
 def test_an_origin_of_another_architecture_is_not_followed(hub):

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 from onnx import numpy_helper
+from safetensors.numpy import save_file
 
 from support import zoo
 from support.folders import write
@@ -30,6 +31,18 @@ SCORER = """(float[n, 1] logits) {{
     total = ReduceSum(second, axes)
     logits = Cast<to = 1>(total)
 }}"""
+# Each token's row of the table, moved on by the length of the past, which must be none.
+DECODER = """(float[n, {0}, 6] last_hidden_state) {{
+    past = Shape<start = 2, end = 3>("past_key_values.0.key")
+    moved = Add(input_ids, past)
+    tokens = Gather(table, moved)
+    places = Gather(table, position_ids)
+    last_hidden_state = Add(tokens, places)
+}}"""
+DECODER_INPUTS = (
+    ', int64[n, length] position_ids, float[n, 2, before, 3] "past_key_values.0.key"'
+    ', float16[n, 2, before, 3] "past_key_values.0.value", bool[1] use_cache_branch'
+)
 
 
 def modules(*kinds):
@@ -99,6 +112,23 @@ def put_text_model(folder, body=ENCODER, length="length", files=None, more_input
             write(folder / name, "\ufeff" + json.dumps(content))
     zoo.save(model, folder / "onnx/model.onnx")
     return folder
+
+
+def put_dense_layers(folder, *layers):
+    """Into a text model's folder. Each is a weight, a bias or None, and an activation's class."""
+    listed = modules("Pooling", *["Dense"] * len(layers), "Normalize")
+    for place, (weight, bias, activation) in enumerate(layers, 2):
+        listed[place]["path"] = name = f"{place}_Dense"
+        config = {"activation_function": f"torch.nn.modules.activation.{activation}"}
+        write(folder / name / "config.json", json.dumps(config))
+        tensors = {"linear.weight": weight} | ({} if bias is None else {"linear.bias": bias})
+        save_file(tensors, folder / name / "model.safetensors")
+    write(folder / "modules.json", json.dumps(listed))
+
+
+def mean_of(text):
+    """The vector that `put_text_model`'s own model gives."""
+    return unit(TABLE[ids_of(text)].mean(axis=0))
 
 
 def ids_of(text):

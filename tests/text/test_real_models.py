@@ -102,6 +102,13 @@ def test_against_sentence_transformers(start_server, tmp_path):
     body = {"model": "scorer", "query": QUERY, "documents": TEXTS, "truncate": True}
     results = server.http.post("/v1/rerank", json=body).json()["results"]
     errors = [abs(each["relevance_score"] - expected["scores"][each["index"]]) for each in results]
+    ranking = {"query": QUERY, "texts": TEXTS, "truncate": True}
+    for path, scores in (
+        ("/models/scorer", expected["scores"]),
+        ("/models/scorer/rerank", 1 / (1 + np.exp(-np.array(expected["scores"])))),
+    ):
+        ranked = server.http.post(path, json=ranking).json()
+        errors += [abs(each["score"] - scores[each["index"]]) for each in ranked]
     print(f"{server.output()}largest errors: scores {max(errors):.1e}, vectors {differences}")
     assert {name: each for name, each in differences.items() if not each < 1e-4} == {}
-    assert len(errors) == len(TEXTS) and max(errors) < 1e-3
+    assert len(errors) == 3 * len(TEXTS) and max(errors) < 1e-3

@@ -1,5 +1,6 @@
 """What the files beside a model and the two configs come to, without a server."""
 
+import numpy as np
 import pytest
 
 from onnxserve.analysis.signature import read_signature
@@ -15,6 +16,8 @@ from support.reference import open_session
 from support.text_models import BARE_EXPORT, ids_of, modules, put_text_model
 
 ENCODER, TOKENIZER = "sentence_bert_config.json", "tokenizer_config.json"
+PROMPTS = "config_sentence_transformers.json"
+PROMPTED = {PROMPTS: {"prompts": {"q": "query "}, "default_prompt_name": "q"}}
 TRUNCATING = read_options(Members({"truncate": True}))
 UNNAMED = models.POOLED.replace("sentence_embedding", "small").replace("token_embeddings", "big")
 POOLER = models.POOLED.replace("sentence_embedding", "pooler_output")
@@ -35,8 +38,10 @@ def modules_in(*folders):
 
 @pytest.fixture
 def load(tmp_path):
-    def load(files=None, own=None, server=None, **options):
+    def load(files=None, own=None, server=None, dense=None, **options):
         folder = put_text_model(tmp_path / COPIED_TASK_FOLDER, files=files, **options)
+        if dense:
+            models.put_dense_layers(folder, dense)
         path = folder / "onnx/model.onnx"
         outputs = {each.name: (each.type, each.shape) for each in open_session(path).get_outputs()}
         signature = read_signature(read_outline(path), outputs)
@@ -69,6 +74,13 @@ def load(tmp_path):
         ({"files": {"config.json": {"model_type": "siglip_text_model"}}}, "SigLIP"),
         ({"more_inputs": ", int64[n, length] position_ids"}, "where its position_ids start"),
         ({"server": {"max_length": 2}}, "no room"),
+        ({"dense": (models.TABLE, None, "GELU")}, "2_Dense asks for 'GELU'"),
+        ({"dense": (np.ones((2, 5), np.float32), None, "Tanh")}, "takes 5 numbers, and gets 6"),
+        ({"dense": (models.TABLE, models.TABLE[0], "Tanh")}, "model.safetensors cannot be read"),
+        ({"dense": (models.TABLE * np.nan, None, "Tanh")}, "finite numbers"),
+        ({"dense": (models.TABLE[0], None, "Tanh")}, "a matrix"),
+        ({"more_inputs": ', float[n, 2, 9, 3] "past_key_values.0.key"'}, "no tokenizer gives"),
+        ({"body": models.SCORER, "server": {"activation": "softmax"}}, "one score 1"),
         (
             {
                 "files": {
@@ -118,6 +130,10 @@ def test_what_would_be_a_guess_leaves_text_off(load, options, words):
         ({"server": {"max_length": 9}}, "max_length", 9, "--config"),
         ({"server": {"max_length": 9}, "own": {"max_length": 99}}, "max_length", 99, "config"),
         ({"server": {"truncate": True}}, "truncate", True, "--config"),
+        ({"server": {"prompts": {"a": "a "}}}, "prompts", ["a"], "--config"),
+        ({"server": {"prompts": {"a": "a "}}, "files": PROMPTED}, "prompts", ["q"], PROMPTS),
+        ({"own": {"prompts": {"a": "a "}}, "files": PROMPTED}, "prompts", ["q", "a"], "config"),
+        ({"own": {"prompts": {"q": "a "}}, "files": PROMPTED}, "prefix", "a ", PROMPTS),
         (
             {"files": {"sentence_roberta_config.json": {"max_seq_length": 7}}},
             *("max_length", 7, "sentence_roberta_config.json"),

@@ -9,7 +9,7 @@ import pytest
 from support import text_models as models
 from support.folders import QUICK_POLL, write
 from support.server import FREE_PORTS, Server, run_cli, wait_until
-from support.text_models import BARE_EXPORT, TABLE, ids_of, modules, put_text_model, unit
+from support.text_models import BARE_EXPORT, TABLE, ids_of, mean_of, modules, put_text_model, unit
 
 FIRST_TOKEN = {
     "modules.json": modules("Pooling"),
@@ -42,6 +42,7 @@ UNDEFINED_SCORE = models.SCORER.replace(
     "four = Constant<value = int64 {{4}}>() less = Sub(total, four) "
     "floats = Cast<to = 1>(less) logits = Sqrt(floats)",
 )
+WIDE, BIAS, NARROW = TABLE[:8], TABLE[:8, 0].copy(), TABLE[:8, :3].T.copy()
 OVERRIDES = {
     "pooling": "max",
     "normalize": True,
@@ -83,6 +84,16 @@ def served(tmp_path_factory):
             }
         },
         "export": {"files": BARE_EXPORT},
+        "layered": {},
+        "decoder": {
+            "body": models.DECODER,
+            "more_inputs": models.DECODER_INPUTS,
+            "files": {
+                "config.json": {"model_type": "qwen3"},
+                "1_Pooling/config.json": {"pooling_mode": "lasttoken"},
+            },
+        },
+        "e5": {"files": {"config.yaml": {"text": {"prompts": {"query": "c ", "passage": "d "}}}}},
         "projected": {"body": PROJECTED, "files": BARE_EXPORT},
         "lowered": {"files": CASED | {"tokenizer_config.json": {"do_lower_case": True}}},
         "roberta": POSITIONED | {"files": {"config.json": {"model_type": "roberta"}}},
@@ -95,6 +106,7 @@ def served(tmp_path_factory):
         "broken": {"files": {"tokenizer.json": {"model": 1}}},
     }.items():
         put_text_model(folder / name, **options)
+    models.put_dense_layers(folder / "layered", (WIDE, BIAS, "Tanh"), (NARROW, None, "Identity"))
     with Server(folder, "--demo") as server:
         server.openai = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
         yield server
@@ -105,10 +117,6 @@ def embed(server, model, given, **options):
     reply = server.openai.embeddings.create(model=model, input=given, **options)
     assert [each.index for each in reply.data] == list(range(len(reply.data)))
     return np.float32([each.embedding for each in reply.data])
-
-
-def mean_of(text):
-    return unit(TABLE[ids_of(text)].mean(axis=0))
 
 
 @pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}], ids=["base64", "float"])
@@ -146,6 +154,8 @@ def test_the_other_forms_of_a_request(served):
         ("roberta", "a b", unit(TABLE[2:6].mean(axis=0))),
         ("roberta", "a [UNK] b", unit(TABLE[[2, 3, 1, 4, 5]].mean(axis=0))),  # 1 is its padding.
         ("bert", "a b", unit(TABLE[:4].mean(axis=0))),
+        ("decoder", "a b c", unit(TABLE[3] + TABLE[4])),
+        ("layered", "a", unit(NARROW @ np.tanh(WIDE @ TABLE[ids_of("a")].mean(axis=0) + BIAS))),
         ("configured", "A a b c d", unit(TABLE[ids_of("query a a b")].max(axis=0))),
     ],
 )
@@ -200,8 +210,15 @@ def test_other_providers_members_are_honoured(served, members, expected):
     np.testing.assert_allclose(vectors, [expected], atol=1e-6)
 
 
-def test_a_quantised_model_gives_a_text_one_vector_in_any_company(served):
-    alone, among = embed(served, "quantised", "a"), embed(served, "quantised", list("abcd") * 8)
+def test_prompts_from_the_config(served):
+    for members, text in (({}, "a"), ({"task": "query"}, "c a"), ({"task": "document"}, "d a")):
+        vectors = embed(served, "e5", "a", extra_body=members)
+        np.testing.assert_allclose(vectors, [mean_of(text)], atol=1e-6)
+
+
+@pytest.mark.parametrize("model", ["quantised", "layered", "decoder"])
+def test_a_text_has_one_vector_in_any_company(served, model):
+    alone, among = embed(served, model, "a"), embed(served, model, list("abcd") * 8)
     assert among[::4].tolist() == alone.tolist() * 8
 
 

@@ -63,4 +63,8 @@ def _read_layer(files: TaskFiles, folder: str) -> Dense:
         bias = np.broadcast_to(tensors.get("linear.bias", np.float32(0)), weight.shape[::-1][1:])
     except Exception as error:  # The library's own class, or numpy's for a type that it lacks.
         raise Unsuitable(f"its {name} cannot be read: {error}") from None
+    if not (weight.ndim == 2 and weight.size) or not (
+        np.isfinite(weight).all() and np.isfinite(bias).all()
+    ):
+        raise Unsuitable(f"its {name} does not hold a matrix of finite numbers")
     return Dense(weight, bias, _ACTIVATIONS[kind])

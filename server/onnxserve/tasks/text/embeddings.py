@@ -1,17 +1,34 @@
 """Texts in, vectors out."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from onnxserve.config.model_config import EMBEDDINGS
 from onnxserve.config.task_files import MODULES_FILE
 from onnxserve.core.errors import InvalidInput
 from onnxserve.core.tensors import Array
+from onnxserve.models.info import ModelInfo
 from onnxserve.tasks.outputs import POOLINGS, lengths
-from onnxserve.tasks.text.work import TextWork
+from onnxserve.tasks.text.options import TextOptions
+from onnxserve.tasks.text.work import Text, TextWork
+
+_WEIGHTS_PER_JSON_BYTE = 32  # Roughly, by the time that they take.
 
 
 class Embedding(TextWork):
     tasks = (EMBEDDINGS,)
+
+    def __init__(
+        self, info: ModelInfo, texts: Sequence[Text], labels: Sequence[str], options: TextOptions
+    ) -> None:
+        super().__init__(info, texts, labels, options)
+        if layers := self.model.dense_layers:
+            weights, row_bytes = (
+                sum(each.weight.size for each in layers),
+                layers[0].weight[0].nbytes,
+            )
+            self.answer_cost += weights // (row_bytes * _WEIGHTS_PER_JSON_BYTE)
 
     def vectors(self, dimensions: int | None, normalize: bool | None) -> Array:
         """The arguments are the request's wishes, if it has any."""
