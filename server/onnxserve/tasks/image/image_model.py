@@ -39,12 +39,12 @@ class ImageModel:
         self._mask = mask.type if mask and isinstance(mask.type, TensorType) else None
         self.has_batch_axis = len(shape_of(spec)) == 4
         self._mode = "L" if settings["channels"] == "grey" else "RGB"
-        std = np.array(settings["std"] or 1.0)
-        per_channel = (-1, 1, 1) if settings["layout"] == "nchw" else (-1,)
-        self._factor, self._offset = (
-            each.astype(np.float32).reshape(per_channel)
-            for each in (settings["scale"] / std, -np.array(settings["mean"] or 0.0) / std)
+        # For each channel, what each of its 256 values becomes.
+        mean, std = (
+            np.broadcast_to(settings[key] or neutral, len(self._mode))[:, None]
+            for key, neutral in (("mean", 0), ("std", 1))
         )
+        self._tables = ((np.arange(256) * settings["scale"] - mean) / std).astype(self._dtype)
 
     def described(self) -> dict[str, Any]:
         reason = {} if self.name else {"reason": self.settings.no_task_reason}
@@ -71,15 +71,12 @@ class ImageModel:
         """Blocks. Without a batch axis."""
         image = picture.decoded(self._mode)
         geometry = geometry_of(image.size, self.settings)
-        pixels = np.atleast_3d(np.asarray(self._placed(image, geometry)))
-        pixels = pixels[..., ::-1] if self.settings["channels"] == "bgr" else pixels
-        pixels = pixels.transpose(2, 0, 1) if self.settings["layout"] == "nchw" else pixels
-        if self._dtype == np.uint8:
-            return np.ascontiguousarray(pixels), geometry
-        values = pixels.astype(np.float32, order="C")
-        values *= self._factor
-        values += self._offset
-        return values.astype(self._dtype, copy=False), geometry
+        bands = self._placed(image, geometry).split()
+        bands = bands[::-1] if self.settings["channels"] == "bgr" else bands
+        channels = [
+            table.take(np.asarray(band)) for table, band in zip(self._tables, bands, strict=True)
+        ]
+        return np.stack(channels, 0 if self.settings["layout"] == "nchw" else -1), geometry
 
     def inputs_for(self, tensors: Sequence[Array]) -> dict[str, Value]:
         """They have one shape, so no pixel is masked."""
