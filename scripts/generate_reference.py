@@ -17,6 +17,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from onnxserve.cli.files.job import TableOptions
+from onnxserve.cli.files.task_parameters import TaskOptions
 from onnxserve.cli.predict import ServerOptions
 from onnxserve.config.flags import Flag, as_typed, flags_of
 from onnxserve.config.layers import is_section, layer_type
@@ -86,7 +87,7 @@ def page_text() -> str:
     serve_pages = [name for name in _TOPICS if not name.startswith(("command-line", "from-"))]
     for title, flags in itertools.groupby(flags_of(Settings), lambda flag: flag.group):
         parts += [f"### {title[0].upper()}{title[1:]}\n", *flag_rows(flags, serve_pages), ""]
-    own = [*flags_of(ServerOptions), *flags_of(TableOptions)]
+    own = [*flags_of(ServerOptions), *flags_of(TaskOptions), *flags_of(TableOptions)]
     parts += ["## `onnxserve predict`\n", "After `URL MODEL FILE`, and `--output FILE` if any.\n"]
     parts += [*flag_rows(own, ["command-line.md"]), "", "## Config keys\n", *key_rows(), ""]
     return "\n".join(parts)

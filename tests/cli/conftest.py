@@ -11,6 +11,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 from onnxserve.cli.main import main
 from support import exports, text_models, zoo
+from support.colour_models import put_task_models
 from support.folders import NO_POLL, WITH_ADMIN, write
 from support.server import Server
 
@@ -54,6 +55,7 @@ def table_server(tmp_path_factory):
     zoo.save(lenient, folder / "lenient.onnx")
     text_models.put_text_model(folder / "words")
     text_models.put_text_model(folder / "scorer", text_models.SCORER)
+    put_task_models(folder)
     flags = ("--demo", "--api-key=k", "--max-request-bytes=20KB", NO_POLL, WITH_ADMIN)
     with Server(folder, *flags) as server:
         server.folder, server.http.headers["authorization"] = folder, "Bearer k"

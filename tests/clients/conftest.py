@@ -1,5 +1,7 @@
 """Servers that the tests of both clients share."""
 
+import asyncio
+import contextlib
 import fcntl
 import shutil
 import sys
@@ -8,13 +10,55 @@ import pytest
 
 from support import zoo
 from support.certificates import write_certificates
-from support.folders import write
+from support.colour_models import put_task_models
+from support.folders import NO_POLL, write
 from support.programs import program, run
 from support.server import ROOT, Server, wait_until
 from support.text_models import put_text_model
 
 # As installed it is tested in test_packages.py.
 sys.path.insert(0, str(ROOT / "clients/python"))
+import onnxserve_client as api
+
+
+class Awaited:
+    """An AsyncClient behind Client's methods."""
+
+    def __init__(self, *arguments, **options):
+        self._client, self._runner = api.AsyncClient(*arguments, **options), asyncio.Runner()
+
+    def __getattr__(self, name):
+        return lambda *a, **k: self._runner.run(getattr(self._client, name)(*a, **k))
+
+    def close(self):
+        self._runner.run(self._client.close())
+        self._runner.close()
+
+
+@pytest.fixture(params=["http", "grpc"])
+def scheme(request):
+    return request.param
+
+
+@pytest.fixture(params=[api.Client, Awaited], ids=["sync", "asyncio"])
+def open_url(request):
+    with contextlib.ExitStack() as stack:
+        yield lambda *a, **k: stack.enter_context(contextlib.closing(request.param(*a, **k)))
+
+
+@pytest.fixture
+def connect(open_url, scheme):
+    def connect(server, **options):
+        secure = "s" if "tls" in options else ""
+        return open_url(f"{scheme}{secure}://{getattr(server, f'{scheme}_address')}", **options)
+
+    return connect
+
+
+@pytest.fixture(scope="session")
+def tasks(tmp_path_factory):
+    with Server(put_task_models(tmp_path_factory.mktemp("tasks")), NO_POLL) as running:
+        yield running
 
 
 @pytest.fixture(scope="session")
@@ -33,7 +77,7 @@ def guarded(certificates):
 
 @pytest.fixture(scope="session")
 def fragile(tmp_path_factory):
-    """`loop` has room for one request, and `divide` can crash the worker.
+    """`loop` has room for one request, and `divide` can crash the worker, again and again.
 
     `raw` echoes every numeric type. `typed` echoes text too, so its replies use typed fields.
     """
@@ -46,7 +90,7 @@ def fragile(tmp_path_factory):
     raw = [value for value in typed if value.name != "string"]
     for name, values in (("raw", raw), ("typed", typed)):
         zoo.save(zoo.from_parts([], values, values), folder / f"{name}.onnx")
-    with Server(folder) as running:
+    with Server(folder, "--placement=worker") as running:
         yield running
 
 

@@ -12,6 +12,7 @@ from onnx import TensorProto, numpy_helper
 
 from onnxserve.core.element_types import BY_NUMBER
 from support import zoo
+from support.colour_models import colour_scores, mood_scores, picture
 from support.folders import write
 from support.programs import program, run
 from support.reference import run_directly
@@ -92,8 +93,18 @@ def test_keys_tls_and_embeddings(check, guarded, certificates):
     )
 
 
+def test_pictures_and_text(check, tasks, tmp_path):
+    check(
+        "tasks",
+        tasks,
+        rest=f"http://{tasks.http_address}",
+        red=str(write(tmp_path / "red.png", picture("red"))),
+        scores={"red": colour_scores("red"), "a": mood_scores("a"), "pair": mood_scores("a", "b")},
+    )
+
+
 def test_a_users_code_is_type_checked(node_project):
-    code = """import { Client, type Tensor, type Tls, tensor } from "onnxserve-client";
+    code = """import { Client, type Label, type Tensor, type Tls, tensor } from "onnxserve-client";
         const client = new Client("grpc://localhost:50051");
         const { y } = await client.predict("m", { x: tensor(Float32Array.of(1)) });
         if (y.type === "int64") y.data[0] satisfies bigint;
@@ -102,7 +113,9 @@ def test_a_users_code_is_type_checked(node_project):
         client.predict("m", { x: { type: "float32", shape: [1], data: Float64Array.of(1) } });
         const own: Tensor<"float32"> = tensor(Float32Array.of(1));
         interface Outputs { y: Tensor<"int64"> }
-        (await client.predict<Outputs>("m", { own })).y.data[0] satisfies bigint;"""
+        (await client.predict<Outputs>("m", { own })).y.data[0] satisfies bigint;
+        client.predict("m", { pixels: tensor([Buffer.of(1)]) });
+        (await client.runTask<Label[][]>("m", [["a", "b"]], { top_k: 1 }))[0][0].score.toFixed();"""
     write(node_project / "user.ts", code)
     modules = node_project / "clients/node/node_modules"
     options = "--noEmit --strict --skipLibCheck --lib es2022 --module nodenext".split()

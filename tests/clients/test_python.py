@@ -1,7 +1,6 @@
 """The Python client, sync and asyncio, over both transports."""
 
 import asyncio
-import contextlib
 import inspect
 import socket
 import time
@@ -22,40 +21,6 @@ pytestmark = pytest.mark.full
 
 ONE_STEP = {"steps": np.array([1])}
 SCALAR = {"x": np.float32(2)}
-
-
-class Awaited:
-    """An AsyncClient behind Client's methods."""
-
-    def __init__(self, *arguments, **options):
-        self._client, self._runner = api.AsyncClient(*arguments, **options), asyncio.Runner()
-
-    def __getattr__(self, name):
-        return lambda *a, **k: self._runner.run(getattr(self._client, name)(*a, **k))
-
-    def close(self):
-        self._runner.run(self._client.close())
-        self._runner.close()
-
-
-@pytest.fixture(params=["http", "grpc"])
-def scheme(request):
-    return request.param
-
-
-@pytest.fixture(params=[api.Client, Awaited], ids=["sync", "asyncio"])
-def open_url(request):
-    with contextlib.ExitStack() as stack:
-        yield lambda *a, **k: stack.enter_context(contextlib.closing(request.param(*a, **k)))
-
-
-@pytest.fixture
-def connect(open_url, scheme):
-    def connect(server, **options):
-        secure = "s" if "tls" in options else ""
-        return open_url(f"{scheme}{secure}://{getattr(server, f'{scheme}_address')}", **options)
-
-    return connect
 
 
 def own_tls(folder):

@@ -1,8 +1,10 @@
 // Run by test_node.py: `node use_node_client.mjs CASE JSON`.
 
 import assert from "node:assert/strict";
-import { readFileSync } from "node:fs";
+import { createReadStream, readFileSync } from "node:fs";
+import { open } from "node:fs/promises";
 import http from "node:http";
+import { pathToFileURL } from "node:url";
 
 import { Client, tensor } from "onnxserve-client";
 
@@ -99,6 +101,42 @@ const cases = {
       code: "CONNECTION_FAILED",
       message: /^(?!No connection established)/,
     });
+  },
+
+  async tasks({ client, rest, red, scores }) {
+    const run = (...given) => new Client(rest).runTask(...given);
+    const assertScores = (labels, expected) => {
+      assert.equal(labels.length, Object.keys(expected).length);
+      for (const { label, score } of labels) assert.ok(Math.abs(score - expected[label]) < 1e-5);
+    };
+    assertScores(await run("moods", "a", { version: 1 }), scores.a);
+    assertScores((await run("moods", ["a", "b"]))[0], scores.a);
+    assertScores((await run("moods", [["a", "b"]]))[0], scores.pair);
+    assertScores(await run("moods", { text: "a", text_pair: "b" }), scores.pair);
+    assert.deepEqual([await run("names", "c"), await run("names", ["c"])], [[], [[]]]);
+
+    const [bytes, url, file] = [readFileSync(red), pathToFileURL(red), await open(red)];
+    const whole = [bytes, new Uint8Array(bytes).buffer, new Blob([bytes])];
+    for (const picture of [...whole, url, file, createReadStream(red)]) {
+      assertScores(await run("colours", picture), scores.red);
+    }
+    await file.close();
+    const best = await run("colours", url, { top_k: 1 });
+    assert.equal(best.length, 1);
+    assert.deepEqual(await run("colours", [url], { top_k: 1 }), [best]);
+    assert.deepEqual(await run("colours", [url, bytes], { top_k: 1 }), [best, best]);
+
+    const code = "INVALID_ARGUMENT";
+    await assert.rejects(run("colours", red), { code });
+    await assert.rejects(run("moods", url), { code, message: /^model 'moods' takes text/ });
+    await assert.rejects(run("colours", [url, bytes.subarray(0, 50)]), { code, message: /\[1\]/ });
+    await assert.rejects(run("colours", url, { version: 2 }), { code: "NOT_FOUND" });
+    await assert.rejects(run("colours", [url, red]), { message: /pathToFileURL/ });
+    await assert.rejects(run("colours", new URL(rest)), { message: /only a file: URL/ });
+    await assert.rejects(client.runTask("colours", url), { message: /http:\/\/ address/ });
+
+    const { logits } = await client.predict("means", { pixels: tensor([bytes, bytes]) });
+    assert.deepEqual([...logits.data].map(Math.round), [1, 0, 0, 1, 0, 0]);
   },
 
   async access({ grpcs, https, folder, vector }) {

@@ -392,7 +392,7 @@ def csv_table(data):
         path, options = Path(file.name), TableOptions()
         path.write_bytes(data[1:])
         job, table = (
-            PredictJob(None, None, "", signature, None, path, None, "", options),
+            PredictJob(None, None, "", signature, None, {}, path, None, "", options),
             CsvFile(path, None),
         )
         instances = Instances(Examples(table, find_layout(table, job), job), options, [])

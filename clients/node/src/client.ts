@@ -4,8 +4,10 @@ import { CallError } from "./errors.js";
 import type { GetModelMetadataResponse__Output } from "./generated/onnxruntime/server/GetModelMetadataResponse.js";
 import type { PredictionServiceClient } from "./generated/onnxruntime/server/PredictionService.js";
 import type { PredictResponse__Output } from "./generated/onnxruntime/server/PredictResponse.js";
-import { type Access, type Tls, callGrpc, openStub, postJson } from "./transports.js";
+import { type TaskInput, writeTaskBody } from "./tasks.js";
+import { type Access, type Tls, callGrpc, jsonBody, openStub, post } from "./transports.js";
 import {
+  type EncodedFiles,
   type Tensor,
   type Value,
   nativeBuffer,
@@ -34,7 +36,7 @@ const FIRST_PAUSE_MS = 250;
 const LONGEST_PAUSE_MS = 8000;
 const LONGEST_TIMEOUT_MS = 20 * 24 * 3600_000; // Timers overflow not far beyond.
 
-/** Tensors go to a grpc:// or grpcs:// address, and text to an http:// or https:// one. */
+/** Tensors go to a grpc:// or grpcs:// address, and tasks to an http:// or https:// one. */
 export class Client {
   readonly #url: URL;
   readonly #access: Access;
@@ -63,7 +65,7 @@ export class Client {
   /** The named outputs, or all. `Outputs` is the caller's word for their types, and is not checked. */
   async predict<Outputs extends { [Name in keyof Outputs]: Value } = Record<string, Tensor>>(
     model: string,
-    inputs: Record<string, Value>,
+    inputs: Record<string, Value | EncodedFiles>,
     options: CallOptions & { outputs?: string | string[] } = {},
   ): Promise<Outputs> {
     const stub = this.#grpcStub();
@@ -120,11 +122,35 @@ export class Client {
       encoding_format: "base64",
     };
     const { data } = await this.#retrying(options, (deadline) =>
-      postJson<{ data: { embedding: string }[] }>(url, request, this.#access, deadline),
+      post<{ data: { embedding: string }[] }>(url, jsonBody(request), this.#access, deadline),
     );
     return data.map(
       (row) => new Float32Array(nativeBuffer(Buffer.from(row.embedding, "base64"), 4)),
     );
+  }
+
+  /**
+   * The model's labels, entities, boxes or vector; for an array, an array of them. Other options
+   * are the task's parameters, such as `top_k`. `Answer` is the caller's word, and is not checked.
+   */
+  async runTask<Answer = unknown>(
+    model: string,
+    inputs: TaskInput,
+    { version, timeoutMs, ...parameters }: CallOptions & Record<string, unknown> = {},
+  ): Promise<Answer> {
+    if (this.#stub) {
+      throw new TypeError(
+        "tasks are served over REST; make a client with the server's http:// address, such as " +
+          "http://localhost:8001. Over gRPC, predict() takes tensor([bytes]) and gives tensors",
+      );
+    }
+    const versioned = version === undefined ? "" : `/versions/${version}`;
+    const url = new URL(`models/${encodeURIComponent(model)}${versioned}`, this.#url);
+    const [body, answerOf] = await writeTaskBody(inputs, parameters);
+    const reply = await this.#retrying({ timeoutMs }, (deadline) =>
+      post<unknown[]>(url, body, this.#access, deadline),
+    );
+    return answerOf(reply) as Answer;
   }
 
   close(): void {

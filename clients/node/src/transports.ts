@@ -24,6 +24,11 @@ export interface Access {
   tls: Tls;
 }
 
+export interface Body {
+  type: string;
+  content: string | Buffer;
+}
+
 /** A stub's method, with its request filled in. */
 type Method<Reply> = (
   metadata: grpc.Metadata,
@@ -77,22 +82,26 @@ export function callGrpc<Reply>(
   });
 }
 
+export function jsonBody(document: unknown): Body {
+  return { type: "application/json", content: JSON.stringify(document) };
+}
+
 /** Not `fetch`, which cannot be given certificates. */
-export async function postJson<Reply>(
+export async function post<Reply>(
   url: URL,
-  document: unknown,
+  { type, content }: Body,
   { headers, tls }: Access,
   deadline: number,
 ): Promise<Reply> {
   const signal = AbortSignal.timeout(Math.max(0, Math.ceil(deadline - Date.now())));
-  const options = { method: "POST", headers: { ...headers, "content-type": "application/json" } };
+  const options = { method: "POST", headers: { ...headers, "content-type": type } };
   let reply: http.IncomingMessage, body: string;
   try {
     reply = await new Promise((resolve, reject) => {
       (url.protocol === "https:" ? https : http)
         .request(url, { ...options, ...tls, signal }, resolve)
         .on("error", reject)
-        .end(JSON.stringify(document));
+        .end(content);
     });
     body = await text(reply);
   } catch (error) {
@@ -102,9 +111,11 @@ export async function postJson<Reply>(
   }
   const parsed = parsedOrUndefined(body);
   if (reply.statusCode === 200 && parsed) return parsed;
+  // Each family of routes has its own error body.
+  const message = parsed?.error?.message ?? parsed?.error;
   throw new CallError(
     errorCode(reply.statusCode!),
-    parsed?.error?.message ?? `HTTP ${reply.statusCode}: ${body.slice(0, 200)}`,
+    typeof message === "string" ? message : `HTTP ${reply.statusCode}: ${body.slice(0, 200)}`,
     reply.headers[REQUEST_ID]?.toString(),
     retryAfterMs(reply.headers["retry-after"] ?? ""),
   );

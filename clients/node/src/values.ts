@@ -53,6 +53,13 @@ export type Tensor<T extends ElementType = ElementType> = {
 /** A tensor, a sequence, a map, or an absent optional. */
 export type Value = Tensor | Value[] | { keys: Tensor; values: Tensor } | null;
 
+/** Pictures as their files' bytes, for an input that takes them. */
+export interface EncodedFiles {
+  type: "string";
+  shape: number[];
+  data: Uint8Array[];
+}
+
 /** Those whose array is theirs by name. */
 type PlainType = `${"u" | ""}int${8 | 16 | 32 | 64}` | "float32" | "float64" | "string";
 type TypeOf<D> = { [T in PlainType]: D extends Data<T> ? T : never }[PlainType];
@@ -62,13 +69,15 @@ const NUMERIC_TYPES = Object.keys(ELEMENTS) as NumericType[];
 /** The type is the array's own, and the shape is one axis unless given. */
 export function tensor<D extends Data<ElementType>>(
   data: D,
-  shape: number[] = [data.length],
-): Tensor<TypeOf<D>> {
+  shape?: number[],
+): Tensor<TypeOf<D>>;
+export function tensor(data: Uint8Array[], shape?: number[]): EncodedFiles;
+export function tensor(data: ArrayLike<unknown>, shape: number[] = [data.length]): unknown {
   const type = NUMERIC_TYPES.find((each) => data instanceof ELEMENTS[each][1]) ?? "string";
-  return { type, shape, data } as unknown as Tensor<TypeOf<D>>;
+  return { type, shape, data };
 }
 
-export function writeValue(value: Value, name: string): WireValue {
+export function writeValue(value: Value | EncodedFiles, name: string): WireValue {
   if (value === null) return {};
   if (Array.isArray(value)) {
     return { sequence: { values: value.map((item) => writeValue(item, name)) } };
@@ -114,19 +123,23 @@ export function nativeBuffer(bytes: Uint8Array, elementBytes: number): ArrayBuff
   return copy.buffer;
 }
 
-function writeTensor({ type, shape, data }: Tensor, name: string): TensorProto {
+function writeTensor({ type, shape, data }: Tensor | EncodedFiles, name: string): TensorProto {
   // protobuf.js would round a fraction down.
   if (!Array.isArray(shape) || !shape.every(Number.isSafeInteger)) {
     throw new TypeError(`the shape of input '${name}' must be a list of integers`);
   }
   if (type === "string") {
-    if (!Array.isArray(data) || data.some((text) => typeof text !== "string"))
-      throw notATensor(name);
+    if (!Array.isArray(data)) throw notATensor(name);
+    const items: unknown[] = data;
+    if (items.every((item) => item instanceof Uint8Array)) {
+      return { dims: shape, dataType: STRING, stringData: items };
+    }
+    if (!items.every((item) => typeof item === "string")) throw notATensor(name);
     // Buffer would put U+FFFD in its place.
-    if (data.some((text) => /\p{Surrogate}/u.test(text))) {
+    if (items.some((text) => /\p{Surrogate}/u.test(text))) {
       throw new TypeError(`input '${name}' holds half of a surrogate pair`);
     }
-    return { dims: shape, dataType: STRING, stringData: data.map((text) => Buffer.from(text)) };
+    return { dims: shape, dataType: STRING, stringData: items.map((text) => Buffer.from(text)) };
   }
   if (!NUMERIC_TYPES.includes(type)) {
     throw new TypeError(`input '${name}' has the unknown type '${type}'`);
@@ -142,6 +155,7 @@ function writeTensor({ type, shape, data }: Tensor, name: string): TensorProto {
 
 function notATensor(name: string): TypeError {
   return new TypeError(
-    `input '${name}' needs an element type and a shape, as in tensor(Float32Array.of(1, 2), [1, 2])`,
+    `input '${name}' needs an element type and a shape, as in tensor(Float32Array.of(1, 2), [1, 2])` +
+      "; a picture's bytes go as tensor([bytes])",
   );
 }

@@ -1,4 +1,4 @@
-"""What each method sends, and how its reply is read. No I/O happens here."""
+"""What each method sends, and how its reply is read. Nothing is sent from here."""
 
 import base64
 import json
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from onnxserve_client import _metadata
 from onnxserve_client._errors import ServerError
 from onnxserve_client._generated import prediction_service_pb2 as pb
+from onnxserve_client._task_inputs import TaskInput, write_task_body
 from onnxserve_client._values import Input, read_outputs, write_inputs
 
 T = TypeVar("T")
@@ -71,6 +72,19 @@ def embed(
     }
     body = json.dumps(document).encode()
     return Call("/v1/embeddings", body, _read_embeddings, "application/json")
+
+
+def task(
+    is_grpc: bool, model: str, inputs: TaskInput, parameters: Mapping[str, Any], version: int | None
+) -> Call[Any]:
+    if is_grpc:
+        raise ValueError(
+            "tasks are served over REST; make a client with the server's http:// address, such as "
+            "http://localhost:8001. Over gRPC, predict() takes a picture's bytes and gives tensors"
+        )
+    body = write_task_body(inputs, parameters)
+    path = _model_path(model, version).removeprefix("/v1")
+    return Call(path, body.content, body.answer, body.content_type)
 
 
 def _read_prediction(body: bytes) -> dict[str, Any]:

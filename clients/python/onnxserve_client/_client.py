@@ -16,6 +16,7 @@ from onnxserve_client._errors import Unavailable
 from onnxserve_client._grpc import AsyncGrpcTransport, GrpcTransport
 from onnxserve_client._metadata import ModelMetadata
 from onnxserve_client._rest import AsyncRestTransport, RestTransport
+from onnxserve_client._task_inputs import TaskInput
 from onnxserve_client._values import Input
 
 _Transport = TypeVar("_Transport")
@@ -81,6 +82,22 @@ class Client(_BaseClient[GrpcTransport | RestTransport]):
         """One row for each text. Over REST only."""
         return self._run(_calls.embed(self._is_grpc, model, texts, truncate, version), timeout_s)
 
+    def run_task(
+        self,
+        model: str,
+        inputs: TaskInput,
+        *,
+        version: int | None = None,
+        timeout_s: float | None = None,
+        **parameters: Any,
+    ) -> Any:
+        """The model's labels, entities, boxes or vector; for a list, a list of them. REST only.
+
+        A `str` is always text. A picture is bytes, a `Path` or an open file. `parameters` are the
+        task's, such as `top_k`.
+        """
+        return self._run(_calls.task(self._is_grpc, model, inputs, parameters, version), timeout_s)
+
     def close(self) -> None:
         self._transport.close()
 
@@ -136,6 +153,19 @@ class AsyncClient(_BaseClient[AsyncGrpcTransport | AsyncRestTransport]):
         """See `Client.embed`."""
         call = _calls.embed(self._is_grpc, model, texts, truncate, version)
         return await self._run(call, timeout_s)
+
+    async def run_task(
+        self,
+        model: str,
+        inputs: TaskInput,
+        *,
+        version: int | None = None,
+        timeout_s: float | None = None,
+        **parameters: Any,
+    ) -> Any:
+        """See `Client.run_task`. Files are read off the loop."""
+        arguments = (self._is_grpc, model, inputs, parameters, version)
+        return await self._run(await asyncio.to_thread(_calls.task, *arguments), timeout_s)
 
     async def close(self) -> None:
         await self._transport.close()

@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,7 +12,9 @@ from numpy.typing import NDArray
 from onnxserve_client._generated import prediction_service_pb2 as pb
 
 Array: TypeAlias = NDArray[Any]
-Input: TypeAlias = "Array | np.generic | str | Sequence[Input] | Mapping[Any, np.generic] | None"
+Input: TypeAlias = (
+    "Array | np.generic | str | bytes | Sequence[Input] | Mapping[Any, np.generic] | None"
+)
 
 
 class _Element(NamedTuple):
@@ -74,10 +77,10 @@ def read_outputs(reply: pb.PredictResponse) -> dict[str, Any]:
 
 
 def _is_text(value: object) -> bool:
-    """Unlike numbers, text has only one element type, so it needs no array to state it."""
+    """Or a file's bytes. Both have only one element type, so they need no array to state it."""
     if isinstance(value, list | tuple):
         return bool(value) and all(map(_is_text, value))
-    return isinstance(value, str) and not isinstance(value, np.generic)
+    return isinstance(value, str | bytes) and not isinstance(value, np.generic)
 
 
 def _write_value(target: pb.Value, value: Input, name: str) -> None:
@@ -89,6 +92,8 @@ def _write_value(target: pb.Value, value: Input, name: str) -> None:
             _write_value(target.sequence.values.add(), item, name)
     elif isinstance(value, Mapping):
         _write_map(target.map, value, name)
+    elif isinstance(value, os.PathLike):
+        raise TypeError(f"input {name!r} holds a path; send the file as path.read_bytes()")
     elif value is not None:
         raise TypeError(
             f"input {name!r} holds a Python {type(value).__name__}, which has no element type; "

@@ -1,25 +1,32 @@
 """`.json` and `.pb`: files that are requests already."""
 
 import json
+from typing import Any
 
 from google.protobuf.message import DecodeError
 
 from onnxserve.cli.files.array_outputs import PROTOBUF, is_array, post_and_save
+from onnxserve.cli.files.csv_numbers import is_number
 from onnxserve.cli.files.job import PredictJob
 from onnxserve.core.errors import CommandFailed
 from onnxserve.schemas.generated import prediction_service_pb2 as pb
 
+_NON_FINITE = ("NaN", "Infinity", "-Infinity")
+
 
 def predict_json(job: PredictJob) -> None:
-    """A body of any dialect; or only the instances, or only the inputs by name."""
+    """A body of any dialect; or only the instances, the inputs by name, or a task's texts."""
     body = job.source.read_bytes()
     try:
         text = body.decode(json.detect_encoding(body))
-        document = json.loads(text, parse_float=str, parse_int=str)
+        document = json.loads(text, parse_int=float)
     except (ValueError, RecursionError) as error:
         raise CommandFailed(f"{job.source} is not valid JSON: {error}") from None
     path = job.predict_path
-    if not isinstance(document, dict):
+    is_whole = isinstance(document, dict) and "inputs" in document
+    if job.task and _is_for_task(document["inputs"] if is_whole else document, job):
+        path, text = job.task_path, text if is_whole else f'{{"inputs": {text}}}'
+    elif not isinstance(document, dict):
         text = f'{{"instances": {text}}}'
     elif not document.keys() & {"instances", "inputs", "values"}:
         text = f'{{"inputs": {text}}}'
@@ -28,6 +35,16 @@ def predict_json(job: PredictJob) -> None:
     ):
         path = f"{job.v2_path}/infer"
     job.output.write(job.post(path, text.encode()) + b"\n")
+
+
+def _is_for_task(inputs: Any, job: PredictJob) -> bool:
+    """Whether they are texts or base64, and not tensors, whose numbers may be quoted too."""
+    while isinstance(inputs, list) and inputs:
+        inputs = inputs[0]
+    if isinstance(inputs, dict):
+        own = {spec["name"] for spec in job.signature["inputs"]} | job.signature["aliases"].keys()
+        return bool(inputs.keys() & {"text", "query", "source_sentence"} - own)
+    return isinstance(inputs, str) and not is_number(inputs) and inputs not in _NON_FINITE
 
 
 def predict_protobuf(job: PredictJob) -> None:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
@@ -47,7 +47,7 @@ class TableOptions:
     encoding: _Codec | None = _table(
         None, "such as cp1252 or shift_jis (default: UTF-8 or UTF-16)")
     truncates: Switch = _table(
-        False, "cut texts that are too long for a model that embeds or reranks", "truncate")
+        False, "cut texts that are too long for the model", "truncate")
 # fmt: on
 
 
@@ -57,7 +57,8 @@ class PredictJob:
     model: tuple[str, str]  # Its name and version.
     fingerprint: str
     signature: dict[str, Any]  # From its metadata: inputs, outputs, and more of the inputs.
-    text_task: str | None  # "embeddings" or "rerank", if it takes text.
+    task: str | None  # The model's, if it has one for this kind of file.
+    parameters: dict[str, Any]  # For the task.
     source: Path
     output: BinaryIO
     output_suffix: str
@@ -70,6 +71,13 @@ class PredictJob:
     @property
     def v2_path(self) -> str:
         return model_path("/v2", *self.model)
+
+    @property
+    def task_path(self) -> str:
+        return model_path("", *self.model)
+
+    def with_signature(self, signature: dict[str, Any]) -> "PredictJob":
+        return replace(self, signature=signature)
 
     def post(self, path: str, body: bytes, headers: Mapping[str, str] = JSON) -> bytes:
         """Only the model that the job began with answers."""

@@ -24,6 +24,7 @@ _UNEVEN = "the outputs differ in size or keys from row to row; save them as .jso
 class ScoredRow(NamedTuple):
     kept: dict[str, str]  # Cells of the table itself, by header.
     outputs: dict[str, Any]
+    number: int = 0  # Of its row, if it comes from a table.
 
 
 def write_json(job: PredictJob, rows: Iterator[ScoredRow]) -> None:
@@ -60,7 +61,7 @@ def write_csv(job: PredictJob, rows: Iterator[ScoredRow]) -> None:
         writer.writerow([f"'{cell}" if is_formula else cell for cell, is_formula in pairs])
 
     try:
-        for kept, outputs in rows:
+        for kept, outputs, _ in rows:
             pairs = [pair for name, value in outputs.items() for pair in _cells(name, value)]
             names = [name for name, _ in pairs]
             if header is None:
@@ -76,6 +77,9 @@ def write_csv(job: PredictJob, rows: Iterator[ScoredRow]) -> None:
             f"an apostrophe was put before {counted(formula_count, 'cell')} that a spreadsheet "
             "would run as a formula; .json has the text unchanged"
         )
+
+
+WRITERS = {".csv": write_csv, ".json": write_json, ".npy": write_npy}
 
 
 def _cells(name: str, value: Any) -> Iterator[tuple[str, Any]]:

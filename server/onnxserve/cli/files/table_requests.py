@@ -24,7 +24,7 @@ class TableSender:
     def __init__(self, job: PredictJob, instances: Instances) -> None:
         self._instances = instances
         self._post: Callable[[list[Any]], list[Prediction]]
-        if job.text_task:
+        if job.task:
             self._post = functools.partial(table_texts.post, job)
             limits = [table_texts.MAX_CHUNK_ROWS]
         else:

@@ -1,5 +1,8 @@
 """Tables for a model that takes text: their columns are texts, and not the graph's token ids."""
 
+import contextlib
+import dataclasses
+import io
 import itertools
 import operator
 import re
@@ -7,51 +10,135 @@ from typing import Any
 
 import orjson
 
-from onnxserve.cli.files.job import PredictJob
+from onnxserve.cli.files.csv_columns import Layout
+from onnxserve.cli.files.csv_layout import find_layout
+from onnxserve.cli.files.csv_names import find_places
+from onnxserve.cli.files.csv_numbers import is_number
+from onnxserve.cli.files.csv_rows import CsvFile
+from onnxserve.cli.files.job import PredictJob, say
+from onnxserve.cli.files.task_answers import OUTPUT_NAMES, output_spec
+from onnxserve.cli.files.task_parameters import blame_parameters
 from onnxserve.cli.remote import Refused
+from onnxserve.config.model_config import (
+    EMBEDDINGS,
+    RERANK,
+    TEXT_CLASSIFICATION,
+    TOKEN_CLASSIFICATION,
+)
+from onnxserve.core.errors import CommandFailed
 
 MAX_CHUNK_ROWS = 64  # A long text takes tens of milliseconds, and a request has a deadline.
 
-_COLUMNS = {"embeddings": ("text",), "rerank": ("query", "document")}
-_OUTPUTS = {"embeddings": "embedding", "rerank": "relevance_score"}
-_ALIASES = {
-    "embeddings": {"input": "text", "sentence": "text"},
-    "rerank": {"question": "query", "text": "document", "passage": "document"},
+_SAMPLE_ROWS = 50
+_TEXT, _PAIR = "text", "text_pair"
+_TEXT_ALIASES = ("input", "sentence")
+# For each task, its columns and their other names.
+_COLUMNS: dict[str, dict[str, tuple[str, ...]]] = {
+    EMBEDDINGS: {_TEXT: _TEXT_ALIASES},
+    RERANK: {"query": ("question",), "document": ("text", "passage")},
+    TEXT_CLASSIFICATION: {
+        _TEXT: (*_TEXT_ALIASES, "inputs", "sentence1", "text1", "question1", "premise"),
+        _PAIR: ("sentence2", "text2", "question2", "hypothesis"),
+    },
+    TOKEN_CLASSIFICATION: {_TEXT: (*_TEXT_ALIASES, "inputs")},
 }
 
 
-def signature(task: str) -> dict[str, Any]:
-    """In the form of a model's metadata."""
-    column = {
+def holds_token_ids(file: CsvFile, job: PredictJob) -> bool:
+    """For a classifier: the table fits the graph's own inputs, and most rows are numbers there."""
+    if job.task not in (TEXT_CLASSIFICATION, TOKEN_CLASSIFICATION):
+        return False
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):  # Its notes may not come true.
+            layout = find_layout(file, job)
+        rows = (r for r in file.rows(layout.separator) if r.filled and r.number >= layout.first_row)
+        sample = list(itertools.islice(rows, _SAMPLE_ROWS))
+    except CommandFailed:
+        return False
+    places = {column.place for column in layout.columns}
+    header = layout.header.cells if layout.header else []
+    if places & set(find_places([(_TEXT,)], header)[0]):
+        return False
+    sent = ([c for at, c in enumerate(row.cells) if at in places and c.strip()] for row in sample)
+    return 2 * sum(bool(cells) and all(map(is_number, cells)) for cells in sent) > len(sample)
+
+
+def for_texts(job: PredictJob) -> PredictJob:
+    """With the task's columns in place of the graph's inputs, if there is a task."""
+    if job.task is None:
+        return job
+    columns, table = dict(_COLUMNS[job.task]), job.table
+    if table.columns and not any(each.partition("=")[0] in columns for each in _renames(job)):
+        if len(table.columns) == 1:  # Then no other column joins it unasked.
+            columns.pop(_PAIR, None)
+        elif len(table.columns) == len(columns):
+            in_order = tuple(map("{}={}".format, columns, table.columns))
+            table = dataclasses.replace(table, columns=in_order)
+    if job.task == TOKEN_CLASSIFICATION:  # Offsets count from the start of the cell.
+        table = dataclasses.replace(table, spaces=table.spaces or "keep")
+    spec = {
         "kind": "tensor",
         "element_type": "string",
         "shape": [{"size": -1}],
         "unknown_rank": False,
-        "optional": False,
     }
-    inputs = [column | {"name": name} for name in _COLUMNS[task]]
-    output = {"name": _OUTPUTS[task], "kind": "tensor", "element_type": "float32"}
-    about_inputs = {"aliases": _ALIASES[task], "defaults": [], "categories": []}
-    return {"inputs": inputs, "outputs": [output], **about_inputs}
+    return dataclasses.replace(job, table=table).with_signature(
+        {
+            "inputs": [spec | {"name": name, "optional": name == _PAIR} for name in columns],
+            "outputs": [output_spec(job.task)],
+            "aliases": {alias: name for name, aliases in columns.items() for alias in aliases},
+            "defaults": [],
+            "categories": [],
+        }
+    )
+
+
+def remark_on_pairs(layout: Layout, job: PredictJob) -> None:
+    if job.task == TEXT_CLASSIFICATION and layout.columns[1:]:
+        say(f"{' and '.join(column.label for column in layout.columns)} are classified as a pair")
 
 
 def post(job: PredictJob, instances: list[Any]) -> list[dict[str, Any]]:
-    if job.text_task == "embeddings":
-        texts = [each["text"] if type(each) is dict else each[0] for each in instances]
-        return [{"embedding": each["embedding"]} for each in _call(job, {"input": texts})["data"]]
+    assert job.task
+    if job.task == RERANK:
+        answers = _rerank(job, instances)
+    elif job.task == EMBEDDINGS:
+        request = {"model": ":".join(job.model), "input": list(map(_text_or_pair, instances))}
+        answers = [each["embedding"] for each in _call(job, "/v1/embeddings", request)["data"]]
+    else:
+        answers = _call(job, job.task_path, {"inputs": list(map(_text_or_pair, instances))})
+    return [{OUTPUT_NAMES[job.task]: each} for each in answers]
+
+
+def _renames(job: PredictJob) -> list[str]:
+    return [each.casefold() for each in job.table.columns if "=" in each]
+
+
+def _text_or_pair(instance: Any) -> Any:
+    """As in transformers, a pair whose second text is empty is one text."""
+    if type(instance) is list:
+        return instance[0]
+    return instance if instance.get(_PAIR) else instance[_TEXT]
+
+
+def _rerank(job: PredictJob, instances: list[Any]) -> list[float]:
     scores = []
     for query, pairs in itertools.groupby(instances, operator.itemgetter("query")):
-        reply = _call(job, {"query": query, "documents": [each["document"] for each in pairs]})
-        scores += sorted(reply["results"], key=operator.itemgetter("index"))
-    return [{"relevance_score": each["relevance_score"]} for each in scores]
+        documents = [each["document"] for each in pairs]
+        request = {"model": ":".join(job.model), "query": query, "documents": documents}
+        results = _call(job, "/v1/rerank", request)["results"]
+        scores += sorted(results, key=operator.itemgetter("index"))
+    return [each["relevance_score"] for each in scores]
 
 
-def _call(job: PredictJob, request: dict[str, Any]) -> Any:
-    request |= {"model": ":".join(job.model), "truncate": job.table.truncates or None}
+def _call(job: PredictJob, path: str, request: dict[str, Any]) -> Any:
+    parameters = job.parameters | ({"truncate": True} if job.table.truncates else {})
     try:
-        return orjson.loads(job.post(f"/v1/{job.text_task}", orjson.dumps(request)))
+        return orjson.loads(job.post(path, orjson.dumps(parameters | request)))
     except Refused as refusal:
+        blame_parameters(job.parameters, refusal)
         # The user has never seen the request, whose members the server speaks of.
-        reason = re.sub(r"(?:input|documents)\[0\]", "the text", refusal.reason)
+        reason = re.sub(r"(?:inputs?|documents)\[0\]", "the text", refusal.reason)
+        reason = reason.replace('a "stride"', "`--parameter stride=64`")
         refusal.reason = reason.replace('send "truncate": true', "add --truncate")
         raise

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from onnxserve.cli.files.csv_instances import SPACES, Instances, Record, as_written
+from onnxserve.cli.files.csv_instances import SPACES, Instances, Record, as_written, place_of
 from onnxserve.cli.files.job import PredictJob, say
+from onnxserve.config.model_config import TEXT_CLASSIFICATION, TOKEN_CLASSIFICATION
 from onnxserve.core.errors import CommandFailed, quoted_list
 
 Prediction = dict[str, Any]  # One row's outputs, by name.
@@ -22,13 +23,19 @@ class Trials:
         self._texts = [
             at for at, each in enumerate(self._columns) if each.field.element.family == "string"
         ]
-        self._takes_null = dict.fromkeys(self._texts, False) if job.text_task else {}
-        self._checks_spaces = not job.text_task and job.table.spaces is None
-        self._checks_rows = not job.text_task and job.table.chunk_rows is None
+        self._takes_null = dict.fromkeys(self._texts, False) if job.task else {}
+        self._remarks_on_gaps = job.task in (TEXT_CLASSIFICATION, TOKEN_CLASSIFICATION)
+        self._checks_spaces = not job.task and job.table.spaces is None
+        self._checks_rows = not job.task and job.table.chunk_rows is None
 
     def with_empty_texts(self, record: Record) -> Record:
         """An empty cell is missing where the model has a way to say so, and else empty text."""
         gaps = [at for at in self._texts if record.values[at] is None]
+        if gaps and self._remarks_on_gaps:
+            self._remarks_on_gaps = False
+            say(
+                f"{place_of(record.row, self._columns[gaps[0]])}; such cells are sent as empty text"
+            )
         for at in gaps:
             if at not in self._takes_null:
                 self._takes_null[at] = self._tries_null(record, at, gaps)
