@@ -4,7 +4,9 @@ import re
 
 import pytest
 
+from support.colour_models import picture, put_task_models
 from support.doc_examples import aimed_at, check_example, examples, programs
+from support.folders import write
 from support.programs import install, program, run
 from support.server import ROOT, Server
 
@@ -14,8 +16,9 @@ PYTHON, NODE = ROOT / "clients/python", ROOT / "clients/node"
 
 
 @pytest.fixture(scope="module")
-def server():
-    with Server("--demo", "hf://Xenova/all-MiniLM-L6-v2") as running:
+def server(tmp_path_factory):
+    tasks = put_task_models(tmp_path_factory.mktemp("tasks"))
+    with Server("--demo", tasks, "hf://Xenova/all-MiniLM-L6-v2") as running:
         yield running
 
 
@@ -25,16 +28,18 @@ def test_the_python_readme_without_the_server_installed(server, tmp_path):
     assert "onnxserve_client" in installed
     assert not installed & {"onnxruntime", "onnx", "onnxserve"}
     shown = programs(PYTHON / "README.md", "python")
-    assert len(shown) == 3
+    assert len(shown) == 4
+    write(tmp_path / "red.png", picture("red"))
     for code, output in shown:
-        assert run(python, "-I", "-c", aimed_at(server, code)) == output
+        assert run(python, "-I", "-c", aimed_at(server, code), cwd=tmp_path) == output
 
 
 def test_the_node_readme(server, node_project):
     _install, example = examples(NODE / "README.md")
     check_example(server, *example, cwd=node_project)
     shown = programs(NODE / "README.md", "js")
-    assert len(shown) == 2
+    assert len(shown) == 3
+    write(node_project / "red.png", picture("red"))
     for code, output in shown:
         command = (program("node"), "--input-type=module", "-e", aimed_at(server, code))
         assert run(*command, cwd=node_project) == output
