@@ -164,7 +164,7 @@ def test_pooling_and_the_rest_follow_the_files_and_the_config(served, model, tex
 
 
 def test_the_banner_and_metadata_say_where_each_setting_came_from(served):
-    assert 'max_length 16 (tokenizer_config.json), pooling "mean" (1_Pooling/' in served.output()
+    assert 'max_length 16 (tokenizer_config.json); pooling "mean" (1_Pooling/' in served.output()
     text = served.http.get("/v1/models/first/metadata").json()["text"]
     assert (text["pooling"], text["normalize"], text["max_length"]) == ("first", False, 5)
     assert text["origins"]["normalize"] == "modules.json"
@@ -183,7 +183,7 @@ def test_text_is_off_with_the_config_that_turns_it_on(served, start_server, tmp_
     for model, expected in (("export", mean_of("a b")), ("first", unit(TABLE[2]))):
         reply = server.http.post("/v1/embeddings", json={"model": model, "input": "a b"}).json()
         np.testing.assert_allclose(reply["data"][0]["embedding"], expected, atol=1e-6)
-    assert 'pooling "mean" (--config)' in server.output()
+    assert 'pooling "mean", normalize true (--config)' in server.output()
 
 
 @pytest.mark.parametrize(
