@@ -1,13 +1,11 @@
 """The console in Chromium, against real servers."""
 
-import ast
 import json
 import os
 import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from urllib.parse import quote
 
 import pytest
 from onnx import TensorProto, helper
@@ -15,6 +13,7 @@ from playwright.sync_api import Error, expect
 
 from support import zoo
 from support.certificates import write_certificates
+from support.console import KEY, WITH_KEY, bar_widths, copied, press, region, run_copied, send
 from support.folders import write
 from support.programs import program, run
 from support.server import Server, wait_until
@@ -22,8 +21,6 @@ from support.text_models import SCORER, put_text_model
 
 pytestmark = pytest.mark.full
 
-KEY = "console-secret"
-WITH_KEY = {"authorization": f"Bearer {KEY}"}
 ODD_MODEL = "it's \"<b>$HOME` é #?%41"
 ODD_INPUT = f"{zoo.ODD_NAME} it's $(x) \\"
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
@@ -52,83 +49,6 @@ def folder(tmp_path_factory):
 def guarded(folder):
     with Server("--demo", folder, "--poll-interval=0.5", f"--api-key={KEY}") as running:
         yield running
-
-
-@pytest.fixture(scope="module")
-def tab(browser):
-    """Shared, because opening a window takes longer than most tests."""
-    return browser.new_page(permissions=["clipboard-read", "clipboard-write"])
-
-
-@pytest.fixture
-def page(tab):
-    """Fails its test on a script's error, a breach of the policy, or a request to elsewhere."""
-    faults, hosts = [], set()
-    listeners = {
-        "pageerror": lambda error: faults.append(error),
-        "console": lambda said: "Failed to load" in said.text or faults.append(said.text),
-        "request": lambda request: hosts.add(request.url.split("/")[2]),
-    }
-    for event, listener in listeners.items():
-        tab.on(event, listener)
-    tab.set_viewport_size({"width": 1280, "height": 720})
-    yield tab
-    for event, listener in listeners.items():
-        tab.remove_listener(event, listener)
-    tab.evaluate("sessionStorage.clear()")
-    tab.goto("about:blank")
-    assert faults == []
-    assert len(hosts) == 1
-
-
-@pytest.fixture
-def visit(page, guarded):
-    page.goto(f"{guarded.url}/v2/health/live")  # Storage belongs to an origin.
-    page.evaluate("key => sessionStorage.setItem('onnxserve-key', key)", KEY)
-
-    def visit(name, version=1):
-        page.goto(f"{guarded.url}/ui#/{quote(name, safe=chr(39))}/{version}")
-        expect(page.locator("#heading .title")).to_contain_text(f"{name}version {version}")
-
-    return visit
-
-
-def region(page, name):
-    return page.get_by_role("region", name=name, exact=True)
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def send(page, body=None, status=200):
-    if body is not None:
-        page.get_by_label("Request body").fill(json.dumps(body))
-    press(page, "Send")
-    expect(page.get_by_label("Outcome")).to_contain_text(f"HTTP {status}")
-
-
-def copied(page, language):
-    press(page, language)
-    press(page, "Copy")
-    expect(page.get_by_text("Copied")).to_be_visible()
-    return page.evaluate("navigator.clipboard.readText()")
-
-
-def run_copied(page, language):
-    """The reply that the copied code prints."""
-    code = copied(page, language)
-    assert KEY not in code
-    env = os.environ | {"ONNXSERVE_API_KEY": KEY, "no_proxy": "*"}
-    if language == "Python":
-        return ast.literal_eval(run(sys.executable, "-I", "-S", "-", input=code, env=env))
-    program(language)
-    return json.loads(run("sh", input=code, env=env))
-
-
-def bar_widths(page):
-    bars = page.locator(".track i").all()
-    return [bar.bounding_box()["width"] / bar.locator("..").bounding_box()["width"] for bar in bars]
 
 
 def test_it_asks_for_the_key_and_forgets_it(page, guarded):
@@ -268,17 +188,19 @@ def test_a_large_input_is_made_up_and_still_fits_a_command(page, visit):
     assert run_copied(page, "grpcurl")["outputs"]["x"]["dims"] == ["1", "3", "160", "160"]
 
 
-def test_text_models_try_their_text_route(page, visit):
+def test_text_models_also_take_json_and_tensors(page, visit):
     visit("encoder")
+    press(page, "JSON")
     send(page)
     (shown,) = json.loads(region(page, "Reply").inner_text())["data"]
     assert run_copied(page, "curl")["data"] == [shown]
     press(page, "grpcurl")
-    expect(region(page, "Try it")).to_contain_text("gRPC takes no text")
+    expect(region(page, "Try it")).to_contain_text("gRPC has no such route")
     press(page, "Tensors")
     assert "last_hidden_state" in run_copied(page, "grpcurl")["outputs"]
 
     visit("scorer")
+    press(page, "JSON")
     send(page, {"model": "scorer", "query": "a", "documents": ["a", "d d"]})
     expect(page.locator(".scores bdi")).to_have_text(["d d", "a"])
 
@@ -387,5 +309,100 @@ def test_an_open_server_needs_no_key_and_is_missed_when_it_stops(page, start_ser
     assert "Authorization" not in copied(page, "curl")
     server.close()
     expect(page.locator("#connection")).to_contain_text("No answer")
+    expect(page.locator("#console .state")).to_have_text(["unknown"] * 3)
     press(page, "Send")
     expect(page.get_by_label("Outcome")).to_have_text("No reply")
+
+
+def test_a_lone_model_stays_open_when_others_arrive(page, start_server, tmp_path):
+    zoo.save(zoo.matmul(2), tmp_path / "first/2/model.onnx")
+    page.goto(f"{start_server(tmp_path, '--poll-interval=0.5').url}/ui")
+    editor = page.get_by_label("Request body")
+    editor.fill("half a thou")
+    zoo.save(zoo.matmul(2), tmp_path / "another.onnx")
+    zoo.save(zoo.matmul(2), tmp_path / "first/1/model.onnx")
+    expect(page.locator("nav")).to_contain_text("another v1 ready")
+    expect(editor).to_be_focused()
+    expect(editor).to_have_value("half a thou")
+    page.get_by_role("link", name="first v1 unloaded").click()
+    expect(page.locator("#heading")).to_contain_text("Version 2 is served instead")
+    expect(region(page, "Versions")).to_contain_text("versions: all")
+
+
+def test_each_version_has_its_own_draft(page, visit):
+    editor = page.get_by_label("Request body")
+    visit("pair", 1)
+    editor.fill("for the first")
+    visit("pair", 2)
+    expect(editor).to_have_value(re.compile("instances"))
+    visit("pair", 1)
+    expect(editor).to_have_value("for the first")
+
+
+@pytest.mark.parametrize(
+    ("body", "line", "selected"),
+    [
+        ('{"instances": [' + "\n" * 90 + '["😀😀", ?]]}', 91, "?"),
+        ('{"instances": [[1, 2],\n[3, "x"]]}', 2, '"x"'),
+        ('{"instances": [{"x": [1, 2]},\n\n{"x": [true, 4]}]}', 3, "true"),
+        ('{"inputs": {"x": [[1, 2],\n[3]]}}', 2, "["),
+        ('{"inputs": {\n"z": 7}}', 2, "7"),
+    ],
+    ids=["malformed", "rows", "named rows", "ragged", "unknown"],
+)
+def test_an_error_counts_and_leads_to_its_line_until_reset(
+    page, visit, guarded, body, line, selected
+):
+    def errors():
+        counted = r'requests_total{model="pair",version="2".*"invalid"} (\d+)'
+        text = guarded.http.get("/metrics", headers=WITH_KEY).text
+        return sum(map(int, re.findall(counted, text)))
+
+    visit("pair", 2)
+    before, editor = errors(), page.get_by_label("Request body")
+    editor.fill(body)
+    editor.evaluate("node => node.scrollTo(0, 0)")
+    send(page, status=400)
+    wait_until(lambda: errors() == before + 1)
+    press(page, f"Go to line {line}")
+    expect(editor).to_be_focused()
+    assert editor.evaluate("it => it.value.slice(it.selectionStart, it.selectionEnd)") == selected
+    assert editor.evaluate("node => node.scrollTop > 0") == (line > 50)
+    press(page, "Reset")
+    expect(page.locator(".answer")).to_have_text("Send the request to see its reply.")
+    expect(editor).to_have_value(re.compile(r"\[1\.0, 1\.0\]"))
+
+
+def test_a_long_reply_is_copied_and_downloaded_whole(page, visit):
+    visit("picture")
+    send(page)
+    expect(region(page, "Reply")).to_contain_text("more characters")
+    whole = {"outputs": [[[[1] * 160] * 160] * 3]}
+    press(page, "Copy reply")
+    expect(page.get_by_text("Copied")).to_be_visible()
+    assert json.loads(page.evaluate("navigator.clipboard.readText()")) == whole
+    with page.expect_download() as download:
+        press(page, "Download")
+    assert download.value.suggested_filename == "picture-reply.json"
+    assert json.loads(download.value.path().read_text()) == whole
+
+
+def test_a_phone_shows_the_editor_first_and_then_the_reply(page, visit):
+    page.set_viewport_size({"width": 375, "height": 667})
+    visit("iris")
+    expect(page.get_by_label("Request body")).to_be_in_viewport(ratio=0.9)
+    send(page)
+    expect(page.locator(".scores")).to_be_in_viewport(ratio=1)
+
+
+def test_the_latency_figures_keep_apart(page, visit):
+    visit("iris")
+    for width in (320, 1151, 1180):
+        page.set_viewport_size({"width": width, "height": 700})
+        assert page.evaluate(
+            """() => {
+                const figures = [...document.querySelectorAll("[data-series^=p]")];
+                figures.forEach((each) => (each.textContent = "0.0888"));
+                return figures.every((each) => each.scrollWidth <= each.clientWidth);
+            }"""
+        )

@@ -5,7 +5,7 @@ import { card, element, table } from "./dom.js";
 const OVERVIEW = "#/";
 
 // The newest ready version's address names none, so that a link and an open page follow updates.
-const addressOf = ({ name, version, isNewest }) =>
+export const addressOf = ({ name, version, isNewest }) =>
   `#/${encodeURIComponent(name)}${isNewest ? "" : `/${version}`}`;
 
 /** The index calls both a failed and an unloaded version UNAVAILABLE. */
@@ -23,8 +23,18 @@ export function versionsOf(index) {
       const state = stateOf(entry);
       const isNewest = state === "ready" && !namesSeenReady.has(entry.name);
       if (isNewest) namesSeenReady.add(entry.name);
-      return { ...entry, state, isNewest };
+      return { ...entry, state, isNewest, reason: state === "unloaded" ? whyUnloaded(entry, index) : entry.reason };
     });
+}
+
+/** The index gives no more than the word, so this goes by the model's other versions. */
+function whyUnloaded({ name, version }, index) {
+  const served = index.filter((each) => each.name === name && each.state === "READY").map((each) => each.version);
+  if (!served.length) return "It is on disk, but has been unloaded, or not loaded yet.";
+  const instead = served.length > 1 ? `Versions ${served.join(", ")} are served` : `Version ${served[0]} is served`;
+  return served.some((each) => BigInt(each) > BigInt(version))
+    ? `${instead} instead. With \`versions: all\` in the model's config, older ones are served too.`
+    : `${instead}. This one has not been loaded yet, or \`versions\` in the model's config leaves it out.`;
 }
 
 /** No `model` stands for the overview. With no address, a lone model opens by itself. */
@@ -78,7 +88,7 @@ export function versionTable(versions) {
     element("a", { href: addressOf(each) }, each.name),
     each.version,
     badge(each.state),
-    each.state === "unloaded" ? "" : each.reason,
+    each.reason,
   ]);
   return card("Versions", table(["Model", "Version", "State", "Reason"], rows));
 }

@@ -1,14 +1,14 @@
 // The five live charts.
 
 import { element, shape } from "./dom.js";
-import { duration, number } from "./format.js";
+import { number } from "./format.js";
 import { WINDOW_MS } from "./metrics.js";
 
 const SIZE = 100;
 const MIN_SPAN_MS = 20_000;
 const CHARTS = [
   { title: "Requests a second", keys: ["requests"] },
-  { title: "Latency", keys: ["p50", "p95", "p99"], format: duration },
+  { title: "Latency in ms", keys: ["p50", "p95", "p99"] },
   { title: "Errors a second", keys: ["errors"] },
   { title: "Queue depth", keys: ["queued"] },
   { title: "Rows a batch", keys: ["rows"] },
@@ -20,7 +20,7 @@ export function charts(parent) {
   return (points) => drawers.forEach((draw) => draw(points));
 }
 
-function chart(parent, { title, keys, format = number }) {
+function chart(parent, { title, keys }) {
   const values = keys.map((key) => element("b", { "data-series": key }));
   const legend = keys.map((key, at) =>
     element("span", {}, keys.length > 1 && element("small", { class: key }, key), values[at]),
@@ -44,13 +44,13 @@ function chart(parent, { title, keys, format = number }) {
       return trace(key, runs, keys.length === 1);
     });
     plot.replaceChildren(...traces.reverse());
-    plot.setAttribute("aria-label", `${title}, with a peak of ${format(peak)}`);
+    plot.setAttribute("aria-label", `${title}, with a peak of ${number(peak)}`);
     keys.forEach((key, at) => {
       const value = points.at(-1)?.[key] ?? null;
-      values[at].textContent = value === null ? "–" : format(value);
+      values[at].textContent = value === null ? "–" : number(value);
     });
     span.textContent = `last ${Math.round(spanMs / 1000)} s`;
-    top.textContent = peak ? `peak ${format(peak)}` : "";
+    top.textContent = peak ? `peak ${number(peak)}` : "";
   };
 }
 

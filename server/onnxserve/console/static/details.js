@@ -6,8 +6,7 @@ import { count, shortened } from "./format.js";
 const MAX_NAMES = 12;
 const MAX_UNFOLDED_CHARACTERS = 200;
 
-export function details({ signature, session, batching, placement, text, properties }) {
-  const { task, origins, ...textSettings } = text;
+export function details({ signature, session, batching, placement, text, image, properties }) {
   const running = {
     Providers: session.execution_providers.join(", "),
     Batching: [
@@ -21,18 +20,38 @@ export function details({ signature, session, batching, placement, text, propert
     Pool: `${count(session.sessions, "session")}, ${count(session.concurrency, "run")} at once`,
     Threads: `${session.intra_op_num_threads} for each run`,
   };
-  if (task) {
-    const settings = Object.entries(textSettings).map(
-      ([key, value]) => `${key} ${JSON.stringify(value)}${origins[key] ? ` (${origins[key]})` : ""}`,
-    );
-    running.Text = [element("strong", {}, task), element("div", { class: "quiet" }, settings.join(", "))];
-  }
+  // A model that takes one kind has that for its reason not to take the other.
+  const { task, origins, reason, ...settings } = /^its input is/.test(text.reason) ? image : text;
+  if (!task) running.Task = [element("strong", {}, "None"), element("div", { class: "quiet" }, reason)];
   const own = Object.entries(properties).map(([key, value]) => [key, folded(value)]);
   return [
     card("Signature", values("Input", signature.inputs), values("Output", signature.outputs)),
     card("Runtime", facts(Object.entries(running))),
+    origins && card(task ? `Task: ${task}` : "Pictures", settingTable(settings, origins)),
     own.length > 0 && card("Properties", facts(own)),
   ];
+}
+
+function settingTable(settings, origins) {
+  const rows = Object.entries(settings).map(([key, value]) => [
+    element("code", {}, key),
+    key === "labels" ? labelList(value) : element("code", { class: "type" }, settingText(key, value)),
+    element("span", { class: "quiet" }, origins[key]),
+  ]);
+  return table(["Setting", "Value", "From"], rows);
+}
+
+function settingText(key, value) {
+  if (key === "scale" && value > 0 && value < 1) return `1/${Number((1 / value).toPrecision(6))}`;
+  if (Array.isArray(value)) return `[${value.map((each) => JSON.stringify(each)).join(", ")}]`;
+  return /^\S+$/.test(value) && typeof value === "string" ? value : JSON.stringify(value);
+}
+
+function labelList(labels) {
+  if (labels.length <= MAX_NAMES) return labels.join(", ") || "numbered";
+  const numbered = labels.map((label, at) => `${at} ${label}`).join("\n");
+  const listing = element("pre", { tabindex: 0 }, numbered);
+  return element("details", {}, element("summary", {}, count(labels.length, "label")), listing);
 }
 
 function values(kind, specs) {

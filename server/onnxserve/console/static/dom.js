@@ -22,10 +22,10 @@ export function table(headings, rows) {
   return element("table", {}, element("thead", {}, row("th", headings)), body);
 }
 
-/** Buttons of which one is pressed, at first the first. */
-export function choice(label, names, onChoose) {
-  const buttons = names.map((name, at) =>
-    element("button", { type: "button", "aria-pressed": at === 0 }, name),
+/** Buttons of which one is pressed, at first `first`. */
+export function choice(label, names, onChoose, first = names[0]) {
+  const buttons = names.map((name) =>
+    element("button", { type: "button", "aria-pressed": name === first }, name),
   );
   for (const button of buttons) {
     button.onclick = () => {
@@ -44,8 +44,8 @@ export function show(parent, data, build) {
   if (shownFrom.get(parent) === text) return;
   shownFrom.set(parent, text);
   const href = parent.querySelector("a:focus")?.href;
-  const wasEditing = parent.querySelector("textarea:focus");
+  const edited = [...parent.querySelectorAll("textarea")].indexOf(document.activeElement);
   parent.replaceChildren(...[build()].flat().filter(Boolean));
   [...parent.querySelectorAll("a")].find((link) => link.href === href)?.focus();
-  if (wasEditing) parent.querySelector("textarea")?.focus();
+  parent.querySelectorAll("textarea")[edited]?.focus();
 }

@@ -1,12 +1,16 @@
 // Numbers and JSON, written for people.
 
 const DIGITS = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
-const TOKENS = /"[^"\\]*(?:\\.[^"\\]*)*"|[{}[\],:]|[^\s{}[\],:"]+/g;
+export const TOKENS = /"[^"\\]*(?:\\.[^"\\]*)*"|[{}[\],:]|[^\s{}[\],:"]+/g;
 
 export const number = (value) => DIGITS.format(value);
 export const duration = (ms) => (ms < 999.5 ? `${number(ms)} ms` : `${number(ms / 1000)} s`);
-export const count = (many, noun) => `${many.toLocaleString("en")} ${noun}${many === 1 ? "" : "s"}`;
-export const bytes = (size) => (size < 1000 ? count(size, "byte") : `${number(size / 1000)} kB`);
+export const count = (many, noun, plural = `${noun}s`) => `${many.toLocaleString("en")} ${many === 1 ? noun : plural}`;
+
+export function bytes(size) {
+  if (size < 1000) return count(size, "byte");
+  return size < 999_500 ? `${number(size / 1000)} kB` : `${number(size / 1e6)} MB`;
+}
 
 /** Indents JSON token by token, so that every number keeps its digits. Flat lists stay on a line. */
 export function indented(json) {

@@ -5,7 +5,6 @@ import * as catalog from "./catalog.js";
 import { charts } from "./charts.js";
 import { details } from "./details.js";
 import { byId, element, show } from "./dom.js";
-import { madeUpRequest } from "./examples.js";
 import { count } from "./format.js";
 import { History } from "./metrics.js";
 import { cancelRequest, tryPanel } from "./try_panel.js";
@@ -18,6 +17,7 @@ const main = document.querySelector("main");
 const drawCharts = charts(byId("charts"));
 const traffic = new History();
 let timer;
+let lastView;
 let round = 0;
 let sampledAt = -Infinity;
 
@@ -28,12 +28,13 @@ async function refresh() {
   try {
     const view = await fetchView();
     if (own !== round) return;
-    render(view);
+    render((lastView = view));
     setConnection("ready", "Live");
   } catch (error) {
     if (own !== round) return;
     traffic.noteOutage();
     if (error.status === 401) return lock(hasKey() ? "The server refused that key." : "");
+    if (lastView && byId("lock").hidden) render(inDoubt(lastView));
     setConnection("failed", error instanceof Refusal ? error.message : "No answer; trying again");
   }
   // A server that is slow to report, being busy or having many models, is asked less often.
@@ -46,8 +47,16 @@ async function fetchView() {
   const [index] = await Promise.all([readJson("/v2/repository/index", "{}"), sample()]);
   const versions = catalog.versionsOf(index);
   const { model, notice } = catalog.chosen(versions, location.hash);
-  const { metadata = null, madeUp } = model?.state === "ready" ? await described(model) : {};
-  return { server, versions, model, notice, metadata, madeUp };
+  // A lone model's page gets its address, so that it stays open when a second model arrives.
+  if (model && !location.hash) history.replaceState(null, "", catalog.addressOf({ ...model, isNewest: true }));
+  const metadata = model?.state === "ready" ? await described(model) : null;
+  return { server, versions, model, notice, metadata };
+}
+
+/** While the server does not answer, nothing is known to be ready. */
+function inDoubt(view) {
+  const doubted = (version) => version && { ...version, state: "unknown", reason: "" };
+  return { ...view, versions: view.versions.map(doubted), model: doubted(view.model) };
 }
 
 async function sample() {
@@ -59,15 +68,14 @@ async function sample() {
 
 async function described(model) {
   try {
-    const metadata = await readJson(`/v1${modelPath(model)}/metadata`);
-    return { metadata, madeUp: await madeUpRequest(model, metadata) };
+    return await readJson(`/v1${modelPath(model)}/metadata`);
   } catch (error) {
-    if (error.status === 404) return {}; // It was unloaded after the index was read.
+    if (error.status === 404) return null; // It was unloaded after the index was read.
     throw error;
   }
 }
 
-function render({ server, versions, model, notice, metadata, madeUp }) {
+function render({ server, versions, model, notice, metadata }) {
   byId("lock").hidden = true;
   byId("console").hidden = false;
   byId("forget").hidden = !hasKey();
@@ -90,10 +98,10 @@ function render({ server, versions, model, notice, metadata, madeUp }) {
 
   // Calls to the newest version name none, so that copied code follows updates.
   const target = model && { name: model.name, version: model.isNewest ? "" : model.version };
-  const inputs = [server, target, metadata?.signature, metadata?.example, madeUp?.body.length, madeUp?.works];
+  const inputs = [server, target, metadata?.signature, metadata?.example, metadata?.task, metadata?.image.threshold];
   show(byId("try"), inputs, () => {
     cancelRequest();
-    return metadata && tryPanel(server, target, metadata, madeUp);
+    return metadata && tryPanel(server, target, metadata);
   });
 }
 
@@ -101,14 +109,15 @@ function heading(model, versions, about) {
   const title = (...parts) => element("div", { class: "title" }, parts);
   if (!model) {
     const ready = versions.filter((each) => each.state === "ready").length;
-    const summary = `${ready} of ${count(versions.length, "version")} ready`;
+    const all = count(versions.length, "version");
+    const summary = versions[0]?.state === "unknown" ? all : `${ready} of ${all} ready`;
     return title(element("h1", {}, "All models"), element("span", { class: "quiet" }, summary));
   }
   const version = element("span", { class: "quiet" }, `version ${model.version}`);
   return [
     title(element("h1", {}, model.name), version, catalog.badge(model.state)),
     about && element("p", { class: "quiet about" }, about.slice(0, 300)),
-    model.reason && model.state !== "unloaded" && element("p", { class: "problem" }, model.reason),
+    model.reason && element("p", { class: model.state === "unloaded" ? "quiet" : "problem" }, model.reason),
   ];
 }
 

@@ -5,6 +5,9 @@ import { count } from "./format.js";
 
 const MAX_ROWS = 4;
 const MAX_BARS = 8;
+const MAX_LABELS = 50;
+const FIRST_HUE = 255;
+const GOLDEN_ANGLE = 137.5;
 
 const isObject = (value) => value instanceof Object && !Array.isArray(value);
 const isNumber = (item) => Number.isFinite(item) || ["NaN", "Infinity", "-Infinity"].includes(item);
@@ -54,13 +57,27 @@ function scoresOf({ labels, element_type: type }, row) {
   return isDistribution && row.map((score, at) => [`class ${at}`, score]);
 }
 
-function bars(title, all) {
+/** Gives a function that colours a node by its kind, with hues that lie far apart. */
+export function painter() {
+  const hues = new Map();
+  return (node, kind) => {
+    if (!hues.has(kind)) hues.set(kind, FIRST_HUE + GOLDEN_ANGLE * hues.size);
+    node.style.setProperty("--hue", hues.get(kind));
+    node.classList.add("painted");
+    return node;
+  };
+}
+
+export const labelBars = (labels) => bars("Labels", labels.map(({ label, score }) => [label, score]), MAX_LABELS);
+
+/** The best `limit` of `all`, which holds [label, score], and a kind if there is a `paint`. */
+export function bars(title, all, limit = MAX_BARS, paint = (node) => node) {
   const scores = all.filter(([, score]) => Number.isFinite(score));
-  const best = scores.sort((a, b) => b[1] - a[1]).slice(0, MAX_BARS);
+  const best = scores.sort((a, b) => b[1] - a[1]).slice(0, limit);
   // Probabilities fill their share of the track; logits are spread over it.
   const [low, high] = [Math.min(0, scores.at(-1)?.[1]), Math.max(1, best[0]?.[1])];
-  const items = best.map(([label, score]) => {
-    const bar = element("i");
+  const items = best.map(([label, score, kind]) => {
+    const bar = paint(element("i"), kind);
     bar.style.width = `${(100 * (score - low)) / (high - low)}%`;
     const track = element("span", { class: "track" }, bar);
     return element("li", {}, element("bdi", {}, label), track, element("b", {}, Number(score).toFixed(4)));

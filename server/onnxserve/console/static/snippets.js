@@ -20,8 +20,12 @@ function data(json, inlineFlag, stdinFlag) {
   return [stdinFlag, ` <<'JSON'\n${line}\nJSON`];
 }
 
-export function curl(server, url, body) {
-  const [flag, input] = data(body, "--data-raw", "--data-binary @-");
+// For curl, the file "-" is the standard input.
+const upload = (fileName) => `--data-binary @${quoted(fileName === "-" ? "./-" : fileName)}`;
+
+/** Sends the file if there is a `fileName`, and otherwise the JSON in `body`; so does `python`. */
+export function curl(server, url, body, fileName) {
+  const [flag, input] = fileName ? [upload(fileName), ""] : data(body, "--data-raw", "--data-binary @-");
   return (
     command(
       `curl ${quoted(url)}`,
@@ -45,10 +49,13 @@ export function grpcurl(server, host, request) {
   );
 }
 
-export function python(server, url, body) {
-  const line = oneLine(body);
+function pythonBytes(json) {
+  const line = oneLine(json);
   // A JSON string is a Python one too, but a raw one is easier to read and to edit.
-  const literal = /['\r\0]|\\$/.test(line) ? JSON.stringify(line) : `r'${line}'`;
+  return `${/['\r\0]|\\$/.test(line) ? JSON.stringify(line) : `r'${line}'`}.encode()`;
+}
+
+export function python(server, url, body, fileName) {
   const { needs_key: hasKey, needs_client_certificate: hasCertificate } = server;
   return [
     "import json",
@@ -56,12 +63,13 @@ export function python(server, url, body) {
     hasCertificate && "import ssl",
     "import urllib.error",
     "import urllib.request",
+    Boolean(fileName) && "from pathlib import Path",
     "",
     `url = ${JSON.stringify(url)}`,
-    `body = ${literal}`,
-    'headers = {"Content-Type": "application/json"}',
+    `body = ${fileName ? `Path(${JSON.stringify(fileName)}).read_bytes()` : pythonBytes(body)}`,
+    `headers = {"Content-Type": "application/${fileName ? "octet-stream" : "json"}"}`,
     hasKey && `headers["Authorization"] = "Bearer " + os.environ["${KEY_VARIABLE}"]`,
-    "request = urllib.request.Request(url, body.encode(), headers)",
+    "request = urllib.request.Request(url, body, headers)",
     hasCertificate && "context = ssl.create_default_context()",
     hasCertificate && 'context.load_cert_chain("client.pem", "client.key")',
     "try:",

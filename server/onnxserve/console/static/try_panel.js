@@ -1,47 +1,59 @@
-// The try-it panel: a request to edit, and its reply.
+// The try-it panel: a request to edit, in one of the model's forms, and its reply.
+//
+// A form has a `node`, a `path`, `reset()` and `call()`, which gives the path and a `body` or a
+// `file`. `drawn(call, replyText)` pictures a good reply, and `lead(call, message)`, if there is
+// one, leads from an error to its place.
 
 import { messageOf, send } from "./api.js";
 import { codePanel } from "./code_panel.js";
 import { card, choice, element } from "./dom.js";
-import { examples } from "./examples.js";
+import { draftsOf } from "./drafts.js";
+import { copyButton, downloadButton } from "./exports.js";
 import { bytes, duration, indented, shortened } from "./format.js";
-import { scoreBars } from "./scores.js";
+import { jsonForms } from "./json_form.js";
+import { pictureForms } from "./picture_form.js";
+import { textForms } from "./text_form.js";
 
-// Edits outlive the panel, which is rebuilt when another model is chosen or this one changes.
-const drafts = new Map();
 let sending;
 
 export const cancelRequest = () => sending?.abort();
 
-export function tryPanel(server, target, metadata, madeUp) {
-  const forms = examples(target, metadata, madeUp);
-  const editor = element("textarea", { "aria-label": "Request body", spellcheck: false });
-  const [route, note] = [element("code"), element("p", { class: "quiet" })];
+/** `target` has a version only where calls must name one. */
+export function tryPanel(server, target, metadata) {
+  const drafts = draftsOf(target);
+  const context = { target, metadata, drafts, changed, submit };
+  const builders = { ...pictureForms(context), ...textForms(context), ...jsonForms(context) };
+  const [route, fields] = [element("code"), element("div", { class: "fields" })];
   const outcome = element("div", { class: "bar", role: "status", "aria-label": "Outcome" });
   const reply = element("div", { class: "reply" });
+  const answer = element("div", { class: "answer" }, outcome, reply);
   const sender = element("button", { class: "primary", "aria-keyshortcuts": "Control+Enter" }, "Send");
   const reset = element("button", { type: "button" }, "Reset");
-  const code = codePanel(server, target, () => ({ ...form, body: editor.value }));
-  // A text route's body names the version itself.
-  const draftKey = () => (form.isText ? `${target.name}/${target.version}` : target.name);
+  const code = codePanel(server, target, () => form.call());
   let form;
 
+  function changed() {
+    code.update();
+  }
+
   function open(name) {
-    cancelRequest();
-    form = forms[name];
-    editor.value = drafts.get(draftKey()) ?? form.body;
+    form = builders[name]();
+    fields.replaceChildren(form.node);
     route.textContent = `POST ${form.path}`;
-    note.textContent = form.note;
+    startOver();
+  }
+
+  function startOver() {
+    cancelRequest();
     outcome.replaceChildren();
     reply.replaceChildren(element("p", { class: "empty" }, "Send the request to see its reply."));
     code.update();
   }
 
-  async function submit(event) {
-    event.preventDefault();
+  async function submit() {
+    if (form.isReady?.() === false) return;
     cancelRequest();
     const { signal } = (sending = new AbortController());
-    const body = editor.value;
     const cancel = element("button", { type: "button" }, "Cancel");
     cancel.onclick = () => {
       sending.abort();
@@ -51,53 +63,63 @@ export function tryPanel(server, target, metadata, madeUp) {
     outcome.replaceChildren(element("span", { class: "state loading" }, "Waiting"), cancel);
     reply.replaceChildren();
     try {
-      showReply(body, await send(form.path, body, signal));
+      const call = await form.call();
+      const { status, text, ms } = await send(call.path, call.file ?? call.body, signal);
+      const parts = status === 200 ? await goodReply(call, text) : badReply(call, messageOf(text));
+      if (signal.aborted) return;
+      const size = bytes(new Blob([text]).size);
+      outcome.replaceChildren(
+        element("span", { class: `state ${status === 200 ? "ready" : "failed"}` }, `HTTP ${status}`),
+        element("span", { class: "quiet" }, `${duration(ms)} round trip, ${size}, at ${new Date().toLocaleTimeString()}`),
+      );
+      reply.replaceChildren(...parts.flat().filter(Boolean));
     } catch (error) {
       if (signal.aborted) return;
       outcome.replaceChildren(element("span", { class: "state failed" }, "No reply"));
       reply.replaceChildren(element("p", { class: "problem" }, error.message));
     }
+    // On a narrow screen the reply lies below the request.
+    if (answer.offsetTop > request.offsetTop) answer.scrollIntoView({ block: "nearest" });
   }
 
-  function showReply(body, { status, text, ms }) {
-    const isGood = status === 200;
-    const size = bytes(new Blob([text]).size);
-    outcome.replaceChildren(
-      element("span", { class: `state ${isGood ? "ready" : "failed"}` }, `HTTP ${status}`),
-      element("span", { class: "quiet" }, `${duration(ms)} round trip, ${size}, at ${new Date().toLocaleTimeString()}`),
-    );
-    if (!isGood) return reply.replaceChildren(element("p", { class: "problem" }, messageOf(text)));
+  async function goodReply(call, text) {
     const listing = { tabindex: 0, role: "region", "aria-label": "Reply" };
-    reply.replaceChildren(
-      ...scoreBars(metadata.signature.outputs, body, text).filter(Boolean),
+    const exports = [copyButton("Copy reply", () => text), downloadButton(`${target.name}-reply.json`, text)];
+    return [
+      await form.drawn(call, text),
       element("pre", listing, shortened(indented(text))),
-    );
+      element("div", { class: "bar end" }, exports),
+    ];
   }
 
-  const names = Object.keys(forms);
-  const hint = element("span", { class: "quiet hint" }, "Ctrl+Enter sends");
+  const badReply = (call, message) => [element("p", { class: "problem" }, message), form.lead?.(call, message)];
+
+  const names = Object.keys(builders);
+  const first = names.includes(drafts.get("form")) ? drafts.get("form") : names[0];
+  const choose = (name) => {
+    drafts.set("form", name);
+    open(name);
+  };
   const request = element(
     "form",
     {},
-    element("div", { class: "bar" }, route, names.length > 1 && choice("Form", names, open)),
-    editor,
-    note,
-    element("div", { class: "bar" }, sender, reset, hint),
+    element("div", { class: "bar" }, route, names.length > 1 && choice("Form", names, choose, first)),
+    fields,
+    element("div", { class: "bar" }, sender, reset, element("span", { class: "quiet hint" }, "Ctrl+Enter sends")),
   );
-  request.onsubmit = submit;
-  editor.onkeydown = (event) => {
-    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) submit(event);
+  request.onsubmit = (event) => {
+    event.preventDefault();
+    submit();
   };
-  editor.oninput = () => {
-    drafts.set(draftKey(), editor.value);
-    code.update();
+  request.onkeydown = (event) => {
+    if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
+    event.preventDefault();
+    request.requestSubmit();
   };
   reset.onclick = () => {
-    drafts.delete(draftKey());
-    editor.value = form.body;
-    code.update();
+    form.reset();
+    startOver();
   };
-  open(names[0]);
-  const answer = element("div", { class: "answer" }, outcome, reply);
+  open(first);
   return card("Try it", element("div", { class: "exchange" }, request, answer, code.node));
 }
