@@ -400,9 +400,12 @@ def test_the_latency_figures_keep_apart(page, visit):
     for width in (320, 1151, 1180):
         page.set_viewport_size({"width": width, "height": 700})
         assert page.evaluate(
-            """() => {
-                const figures = [...document.querySelectorAll("[data-series^=p]")];
-                figures.forEach((each) => (each.textContent = "0.0888"));
+            """async () => {
+                const parent = document.getElementById("charts");
+                parent.replaceChildren();
+                const draw = (await import("./ui/charts.js")).charts(parent);
+                draw([{ time: 0, p50: 0.0888, p95: 0.0888, p99: 0.0888 }]);
+                const figures = [...parent.querySelectorAll("[data-series^=p]")];
                 return figures.every((each) => each.scrollWidth <= each.clientWidth);
             }"""
         )
