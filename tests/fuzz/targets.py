@@ -23,6 +23,7 @@ from onnxserve.cli.files.csv_instances import Instances
 from onnxserve.cli.files.csv_layout import find_layout
 from onnxserve.cli.files.csv_rows import CsvFile
 from onnxserve.cli.files.job import PredictJob, TableOptions
+from onnxserve.codecs.huggingface.bodies import read_message
 from onnxserve.codecs.json_values.parsing import parse_json
 from onnxserve.codecs.plain_json import reading, suggestions
 from onnxserve.codecs.plain_json.codec import PlainCodec
@@ -397,6 +398,21 @@ def csv_table(data):
         )
         instances = Instances(Examples(table, find_layout(table, job), job), options, [])
         assert len([instances.keyed(each.values) for each in instances]) == instances.count
+
+
+@target(
+    b'application/json|top_k=1|{"inputs": ["a"], "parameters": {"top_k": 1}, "options": {}}',
+    b'text/plain|a=True&parameters={"b":[1]}|a b',
+    b'multipart/form-data; boundary=x||--x\r\nContent-Disposition: form-data; name="a"; '
+    b'filename="b"\r\n\r\nc\r\n--x\r\nContent-Disposition: form-data; name="d"'
+    b"\r\n\r\n1\r\n--x--\r\n",
+)
+def task_body(data):
+    """`|` separates the content type, the query and the body."""
+    content_type, query, body = (*data.split(b"|", 2), b"", b"")[:3]
+    request = Request(None, {b"content-type": content_type})
+    request.query, request.body = query, body
+    read_message(request, MAX_VALUES)
 
 
 @target(gzip.compress(b"abc" * 50, mtime=0) * 2)

@@ -5,7 +5,7 @@ import pytest
 from onnx import numpy_helper
 
 from support import zoo
-from support.folders import NO_POLL
+from support.folders import NO_POLL, write
 from support.pictures import COLOURS, COLOURS_CONFIG, echo, put_picture_model
 from support.server import Server
 from support.text_models import BARE_EXPORT, put_text_model, tokenizer
@@ -23,6 +23,9 @@ SUMS = """(float[n, 6] logits) {{
 TAGS = ["O", "B-PER", "I-PER", "B-LOC"]
 # Each token of the entity model, with its tag and that tag's logit.
 TAGGED = {"Ann": (1, 3), "Lee": (2, 4), "##ds": (3, 5), "in": (0, 6), "Rome": (3, 2), ".": (0, 6)}
+
+
+SCORES = COLOURS.replace("3] logits", "3] scores").replace("}", "scores = Softmax(logits) }")
 
 
 def labelled(head, labels, **more):
@@ -73,8 +76,9 @@ def put_detectors(home):
     put_picture_model(
         home / "yolov5",
         fixed_outputs(pixels, output0=older),
-        "{labels: [cat, dog], image: {scale: 1/255, boxes: yolov5, iou: 0.7}}",
+        "{labels: labels.txt, image: {scale: 1/255, boxes: yolov5, iou: 0.7}}",
     )
+    write(home / "yolov5/labels.txt", "cat\ndog\n\n")
     final = fixed_outputs(pixels, output0=[[22, 27, 42, 37, 0.9, 1], [0, 0, 0, 0, 0, 0]])
     put_picture_model(home / "final", final, properties=metadata | {"end2end": True})
     outputs = {
@@ -90,6 +94,16 @@ def put_detectors(home):
             "config.json": {"id2label": dict(enumerate(labels))},
         }
         put_picture_model(home / name, detr, files=files)
+
+
+def put_triton_model(folder):
+    """Its config.pbtxt hides the output that a classifier would read."""
+    processor = {"image_processor_type": "ViTImageProcessor", "size": 8, "do_normalize": False}
+    files = {"preprocessor_config.json": processor}
+    files["config.json"] = {"architectures": ["ViTForImageClassification"]}
+    graph = SCORES.replace("3] scores", "3] scores, float[n, 3] logits")
+    put_picture_model(folder / "1", graph, files=files)
+    write(folder / "config.pbtxt", 'max_batch_size: 4 output [{name: "scores" dims: [3]}]')
 
 
 @pytest.fixture(scope="package")
@@ -108,6 +122,10 @@ def tasks(tmp_path_factory):
     put_picture_model(home / "pixels", echo("uint8[n, h, w, 3]"), "image: {fit: none}")
     put_picture_model(home / "thin", echo(), "image: {scale: 1, resize: 64, size: 8}")
     put_detectors(home)
+    put_picture_model(home / "scores", SCORES, COLOURS_CONFIG)
+    unbatched = "g (float[3, 8, 8] x) => (float[3, 64] y) { y = Flatten(x) }"
+    put_picture_model(home / "patches", unbatched, "{task: image-embeddings, image: {scale: 1}}")
+    put_triton_model(home / "listed")
     with Server(home, NO_POLL) as running:
         yield running
         assert running.errors() == "", "no request may make the server log anything"

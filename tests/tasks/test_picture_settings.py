@@ -176,6 +176,9 @@ def test_nothing_is_guessed(load, options, words):
         ("task: text-classification", "no input 'input_ids'"),
         ("image: {mean: 0.5}", "nothing says its scale"),
         ("image: {scale: 1, std: [0.2, 0.2, 0.2]}", "values from 0 to 1"),
+        ("image: {scale: 1/255, mean: [124, 116, 104]}", "values from 0 to 255"),
+        ("image: {scale: 255}", "write 1/255"),
+        ("image: {scale: 1, resize: 6}", "less than the size"),
         ("image: {scale: 1, size: 9}", "image.size does not fit"),
         ("image: {scale: 1, mean: [1, 2]}", "2 numbers, for 3 channels"),
         ("image: {scale: 1, channels: grey}", "image.channels does not fit"),
@@ -189,6 +192,25 @@ def test_nothing_is_guessed(load, options, words):
 def test_a_config_that_cannot_be_met_fails_the_load(load, config, words):
     with pytest.raises((LoadFailed, ConfigError), match=words):
         load(config=config)
+
+
+def test_a_size_must_fit_the_one_side_that_is_fixed(load):
+    graph = echo("float[n, 1, 8, w]")
+    assert tensor_of(load(graph, "image: {scale: 1, size: [8, 20]}")).shape == (1, 8, 20)
+    with pytest.raises(LoadFailed, match="does not fit"):
+        load(graph, "image: {scale: 1, size: 20}")
+
+
+def test_a_model_that_only_looks_like_a_picture_model_can_be_silenced(load):
+    graph = echo("float[n, 1, 80, frames]")
+    assert "`task: none`" in load(graph).summary()
+    assert load(graph, "task: none").summary() == ""
+
+
+def test_lab_becomes_grey(load):
+    model = load(echo("uint8[n, 1, 2, 2]"), "image: {scale: 1}")
+    picture = model.open(encoded(Image.new("RGB", (2, 2), "grey").convert("LAB"), "TIFF"), "")
+    np.testing.assert_allclose(model.tensor_of(picture)[0].astype(int), 128, atol=2)
 
 
 def test_the_lines_that_are_shown_work(load):

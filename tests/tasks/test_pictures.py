@@ -87,6 +87,31 @@ def turned():
     return encoded(PHOTO.rotate(90, expand=True), exif=exif)
 
 
+def with_chunks(png, *chunks):
+    written = (
+        struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each))
+        for each in chunks
+    )
+    return png[:33] + b"".join(written) + png[33:]
+
+
+SIDEWAYS = PHOTO.rotate(90, expand=True)
+# A rotation, and a resolution that is a text.
+ODD_EXIF = b"Exif\0\0II*\0" + struct.pack(
+    "<IH HHI4s HHI4s I", *(8, 2), *(0x112, 3, 1, b"\6"), *(0x11A, 2, 4, b"abc"), 0
+)
+XMP = b"iTXtXML:com.adobe.xmp\0\1\0\0\0" + zlib.compress(b'<a tiff:Orientation="6"/>')
+LONG_NOTE = b"note\0\0" + zlib.compress(bytes(2**21))
+
+
+def tiled(side):
+    """A TIFF of PHOTO in one tile of 16 by 16, whose header says that it has that side."""
+    tile = zlib.compress(PHOTO.crop((0, 0, 16, 16)).tobytes())
+    tags = {256: 12, 257: 7, 258: 8, 259: 8, 262: 2, 277: 3, 322: side, 323: side, 324: 134}
+    entries = (struct.pack("<HHII", tag, 4, 1, it) for tag, it in (tags | {325: len(tile)}).items())
+    return b"II*\0\x08\0\0\0\x0a\0" + b"".join(entries) + bytes(4) + tile
+
+
 GREY = np.asarray(PHOTO.convert("L"))
 DEEP = Image.fromarray(GREY.astype(np.uint16) * 257)
 FLAT = Image.new("RGB", (16, 16), (200, 100, 50))
@@ -105,6 +130,13 @@ FLAT = Image.new("RGB", (16, 16), (200, 100, 50))
         ),
         (encoded(PHOTO.convert("RGBA")), PHOTO, 0),
         (turned(), PHOTO, 0),
+        (tiled(16), PHOTO, 0),
+        (encoded(SIDEWAYS, "TIFF", tiffinfo={0x112: 6}), PHOTO, 0),
+        (encoded(SIDEWAYS, exif=ODD_EXIF), PHOTO, 0),
+        (encoded(PHOTO, exif=b"Exif\0\0nonsense"), PHOTO, 0),
+        (with_chunks(encoded(SIDEWAYS), b"iCCP" + LONG_NOTE, XMP, b"zTXt" + LONG_NOTE), PHOTO, 0),
+        (encoded(FLAT, "MPO", save_all=True, append_images=[PHOTO]), FLAT, 2),
+        (encoded(DEEP, "TIFF", tiffinfo={262: 0}), 255 - GREY[..., None].repeat(3, 2), 0),
         (encoded(FLAT, "JPEG", progressive=True), FLAT, 2),
         (encoded(FLAT.convert("CMYK"), "JPEG"), FLAT, 2),
         *((encoded(PHOTO.convert(mode)), GREY[..., None].repeat(3, 2), 0) for mode in ("L", "LA")),
@@ -171,11 +203,33 @@ def test_a_refusal_names_the_uploaded_file(tasks):
         ("pixels", [claiming(7000, 7000)] * 2, "as tensors"),
         ("colours", [claiming(7000, 7000)] * 5, "pixels in all"),
         ("pixels", [claiming(7000, 7000)], "--max-buffered-bytes"),
+        ("colours", [tiled(20_000)], "--max-buffered-bytes"),
     ],
 )
 def test_what_decoding_would_take_is_judged_from_the_headers(tasks, model, files, words):
     with pytest.raises(Refused, match=words):
         send_tensor(tasks, "v2-rest-binary", model, files)
+
+
+def test_a_file_that_is_uploaded_as_a_field(tasks):
+    reply = tasks.http.post("/models/colours", files={"file": (None, RED)})
+    assert "the field 'file' is not text; a file needs a file name" in reply.json()["error"]
+
+
+def test_no_activation_is_applied_twice(tasks):
+    for query in ("", "?function_to_apply=softmax", "?function_to_apply=none"):
+        assert post(tasks, f"scores{query}", RED).json()[0]["score"] == pytest.approx(WINNER)
+    assert "has applied a softmax" in post(tasks, "scores?function_to_apply=sigmoid", RED).text
+
+
+def test_an_output_is_not_cut_to_its_first_row(tasks):
+    assert "one row for each picture" in post(tasks, "patches", RED).json()["error"]
+
+
+def test_a_task_adds_no_output_that_config_pbtxt_hides(tasks):
+    outputs = tasks.http.get("/v2/models/listed").json()["outputs"]
+    assert [each["name"] for each in outputs] == ["scores"]
+    assert "does not list the output 'logits'" in post(tasks, "listed", RED).json()["error"]
 
 
 def boxes(found):

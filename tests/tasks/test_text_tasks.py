@@ -58,6 +58,11 @@ def test_other_ways_to_send_a_text(tasks):
     expected, path = post(tasks, "sentiment", "a b", top_k=1).json(), "/models/sentiment"
     plain = {"content-type": "text/plain"}
     assert tasks.http.post(f"{path}?top_k=1", content="a b", headers=plain).json() == expected
+    for text in ('"a" b', "[a] b", "{a} b"):
+        reply = tasks.http.post(path, content=text, headers=plain)
+        assert (reply.status_code, reply.json()) == (200, post(tasks, "sentiment", text).json())
+    labelled_text = '{"inputs": "a b", "top_k": 1}'  # As `fetch` sends it.
+    assert tasks.http.post(path, content=labelled_text, headers=plain).json() == expected
     form = {"inputs": (None, "a b"), "top_k": (None, "1")}
     assert tasks.http.post(path, files=form).json() == expected
     body = {"inputs": "a b", "top_k": 1, "options": {"wait_for_model": True}}

@@ -12,7 +12,7 @@ from onnxserve.flow.request import Request
 from onnxserve.scheduling.admission import USABLE_SHARE, no_room
 from onnxserve.scheduling.job import Deadline
 
-# A photograph of about five million pixels. Larger ones wait apart, so as not to hold these up.
+# A photograph of about eight million pixels. Larger ones wait apart, so as not to hold these up.
 _MODEST_BYTES = 64 * 2**20
 _WEIGHT_OF_NEW_TIME = 0.2
 

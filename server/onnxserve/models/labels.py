@@ -20,7 +20,7 @@ def with_labels(outputs: Mapping[str, OutputSpec], config: ModelConfig) -> dict[
         spec = _only_output_for(written, outputs) if name == UNNAMED else outputs[name]
         labels = _one_for_each_class(written, spec)
         if labels is None and (_has_open_width(spec) or (name and _holds_no_scores(spec))):
-            labels = _without_blank_end(written)
+            labels = without_blank_end(written)
         if labels is None:
             if spec.from_zipmap or name not in config.triton_outputs:
                 raise LoadFailed(
@@ -57,11 +57,11 @@ def _miscounted(written: Labels, spec: OutputSpec) -> str:
 def _one_for_each_class(written: Labels, spec: OutputSpec) -> Labels | None:
     """A blank line is a class without a label, unless only the other lines add up."""
     filled = tuple(label for label in written if str(label).strip())
-    readings = (written, _without_blank_end(written), filled)
+    readings = (written, without_blank_end(written), filled)
     return next((each for each in readings if len(each) in _class_counts(spec)), None)
 
 
-def _without_blank_end(labels: Labels) -> Labels:
+def without_blank_end(labels: Labels) -> Labels:
     """A space stays: that is a class to a model that reads text."""
     return labels[: max((at + 1 for at, label in enumerate(labels) if label != ""), default=0)]
 
@@ -115,7 +115,7 @@ def _only_output_for(written: Labels, outputs: Mapping[str, OutputSpec]) -> Outp
 
 
 def _described(written: Labels) -> str:
-    labels = [str(label) for label in _without_blank_end(written)]
+    labels = [str(label) for label in without_blank_end(written)]
     ends = f", from {quoted(labels[0])} to {quoted(labels[-1])}" if labels else ""
     return f"labels lists {len(labels)} classes{ends}"
 

@@ -38,7 +38,9 @@ class NoTask:
         return {"task": None, "reason": self.reason}
 
     def summary(self) -> str:
-        return f"{self.takes} off: {self.reason}" if self.takes else ""
+        line = f"{self.takes} off: {self.reason}" if self.takes else ""
+        # Spectrograms and grids have the shape of a picture too.
+        return f"{line}. `task: {NO_TASK}` hides this line" if self.takes == "pictures" else line
 
     def example(self, model_name: str) -> None:
         return None

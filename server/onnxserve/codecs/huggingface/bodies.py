@@ -18,6 +18,8 @@ from onnxserve.flow.request import Request
 from onnxserve.tasks.image.work import MAX_PICTURES
 
 _JSON_START = re.compile(rb"(?:\xef\xbb\xbf|\xff\xfe)?[ \t\r\n\0]{0,100}[{\[\"]")
+# Browsers label JSON as text/plain, and a text may well begin with a quote or a bracket.
+_OBJECT_START = re.compile(rb'(?:\xef\xbb\xbf)?\s{0,100}\{\s{0,100}"')
 _MAX_FIELDS = 32
 
 logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # It logs callers' mistakes.
@@ -40,6 +42,10 @@ def is_file(request: Request) -> bool:
     return not (is_other or _JSON_START.match(request.body))
 
 
+def is_plain_text(request: Request) -> bool:
+    return request.headers.get(b"content-type", b"").lower().startswith(b"text/plain")
+
+
 def read_message(request: Request, max_values: int) -> Message:
     body, content_type = request.body, request.headers.get(b"content-type", b"")
     given = _typed(parse_qsl(request.query.decode("latin-1"), keep_blank_values=True))
@@ -48,7 +54,7 @@ def read_message(request: Request, max_values: int) -> Message:
         texts = [value for key, value in fields if key == "inputs"]
         given += _typed([field for field in fields if field[0] != "inputs"])
         given += [("inputs", it[0] if len(it) == 1 else it) for it in (files, texts) if it]
-    elif _JSON_START.match(body):
+    elif (_OBJECT_START if is_plain_text(request) else _JSON_START).match(body):
         document = parse_json(body, content_type, max_values)
         if type(document) is not dict:
             raise InvalidInput('the body must be an object, as in {"inputs": ...}')
@@ -94,7 +100,14 @@ def _read_form(body: bytes, content_type: bytes) -> tuple[list[File], list[tuple
     def on_field(field: multipart.Field) -> None:
         if len(fields) == _MAX_FIELDS:
             raise TooLarge(f"the upload has more than {_MAX_FIELDS} fields")
-        fields.append(((field.field_name or b"").decode(), (field.value or b"").decode()))
+        name = (field.field_name or b"").decode()
+        try:
+            fields.append((name, (field.value or b"").decode()))
+        except UnicodeDecodeError:
+            raise InvalidInput(
+                f"the field {quoted(name)} is not text; a file needs a file name, "
+                "as in `curl -F file=@cat.jpg`"
+            ) from None
 
     try:
         parser = multipart.FormParser(

@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from onnxserve.codecs.huggingface.bodies import File, Message, is_file, read_message
+from onnxserve.codecs.huggingface.bodies import File, Message, is_file, is_plain_text, read_message
 from onnxserve.codecs.json_values.parsing import expect, shown
 from onnxserve.codecs.json_values.tensors import is_base64_object
 from onnxserve.codecs.json_values.writing import rows_text
@@ -86,7 +86,7 @@ def ranking(inputs: Members, members: Members, info: ModelInfo, is_teis: bool) -
 
 
 def _plain_text(file: File, request: Request, info: ModelInfo) -> str:
-    if not request.headers.get(b"content-type", b"").lower().startswith(b"text/plain"):
+    if not is_plain_text(request):
         raise InvalidInput(
             f'model {quoted(info.name)} takes text, as {{"inputs": "..."}} or as a text/plain '
             f"body; {file.label} is neither"
@@ -126,7 +126,7 @@ def _classify_texts(inputs: Any, members: Members, info: ModelInfo) -> DecodedWo
     """The reply is a list of lists even for one text, as Hugging Face's clients expect."""
     texts, labels = read_texts_or_pairs(inputs, "inputs", type(inputs) in (str, dict))
     work = TextClassification(info, texts, labels, read_options(members))
-    top_k, activation = members.count("top_k"), members.word(_ACTIVATIONS, "function_to_apply")
+    top_k, activation = members.count("top_k"), _activation(members, info)
     return DecodedWork(work, lambda: json_reply(work.ranked(top_k, activation)))
 
 
@@ -144,7 +144,7 @@ def _find_entities(inputs: Any, members: Members, info: ModelInfo) -> DecodedWor
 
 def _classify_pictures(inputs: Any, members: Members, info: ModelInfo) -> DecodedWork:
     work, top_k = ImageClassification(info, _pictures(inputs, info)), members.count("top_k")
-    activation = members.word(_ACTIVATIONS, "function_to_apply")
+    activation = _activation(members, info)
 
     def encode() -> Reply:
         return _each_or_only(work.ranked(top_k or DEFAULT_TOP_K, activation), inputs)
@@ -164,6 +164,17 @@ def _detect_objects(inputs: Any, members: Members, info: ModelInfo) -> DecodedWo
     return DecodedWork(
         work, lambda: _each_or_only(work.objects(threshold, iou), inputs), work.pictures
     )
+
+
+def _activation(members: Members, info: ModelInfo) -> str | None:
+    """What is left to apply of the one that the caller asks for."""
+    wanted = members.word(_ACTIVATIONS, "function_to_apply")
+    applied = info.signature.outputs[info.task.output_names[0]].last_operator.lower()
+    if wanted is None or applied not in _ACTIVATIONS:
+        return wanted
+    if wanted not in (applied, "none"):
+        raise InvalidInput(f"function_to_apply is {wanted}, and the graph has applied a {applied}")
+    return "none"
 
 
 def _pictures(inputs: Any, info: ModelInfo) -> Pictures:

@@ -13,6 +13,7 @@ from onnxserve.config.task_files import ARCHITECTURE_FILE
 from onnxserve.core.errors import quoted, quoted_list
 from onnxserve.core.signature import Signature
 from onnxserve.core.value_types import Dimension
+from onnxserve.models.labels import without_blank_end
 from onnxserve.tasks.classes import read_activation, read_labels, require_labels_fit
 from onnxserve.tasks.files import Found, TaskFiles, Unsuitable
 from onnxserve.tasks.image.exporters import Stated
@@ -148,7 +149,7 @@ def _detecting(
     else:
         found["output"] = _output(signature, given, ("output0",), (3,))
     spec = signature.outputs[found.get("output", ("logits",))[0]]
-    configured = config.labels.get(UNNAMED) or spec.labels
+    configured = without_blank_end(config.labels.get(UNNAMED, ())) or spec.labels
     labels = stated.labels if stated and not configured else None
     found["labels"] = labels or read_labels(files, configured)
     size = float_shape(signature, spec.name)[1 if form == "yolo" else 2]

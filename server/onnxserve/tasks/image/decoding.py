@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import io
+import math
 import re
 import warnings
 from collections.abc import Iterator
@@ -29,7 +30,11 @@ _FOREIGN_STARTS = {
     "a pointer of Git LFS": rb"version https://git-lfs",
     "empty": rb"\Z",
 }
-_TIFF_BITS_PER_SAMPLE = 258
+_TIFF_BITS_PER_SAMPLE, _TIFF_PHOTOMETRIC, _TIFF_TILE_SIDES = 258, 262, (322, 323)
+_TIFF_WHITE_IS_ZERO = 0
+_PNG_START = b"\x89PNG\r\n\x1a\n"
+_PNG_COMPRESSED_NOTES = (b"iCCP", b"zTXt", b"iTXt")
+_PNG_ROTATION_KEYWORDS = (b"Raw profile type exif", b"XML:com.adobe.xmp")
 # Pillow holds four bytes for each, and one copy to turn or convert them. libwebp has two more.
 _BYTES_PER_PIXEL, _BYTES_PER_WEBP_PIXEL = 8, 16
 
@@ -46,33 +51,40 @@ class Picture:
         if start := _BASE64.match(data):
             with contextlib.suppress(ValueError):  # Then it is refused below.
                 data = base64.b64decode(data[start.end() :] + b"==", b"-_")
-        self._data = data
+        self._data = _without_notes(data) if data.startswith(_PNG_START) else data
         with self._refusing():
-            self._image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        self.size = width, height = self._image.size  # As it is stored, which may be on its side.
+            image = self._opened()  # It is not kept, since its metadata may be larger than it.
+            tags = getattr(image, "tag_v2", {})
+            tile_pixels = math.prod(int(tags.get(side, 0)) for side in _TIFF_TILE_SIDES)
+        self.size = width, height = image.size  # As it is stored, which may be on its side.
         if width * height > max_pixels:
             raise TooLarge(
                 f"{label} has {width} by {height} pixels; the limit is {max_pixels} "
                 "(image.max_pixels)"
             )
-        is_webp = self._image.format == "WEBP"
-        self.peak_bytes = width * height * (_BYTES_PER_WEBP_PIXEL if is_webp else _BYTES_PER_PIXEL)
+        pixel_bytes = _BYTES_PER_WEBP_PIXEL if image.format == "WEBP" else _BYTES_PER_PIXEL
+        # A tile is decoded whole, however little of it the picture covers.
+        self.peak_bytes = (width * height + max(tile_pixels, 0)) * pixel_bytes
 
     def decoded(self, mode: str) -> Image.Image:
-        """Once only. It is the first frame, and as in transformers, alpha is dropped."""
-        image: Image.Image = self._image
-        del self._image
+        """It is the first frame, and as in transformers, alpha is dropped."""
         with self._refusing():
+            image = self._opened()
             if image.mode in ("I", "F"):
                 raise InvalidInput(
                     f"{self.label} holds floats, or signed or 32-bit integers, whose range nothing "
                     "states; send 8 or 16 bits for each channel"
                 )
-            bits = getattr(image, "tag_v2", {}).get(_TIFF_BITS_PER_SAMPLE, (16,))[0]
-            ImageOps.exif_transpose(image, in_place=True)
-            if image.mode.startswith("I;16"):  # Converting would make all above 255 white.
-                image = Image.fromarray((np.asarray(image) >> bits - 8).astype(np.uint8))
+            image.load()
+            _turn_upright(image)
+            if image.mode.startswith("I;16"):
+                image = _at_eight_bits(image)
+            elif image.mode == "LAB":  # Pillow has no way from that to grey.
+                image = image.convert("RGB")
             return image if image.mode == mode else image.convert(mode)
+
+    def _opened(self) -> Image.Image:
+        return Image.open(io.BytesIO(self._data), formats=_FORMATS)
 
     @contextlib.contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -95,3 +107,40 @@ class Picture:
         kinds = (kind for kind, start in _FOREIGN_STARTS.items() if re.match(start, data, re.S))
         unknown = f"not a picture: it begins with {quoted(data[:24].decode('latin-1'))}"
         return f"is {next(kinds, unknown)}; {_SEND_ONE}"
+
+
+def _without_notes(png: bytes) -> bytes:
+    """Pillow inflates each to a thousand times its size, and only the rotation is of use."""
+    kept, wanted = io.BytesIO(), set(_PNG_ROTATION_KEYWORDS)
+    copied, at = 0, len(_PNG_START)
+    while at < len(png):
+        end = at + 12 + int.from_bytes(png[at : at + 4])
+        if png[at + 4 : at + 8] in _PNG_COMPRESSED_NOTES:
+            if (keyword := png[at + 8 : at + 40].partition(b"\0")[0]) in wanted:
+                wanted.remove(keyword)
+            else:
+                kept.write(memoryview(png)[copied:at])
+                copied = end
+        at = end
+    if not copied:
+        return png
+    kept.write(memoryview(png)[copied:])
+    return kept.getvalue()
+
+
+def _turn_upright(image: Image.Image) -> None:
+    """As in a viewer, faulty EXIF spoils no picture. Pillow turns it before it rewrites that."""
+    try:
+        ImageOps.exif_transpose(image, in_place=True)
+    except MemoryError:
+        raise
+    except Exception:
+        return
+
+
+def _at_eight_bits(grey: Image.Image) -> Image.Image:
+    """Converting would make all above 255 white, and Pillow inverts only shallower pictures."""
+    tags = getattr(grey, "tag_v2", {})
+    values = (np.asarray(grey) >> tags.get(_TIFF_BITS_PER_SAMPLE, (16,))[0] - 8).astype(np.uint8)
+    is_inverted = tags.get(_TIFF_PHOTOMETRIC) == _TIFF_WHITE_IS_ZERO
+    return Image.fromarray(~values if is_inverted else values)

@@ -11,7 +11,7 @@ from onnxserve.core.errors import quoted_list
 from onnxserve.core.signature import InputSpec, Signature
 from onnxserve.core.value_types import TensorType
 from onnxserve.tasks.files import Found, TaskFiles, Unsuitable
-from onnxserve.tasks.image.answer_settings import read_answer_settings
+from onnxserve.tasks.image.answer_settings import DETR_OUTPUTS, read_answer_settings
 from onnxserve.tasks.image.exporters import Stated, read_stated
 from onnxserve.tasks.image.graph import MASK, shape_of, stated_by_shape
 
@@ -60,6 +60,7 @@ def read_image_settings(
         if others := {each.name for each in signature.required_inputs} - {input_name, MASK}:
             raise Unsuitable(f"it also needs {quoted_list(sorted(others))}, which no picture gives")
         task, answering = read_answer_settings(files, signature, own, stated, config)
+        _require_listed(answering, config)
     except Unsuitable as error:
         if config.task or own.keys() - set(_PREPARING_KEYS):
             raise
@@ -67,6 +68,13 @@ def read_image_settings(
     if unused := own.keys() - found.keys() - answering.keys():
         raise Unsuitable(f"image.{min(unused)} does not apply to its task, {task}")
     return ImageSettings(task, "", found | answering, bool(stated and stated.floors_crop))
+
+
+def _require_listed(answering: dict[str, Found], config: ModelConfig) -> None:
+    """A task that nobody asked for must not add an output to the replies of the tensor routes."""
+    read = {answering["output"][0]} if "output" in answering else set(DETR_OUTPUTS)
+    if config.triton_outputs and not config.task and (hidden := read - {*config.triton_outputs}):
+        raise Unsuitable(f"its config.pbtxt does not list the output {quoted_list(sorted(hidden))}")
 
 
 def _preparing(
@@ -98,6 +106,7 @@ def _preparing(
     found.setdefault("resample", ("opencv" if fit == "letterbox" else "bilinear", "default"))
     found.setdefault("max_pixels", (_DEFAULT_MAX_PIXELS, "default"))
     _check(spec, found, own, has_fixed_size="size" in graph)
+    _check_scaling(found, own)
     applies = (key for key in _PREPARING_KEYS if fit in _FITS_OF_KEYS.get(key, (fit,)))
     return {key: found[key] for key in applies if key in found}
 
@@ -128,8 +137,23 @@ def _check(
         raise Unsuitable(f"image.resize is the shorter side for the fit {fit}; give one number")
     if has_fixed_size and (fit == "keep" or (fit == "letterbox" and "multiple_of" in found)):
         raise Unsuitable(f"its {spec.label} is {spec.type}, and the fit {fit} gives other sizes")
-    if found["scale"][0] == 1 and max(found.get("std", ((1,),))[0]) < 1 and "scale" in own:
+    size, resize = (found.get(key, ((),))[0] for key in ("size", "resize"))
+    sides = shape_of(spec)[-2:] if found["layout"][0] == "nchw" else shape_of(spec)[-3:-1]
+    if any(isinstance(a, int) and a != b for a, b in zip(sides, size, strict=False)):
+        raise Unsuitable(f"its size, as [height, width], does not fit {spec.label}, {spec.type}")
+    if "resize" in own and fit != "keep" and size and min(resize) < min(size):
+        raise Unsuitable("image.resize is less than the size that is then cropped from it")
+
+
+def _check_scaling(found: dict[str, Found], own: dict[str, Found]) -> None:
+    """Slips that would give wrong answers and no error."""
+    scale, mean = found["scale"][0], max(found.get("mean", ((0,),))[0])
+    if "scale" in own and 127 <= scale <= 256:
+        raise Unsuitable(f"values are multiplied by image.scale; to divide, write 1/{scale:g}")
+    if "scale" in own and scale == 1 and max(found.get("std", ((1,),))[0]) < 1:
         raise Unsuitable("its std is for values from 0 to 1; set image.scale to 1/255")
+    if own.keys() & {"scale", "mean"} and 0 < scale < 1 and mean > 255 * scale + 1:
+        raise Unsuitable("its mean is for values from 0 to 255; set image.scale to 1")
 
 
 def _advice(spec: InputSpec, found: dict[str, Found], config: ModelConfig) -> str:

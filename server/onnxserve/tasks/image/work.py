@@ -144,9 +144,14 @@ class ImageWork:
 
     def keep(self, index: int, members: range, outputs: Mapping[str, Stack]) -> int:
         arrays: list[Any] = [first_of(outputs[name]) for name in self.model.output_names]
-        arrays = [
-            each if each.ndim > 1 else each.reshape(len(self._runs[index]), -1) for each in arrays
-        ]
+        count = len(self._runs[index])
+        arrays = [each if each.ndim > 1 else each.reshape(count, -1) for each in arrays]
+        for name, each in zip(self.model.output_names, arrays, strict=True):
+            if len(each) != count:
+                raise InvalidInput(
+                    f"the model's output {quoted(name)} has the shape {list(each.shape)}; "
+                    f"its task needs one row for each picture, and the run had {count}"
+                )
         for row, place in enumerate(self._runs[index]):
             self._kept[place] = self._reduced([each[row] for each in arrays])
         return sum(each.nbytes for place in self._runs[index] for each in self._kept[place])
