@@ -93,10 +93,7 @@ class Group:
             stacks = decoded.stack(requests, form)
             for request in requests:
                 request.values = None
-        deadline = self._deadline
-        if decoded.timeout_s and decoded.timeout_s < deadline.timeout_s:
-            deadline = Deadline.after(requests[-1].received_ns, decoded.timeout_s)
-            self._timeout_advice = decoded.timeout_advice
+        deadline = self._shortened(requests[-1], decoded) if decoded.timeout_s else self._deadline
         self._encode, self._decoded_ns = decoded.encode, time.monotonic_ns()
         self._jobs = self.model.add(
             requests, decoded.inputs, stacks, decoded.output_names, deadline, self._on_done
@@ -115,6 +112,13 @@ class Group:
             if not request.is_over:
                 self._record_failure(request, error)
                 request.refuse(error)
+
+    def _shortened(self, request: Request, decoded: Decoded) -> Deadline:
+        """By the timeout in the request's own body."""
+        if not decoded.timeout_s or decoded.timeout_s >= self._deadline.timeout_s:
+            return self._deadline
+        self._timeout_advice = decoded.timeout_advice
+        return Deadline.after(request.received_ns, decoded.timeout_s)
 
     def _start_again(self, requests: Sequence[Request]) -> None:
         requests = [each for each in requests if not each.is_over]
@@ -174,7 +178,10 @@ class Group:
     async def _go_on_alone(self, request: Request, decoded: Decoded | DecodedWork) -> None:
         if decoding := decoded.decoding:
             check_room, decoded.decoding = self.model.scheduler.check_room, None
-            await self._decoders.run(decoding, request, self._deadline, check_room)
+            deadline = self._deadline
+            if isinstance(decoded, Decoded):
+                deadline = self._shortened(request, decoded)
+            await self._decoders.run(decoding, request, deadline, check_room)
         if isinstance(decoded, DecodedWork):
             await self._work(request, decoded)
         else:

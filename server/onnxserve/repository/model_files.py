@@ -81,7 +81,9 @@ def _describes_pictures(folder: Path) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _is_timms(path: Path, _stamp: Stamp) -> bool:
-    return f'"{names.TIMM_SECTION}"'.encode() in path.read_bytes()
+    with contextlib.suppress(PermissionError):  # Then it is a stranger's.
+        return f'"{names.TIMM_SECTION}"'.encode() in path.read_bytes()
+    return False
 
 
 def stamp_or_none(path: Path) -> Stamp | None:
