@@ -276,6 +276,8 @@ def test_the_banner_and_the_metadata_say_where_settings_came_from(tasks):
     metadata = tasks.http.get("/v1/models/yolo/metadata").json()
     image = metadata["image"]
     assert (metadata["task"], metadata["text"]["task"]) == ("object-detection", None)
+    for name, takes in {"yolo": "image", "bare": "image", "sentiment": "text"}.items():
+        assert tasks.http.get(f"/v1/models/{name}/metadata").json()["takes"] == takes
     assert (image["fit"], image["origins"]["fit"]) == ("letterbox", "its metadata")
     assert "`image: {scale: 1/255, mean:" in post(tasks, "bare", RED).json()["error"]
 

@@ -69,6 +69,13 @@ def test_other_ways_to_send_a_text(tasks):
     assert tasks.http.post(path, json=body).json() == expected
 
 
+def test_uploaded_files_are_not_taken_for_texts(tasks):
+    files = [("inputs", (name, b"a b")) for name in ("one.txt", "two.txt")]
+    reply = tasks.http.post("/models/sentiment", files=files)
+    assert reply.status_code == 400
+    assert reply.json()["error"].endswith("as a text/plain body; the upload has 2 files")
+
+
 def test_a_long_text_is_cut_only_when_that_is_asked_for(tasks):
     assert "has 22 tokens" in post(tasks, "sentiment", "a " * 20).json()["error"]
     (found,) = post(tasks, "sentiment", "a " * 20, truncation=True).json()

@@ -23,6 +23,7 @@ _STATE_NAMES = {
     State.FAILED: "END",
     State.UNLOADED: "END",
 }
+_TAKEN_KINDS = {"text": "text", "pictures": "image"}  # As the keys that hold their settings.
 _MAX_LISTED_CATEGORIES = 1000
 _TENSORFLOW_TYPE_NAMES = {"float32": "FLOAT", "float64": "DOUBLE", "float16": "HALF"}
 
@@ -106,6 +107,7 @@ def _metadata_body(info: ModelInfo) -> dict[str, Any]:
         | {"reason": public_reason(info.batching.reason)},
         "placement": {"kind": info.placement.kind, "reason": info.placement.reason},
         "task": info.task.name,
+        "takes": _TAKEN_KINDS.get(info.task.takes),
         "text": _settings(info, "text"),
         "image": _settings(info, "pictures"),
         "example": example and {"path": example[0], "body": example[1]},

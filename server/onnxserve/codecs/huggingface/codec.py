@@ -53,6 +53,8 @@ class TaskCodec(Codec):
         inputs = message.inputs
         if info.task.takes == "text" and isinstance(inputs, File):
             inputs = _plain_text(inputs, request, info)
+        elif info.task.takes == "text" and type(inputs) is list and File in map(type, inputs):
+            raise InvalidInput(f"{_takes_text(info)}; the upload has {len(inputs)} files")
         decoded = _READERS[info.task.name or ""](inputs, message.parameters, info)
         message.parameters.refuse_rest({"encoding_format": ("float",)})
         return decoded
@@ -85,12 +87,13 @@ def ranking(inputs: Members, members: Members, info: ModelInfo, is_teis: bool) -
     return DecodedWork(work, encode)
 
 
+def _takes_text(info: ModelInfo) -> str:
+    return f'model {quoted(info.name)} takes text, as {{"inputs": "..."}} or as a text/plain body'
+
+
 def _plain_text(file: File, request: Request, info: ModelInfo) -> str:
     if not is_plain_text(request):
-        raise InvalidInput(
-            f'model {quoted(info.name)} takes text, as {{"inputs": "..."}} or as a text/plain '
-            f"body; {file.label} is neither"
-        )
+        raise InvalidInput(f"{_takes_text(info)}; {file.label} is neither")
     try:
         return file.content.decode("utf-8-sig")
     except UnicodeDecodeError as error:

@@ -6,7 +6,7 @@ import { count, shortened } from "./format.js";
 const MAX_NAMES = 12;
 const MAX_UNFOLDED_CHARACTERS = 200;
 
-export function details({ signature, session, batching, placement, text, image, properties }) {
+export function details({ signature, session, batching, placement, takes, text, image, properties }) {
   const running = {
     Providers: session.execution_providers.join(", "),
     Batching: [
@@ -20,8 +20,7 @@ export function details({ signature, session, batching, placement, text, image, 
     Pool: `${count(session.sessions, "session")}, ${count(session.concurrency, "run")} at once`,
     Threads: `${session.intra_op_num_threads} for each run`,
   };
-  // A model that takes one kind has that for its reason not to take the other.
-  const { task, origins, reason, ...settings } = /^its input is/.test(text.reason) ? image : text;
+  const { task, origins, reason, ...settings } = takes === "image" ? image : text;
   if (!task) running.Task = [element("strong", {}, "None"), element("div", { class: "quiet" }, reason)];
   const own = Object.entries(properties).map(([key, value]) => [key, folded(value)]);
   return [
