@@ -55,6 +55,8 @@ def table_server(tmp_path_factory):
     zoo.save(lenient, folder / "lenient.onnx")
     text_models.put_text_model(folder / "words")
     text_models.put_text_model(folder / "scorer", text_models.SCORER)
+    text_models.put_text_model(folder / "untokenized")
+    (folder / "untokenized/tokenizer.json").unlink()
     put_task_models(folder)
     flags = ("--demo", "--api-key=k", "--max-request-bytes=20KB", NO_POLL, WITH_ADMIN)
     with Server(folder, *flags) as server:
@@ -77,7 +79,7 @@ def predict(table_server, tmp_path, monkeypatch, capfd):
         try:
             main()
         except SystemExit as failure:
-            capfd.readouterr()
+            call.notes_before_failure = capfd.readouterr().err
             return None, failure.code
         return tuple(capfd.readouterr())
 

@@ -143,6 +143,18 @@ def test_what_cannot_be_meant_is_refused(predict, model, name, flags, words):
     assert words in predict(model, content, *flags.split(), name=name)[1]
 
 
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [
+        ("untokenized", "no text: it has no tokenizer.json"),
+        ("colours", "name them or their folder"),
+    ],
+)
+def test_a_table_of_texts_is_told_why_the_model_takes_none(predict, model, words):
+    assert predict(model, "text\na.png\n")[0] is None
+    assert words in predict.notes_before_failure
+
+
 @pytest.mark.parametrize(("model", "name"), [("colours", "a.png"), ("moods", "a.txt")])
 def test_a_task_holds_to_the_fingerprint(predict, monkeypatch, model, name):
     get_json = Remote.get_json

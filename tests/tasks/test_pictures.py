@@ -172,6 +172,8 @@ LARGE = noise(64, 64)
         (encoded(LARGE, "PPM"), 400, "not a picture"),
         (encoded(LARGE.convert("F"), "TIFF"), 400, "floats"),
         (b'{"inputs": "http://127.0.0.1:9/cat.jpg"}', 400, "fetches none"),
+        (b'{"inputs": "/home/ada/pictures/holidays/cat.JPG"}', 400, "is a file's name"),
+        (b"cat.png", 400, "is a file's name"),
         (b'{"inputs": [[1, 2]]}', 400, ":predict"),
         (claiming(10_000, 6001), 413, "10000 by 6001"),
         (claiming(2**31 - 1, 2**31 - 1), 413, "too many pixels"),

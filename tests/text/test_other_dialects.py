@@ -106,7 +106,7 @@ def test_predict_takes_a_flat_list_for_a_pair(served):
     ]
     assert predict([["a"], ["a", "b"]]) == [predict("a"), predict(["a", "b"])]
     assert predict(["a", "b"], raw_scores=True)[0]["score"] == pytest.approx(logits.max())
-    assert "two texts" in predict(["a", "b", "c"])["error"]
+    assert "its own list" in predict(["a", "b", "c"])["error"]
     (scored,) = served.post("/models/scorer/predict", inputs=["d", "a"]).json()
     assert scored["score"] == sigmoid(7)
 

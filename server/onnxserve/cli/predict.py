@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxserve.cli.files import arrays, bodies, pictures, tables
-from onnxserve.cli.files.job import PredictJob, TableOptions
+from onnxserve.cli.files.job import PredictJob, TableOptions, say
 from onnxserve.cli.files.picture_search import are_pictures, find_pictures
 from onnxserve.cli.files.saving import check_is_not_input, is_stream, output_to
 from onnxserve.cli.files.table_outputs import WRITERS
@@ -80,12 +80,14 @@ def run(arguments: argparse.Namespace) -> None:
         for source in found or sources:
             check_is_not_input(target, source)
         metadata = remote.get_json(model_path("/v1", name, version) + "/metadata")
-        if not {"fingerprint", "image"} <= metadata.keys():
+        if not {"fingerprint", "takes"} <= metadata.keys():
             raise CommandFailed(f"the server at {arguments.url} is older than this command")
         # One model for all chunks, even if another arrives meanwhile.
         model, fingerprint = (name, metadata["model_spec"]["version"]), metadata["fingerprint"]
         signature = metadata["signature"] | {key: metadata[key] for key in _ABOUT_INPUTS}
         task = metadata["text"]["task"] if send is tables.predict else metadata["task"]
+        if send is tables.predict and task is None:
+            _remark_on_table(name, metadata)
         send = send or functools.partial(pictures.predict, found, _picture_input(name, metadata))
         check_parameters(parameters, task if found or send is tables.predict else None)
         with output_to(target) as output:
@@ -121,6 +123,14 @@ def _kind_of(sources: list[Path]) -> tuple[Callable[[PredictJob], None], tuple[s
             f"or one of {', '.join(_KINDS)}"
         )
     return _KINDS[source.suffix.lower()]
+
+
+def _remark_on_table(name: str, metadata: dict[str, Any]) -> None:
+    """Otherwise a table of texts or of file names would only be told that it fits no tensor."""
+    if metadata["takes"] == "text":
+        say(f"model {quoted(name)} takes token ids, and no text: {metadata['text']['reason']}")
+    elif "input" in metadata["image"]:
+        say(f"model {quoted(name)} takes pictures; to send some, name them or their folder")
 
 
 def _picture_input(name: str, metadata: dict[str, Any]) -> str:

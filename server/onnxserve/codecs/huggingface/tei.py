@@ -17,7 +17,7 @@ from onnxserve.codecs.texts import (
     read_texts_or_pairs,
 )
 from onnxserve.config.model_config import EMBEDDINGS, RERANK, TEXT_TASKS
-from onnxserve.core.errors import TooLarge
+from onnxserve.core.errors import InvalidInput, TooLarge
 from onnxserve.core.value_types import innermost_type
 from onnxserve.flow.codec import DecodedWork
 from onnxserve.flow.request import Reply, Request
@@ -57,6 +57,11 @@ class PredictCodec(TextCodec):
         members: Members = request.message
         inputs = members.take("inputs")[1]
         is_one = type(inputs) is str or (type(inputs) is list and set(map(type, inputs)) == {str})
+        if is_one and type(inputs) is list and len(inputs) > 2:
+            raise InvalidInput(
+                f"inputs is a list of {len(inputs)} texts, and a pair is two texts; "
+                'give each text of a batch its own list, as in [["a"], ["b"], ["c"]]'
+            )
         texts, labels = read_texts_or_pairs(inputs, "inputs", is_one)
         work = TextClassification(info, texts, labels, read_options(members))
         activation = "none" if members.switch("raw_scores") else work.model.probability_activation

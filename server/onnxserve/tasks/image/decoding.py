@@ -19,6 +19,7 @@ _SEND_ONE = "send JPEG, PNG, WebP, GIF, BMP or TIFF"
 # No picture begins with this many letters.
 _BASE64 = re.compile(rb"\s{0,9}(data:[^,]{0,100},)?(?=[A-Za-z0-9+/_-]{24})")
 _URL = re.compile(rb"\s{0,9}[a-z][a-z0-9]{1,8}://", re.I)
+_FILE_NAME = re.compile(rb"[^\0-\x1f]{1,1000}\.(jpe?g|png|webp|gif|bmp|tiff?)", re.I)
 _OWN_STARTS = re.compile(rb"\xff\xd8|\x89PNG|GIF8|RIFF....WEBP|BM|II\*|MM\0\*", re.S)
 _FOREIGN_STARTS = {
     "a PDF": rb"%PDF",
@@ -48,6 +49,8 @@ class Picture:
         self.label = label
         if _URL.match(data):
             raise InvalidInput(f"{label} is a URL, and the server fetches none; send the picture")
+        if _FILE_NAME.fullmatch(data):
+            raise InvalidInput(f"{label} is a file's name; send the file's content")
         if start := _BASE64.match(data):
             with contextlib.suppress(ValueError):  # Then it is refused below.
                 data = base64.b64decode(data[start.end() :] + b"==", b"-_")
