@@ -105,12 +105,11 @@ class TextModel:
     def inputs_for(self, group: Sequence[Tokens]) -> dict[str, Value]:
         """The texts of a group have one length."""
         ids = np.array([each.ids for each in group])
-        arrays = {
-            IDS: ids,
-            MASK: np.ones_like(ids),
-            TYPE_IDS: np.array([each.type_ids for each in group]),
-            POSITIONS: self._positions(ids),
-        }
+        arrays = {IDS: ids, MASK: np.ones(ids.shape, np.int64)}
+        if TYPE_IDS in self._dtypes:
+            arrays[TYPE_IDS] = np.array([each.type_ids for each in group])
+        if POSITIONS in self._dtypes:
+            arrays[POSITIONS] = self._positions(ids)
         if length := self.settings.fixed_length:
             # A graph that pools may count on its tokenizer's side, and we count on the right.
             is_left = self.tokenizer.pads_left and not self._gives_tokens
