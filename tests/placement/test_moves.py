@@ -24,6 +24,6 @@ def test_a_worker_serves_a_moved_model_without_a_gap(tmp_path):
             )
             (moved,) = engine.reconciler.loaded.values()
             assert moved.info.placement == APART
-            assert moved.info.text is former.info.text
+            assert moved.info.task is former.info.task
 
     asyncio.run(move())

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 RUN = 0  # From the worker: queue some members of a group.
 LEAVE = 1  # From the worker: a member's caller has gone.
 DONE = 2  # From the model process: the outcomes of some members of a group.
+KEEP = 3  # From the worker: the members whose steps of a sequence count, since they are answered.
+UNDO = 4  # From the worker: a member whose step does not.
 
 Message = tuple[Any, ...]
 

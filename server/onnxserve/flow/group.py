@@ -95,8 +95,15 @@ class Group:
                 request.values = None
         deadline = self._shortened(requests[-1], decoded) if decoded.timeout_s else self._deadline
         self._encode, self._decoded_ns = decoded.encode, time.monotonic_ns()
+        steps: Any = [each.sequence_step for each in requests] if requests[0].sequence_step else ()
         self._jobs = self.model.add(
-            requests, decoded.inputs, stacks, decoded.output_names, deadline, self._on_done
+            requests,
+            decoded.inputs,
+            stacks,
+            decoded.output_names,
+            deadline,
+            self._on_done,
+            sequence_steps=steps,
         )
 
     def fail(self, requests: Sequence[Request], error: Exception) -> None:

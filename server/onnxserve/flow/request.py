@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from onnxserve.core.sequences import SequenceStep
 from onnxserve.flow.permit import Permit
 from onnxserve.telemetry.observer import Watch
 
@@ -40,6 +41,7 @@ class Request:
     id: str  # The caller's own, where its dialect has one.
     message: Any  # What the codec has parsed, until it is decoded.
     values: Any  # What the codec has split off, until it is stacked.
+    sequence_step: SequenceStep | None = None
     is_over = has_paused = False
     on_abandon: Callable[["Request"], object] | None = None
 

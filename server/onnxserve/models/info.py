@@ -54,6 +54,7 @@ class ModelInfo:
     public_example: tuple[str, str] | None = None
     made_up_shapes: Shapes | None = None  # Those at which made-up inputs ran, if any did.
     public_made_up_works: bool = False  # They ran with no category that callers may not see.
+    has_state: bool = False  # Each request is then a step of a sequence.
 
     @property
     def rows_per_run(self) -> int:

@@ -8,6 +8,7 @@ from urllib.parse import quote
 import numpy as np
 
 from onnxserve.core.errors import printable
+from onnxserve.core.sequences import SequenceStep
 from onnxserve.core.tensors import INLINE_BYTES, Array, Stack, Value, total_bytes
 from onnxserve.models.adapter import Adapter
 from onnxserve.models.info import ModelInfo
@@ -46,15 +47,29 @@ class Model:
         deadline: Deadline,
         on_done: Callable[[list[Job]], None],
         is_admitted: bool = False,
+        *,
+        sequence_steps: Sequence[SequenceStep] = (),
     ) -> list[Job]:
-        """As `Scheduler.add`, for checked inputs as callers give them. No names means all."""
+        """As `Scheduler.add`, for checked inputs as callers give them. No names means all.
+
+        Only a model whose `info.has_state` takes `sequence_steps`. An ensemble hands each such
+        member its requests' own, and decides none of them: the flow does, with the reply.
+        """
         signature = self.info.signature
         selected, rows = signature.select_outputs(output_names), signature.row_count(inputs)
         if self.adapter.changes_inputs:
             inputs = self.adapter.to_graph(inputs)
             stacks = stacks and _shaped_like(inputs, stacks, len(members))
         return self.scheduler.add(
-            members, inputs, stacks, selected, rows, deadline, on_done, is_admitted
+            members,
+            inputs,
+            stacks,
+            selected,
+            rows,
+            deadline,
+            on_done,
+            is_admitted,
+            sequence_steps=sequence_steps,
         )
 
     def outputs_of(self, jobs: Sequence[Job]) -> Mapping[str, Stack] | None:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from onnxserve.core.sequences import SequenceStep
 from onnxserve.core.tensors import Array, Value
 from onnxserve.runtime.session import RunControl
 from onnxserve.scheduling.merging import Extent, Merger
@@ -44,6 +45,8 @@ class Queue(Protocol):
         deadline: Deadline,
         on_done: Callable[[list["Job"]], None],
         is_admitted: bool = False,
+        *,
+        sequence_steps: Sequence[SequenceStep] = (),
     ) -> list["Job"]: ...
 
     def leave(self, job: "Job", place: int) -> None: ...
@@ -67,7 +70,7 @@ class Job:
     __slots__ = (
         *("brief_key", "count", "deadline", "expected", "extent", "inputs", "is_own", "is_taken"),
         *("measured_by", "members", "on_done", "outcome", "output_names", "queued_ns", "rows"),
-        *("run", "runs_alone", "size_bytes", "timer", "waiting_count"),
+        *("run", "runs_alone", "sequence_steps", "size_bytes", "timer", "waiting_count"),
     )
 
     def __init__(
@@ -92,6 +95,7 @@ class Job:
         self.outcome: RunResult | Exception | None = None
         self.is_own = False  # The server's own runs are neither merged nor counted.
         self.runs_alone = False
+        self.sequence_steps: Sequence[SequenceStep] = ()  # One for each member, or none.
         self.brief_key: Hashable = None
         self.queued_ns = 0
         self.expected = (0, 0)  # In nanoseconds: its share of a run, and the whole of that run.

@@ -15,6 +15,7 @@ from onnxserve.control import link as wire
 from onnxserve.control.link import Link, Message
 from onnxserve.control.messages import NewLink, ProcessEnded
 from onnxserve.core.errors import ModelProcessEnded, ServeError, Unavailable, deadline_passed
+from onnxserve.core.sequences import SequenceStep
 from onnxserve.core.tensors import Array, Value
 from onnxserve.scheduling.admission import no_room
 from onnxserve.scheduling.job import Deadline, Job, RunResult
@@ -52,6 +53,18 @@ class ProcessLink(Link):
         super().__init__(memory_fd, True, at_end_of_turn)
         self.groups: dict[int, _Group] = {}
         self.takes_only_retries = False
+        self._kept: list[int] = []
+
+    def decide(self, member: int, _: SequenceStep, counts: bool | None) -> None:
+        if not counts:
+            self.send((wire.UNDO, member))
+            return
+        if not (self._unsent and self._unsent[0][0] == wire.KEEP):
+            # Ahead of the turn's requests, among which the next steps may be.
+            self._kept = []
+            self.send((wire.KEEP, self._kept))
+            self._unsent.insert(0, self._unsent.pop())
+        self._kept.append(member)
 
     def hear(self, message: Message) -> None:
         _, number, parts = message
@@ -149,11 +162,13 @@ class RemoteScheduler:
         deadline: Deadline,
         on_done: Callable[[list[Job]], None],
         is_admitted: bool = False,
+        *,
+        sequence_steps: Sequence[SequenceStep] = (),
     ) -> list[Job]:
         group = _Group(members, inputs, output_names, rows, 0, deadline, on_done)
         group.number, group.owner, group.stacks = self._links.next_number, self, stacks
         group.is_admitted, group.is_retry, group.link = is_admitted, False, None
-        group.open = set(range(group.count))
+        group.open, group.sequence_steps = set(range(group.count)), sequence_steps
         self._links.next_number += group.count
         self._groups[group.number] = group
         self._open_count += group.count
@@ -227,6 +242,11 @@ class RemoteScheduler:
         """Fails the members that were running alone. The others go again, each by itself."""
         if not group.open:  # Its caller left when another group failed.
             return
+        if group.sequence_steps:  # Another process has no state for them, or has a newer one.
+            lost = f"the model's process ended ({ended.cause}), and the sequence was lost with it"
+            group.link = None
+            self._fail(group, sorted(group.open), ModelProcessEnded(lost))
+            return
         failed = [
             place
             for place in group.open
@@ -274,7 +294,11 @@ class RemoteScheduler:
             return
         what = (self.serial, packed, group.output_names, group.rows, *group.deadline)
         how = (group.is_admitted or group.is_retry, group.is_retry)
-        link.send((wire.RUN, group.number, places.start, len(places), *what, *how))
+        steps = group.sequence_steps[places.start : places.stop]
+        told = [(each.key, each.is_start, each.is_end, each.number) for each in steps]
+        link.send((wire.RUN, group.number, places.start, len(places), *what, *how, told))
+        for member, step in enumerate(steps, group.number + places.start):
+            step.join(link.decide, member)
 
     def _fail(self, group: _Group, places: Iterable[int], error: Exception) -> None:
         if failed := [(place, 1, error) for place in places if place in group.open]:

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from onnxserve.core.errors import OutOfRunMemory, deadline_passed
+from onnxserve.core.sequences import SequenceStep
 from onnxserve.core.tensors import Array, Value, total_bytes
 from onnxserve.runtime.lane import Lane
 from onnxserve.runtime.memory import RunMemory
@@ -111,11 +112,13 @@ class Scheduler:
         on_done: Callable[[list[Job]], None],
         is_admitted: bool = False,
         runs_alone: bool = False,
+        *,
+        sequence_steps: Sequence[SequenceStep] = (),
     ) -> list[Job]:
         """Queues requests that are alike. `on_done` hears of each later, of refused ones too.
 
         `inputs` and `rows` are the first member's. For several, `stacks` has each input of them
-        all, along a new axis 0.
+        all, along a new axis 0. A model with state takes one of `sequence_steps` for each.
         """
         size_bytes = total_bytes(stacks or inputs) // len(members)
         brief_runs, merging, now_ns = self.brief_runs, self.merging, self._clock_ns()
@@ -138,7 +141,7 @@ class Scheduler:
                 members[places], own_inputs, output_names, rows, size_bytes, deadline, on_done
             )
             job.brief_key, job.queued_ns, job.extent = key, now_ns, extent
-            job.runs_alone = places.start < alone_count
+            job.runs_alone, job.sequence_steps = places.start < alone_count, sequence_steps[places]
             jobs.append(job)
             if not is_brief:
                 self._queue(job)

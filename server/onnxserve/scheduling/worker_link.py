@@ -1,12 +1,14 @@
 """A model process's side of its link to one worker. For the event loop only."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, cast
 
 from onnxserve.control import link as wire
 from onnxserve.control.link import Link, Message
 from onnxserve.core.errors import ServeError, Unavailable
+from onnxserve.core.sequences import SequenceStep
 from onnxserve.core.tensors import Array
 from onnxserve.scheduling.job import Deadline, Job, RunResult
 from onnxserve.scheduling.scheduler import Scheduler
@@ -24,13 +26,25 @@ class WorkerLink(Link):
         super().__init__(memory_fd, False, at_end_of_turn)
         self._find_scheduler = find_scheduler
         self._unanswered: dict[int, dict[Job, Scheduler]] = {}  # By the number of their group.
+        self._undecided: dict[int, SequenceStep] = {}  # By member.
 
     def hear(self, message: Message) -> None:
-        if message[0] == wire.LEAVE:
+        if (kind := message[0]) == wire.RUN:
+            self._run(message)
+        elif kind == wire.LEAVE:
             self._leave(*message[1:])
-            return
+        elif kind == wire.KEEP:
+            for member in message[1]:
+                self._undecided.pop(member).end(True)
+        elif kind == wire.UNDO:
+            self._undecided.pop(message[1]).end(False)
+
+    def _run(self, message: Message) -> None:
         _, number, start, count, serial, packed, output_names, rows, *rest = message
-        at_ns, timeout_s, is_admitted, runs_alone = rest
+        at_ns, timeout_s, is_admitted, runs_alone, told = rest
+        members = range(number + start, number + start + count)
+        if steps := told and list(itertools.starmap(SequenceStep, told)):
+            self._undecided.update(zip(members, steps, strict=True))
         inputs, stacks = self.tensors.unpack(packed), None
         if (scheduler := self._find_scheduler(serial)) is None:
             gone = Unavailable("the model is no longer loaded")
@@ -40,11 +54,11 @@ class WorkerLink(Link):
             stacks = cast(dict[str, Array], inputs)
             inputs = {name: stack[0, ...] for name, stack in stacks.items()}
         jobs = scheduler.add(
-            range(number + start, number + start + count),
-            *(inputs, stacks, output_names, rows, Deadline(at_ns, timeout_s)),
+            *(members, inputs, stacks, output_names, rows, Deadline(at_ns, timeout_s)),
             functools.partial(self._on_done, number),
             is_admitted,
             runs_alone,
+            sequence_steps=steps,
         )
         self._unanswered.setdefault(number, {}).update(dict.fromkeys(jobs, scheduler))
 
@@ -53,7 +67,13 @@ class WorkerLink(Link):
         unanswered, self._unanswered = self._unanswered, {}
         for jobs in unanswered.values():
             for job, scheduler in jobs.items():
+                for step in job.sequence_steps:
+                    step.end(False)
                 scheduler.cancel(job)
+        # The worker had their answers, and may or may not have passed them on.
+        undecided, self._undecided = self._undecided, {}
+        for step in undecided.values():
+            step.end(None)
 
     def _leave(self, number: int, place: int) -> None:
         for job, scheduler in list(self._unanswered.get(number, {}).items()):
