@@ -74,6 +74,6 @@ if __name__ == "__main__":
     for name, path in (each.split("=") for each in sys.argv[2:]):
         sessions[name] = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         if (tokenizer_file := Path(path).with_name("tokenizer.json")).exists():
-            tokenizers[name] = Tokenizer.from_file(tokenizer_file)
+            tokenizers[name] = Tokenizer.from_file(str(tokenizer_file))
             tokenizers[name].no_padding()
     uvicorn.run(app, port=int(sys.argv[1]), log_level="warning")
