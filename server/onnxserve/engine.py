@@ -81,7 +81,8 @@ class Engine:
         self.budget = Budget(budget_bytes)
         self.turns = turns = Turns()
         self.flow = Flow(
-            self._registry, turns, self.observer, settings, Decoders(resources.cpu_budget)
+            *(self._registry, turns, self.observer, settings),
+            *(Decoders(resources.cpu_budget), self.gate.owner_of),
         )
         loader = Loader(
             PoolOpener(resources.cpu_budget, resources.shares_weights),

@@ -33,6 +33,7 @@ from onnxserve.runtime.memory import RunMemory
 from onnxserve.runtime.pool import PoolOpener
 from onnxserve.scheduling.run_threads import RunThreads
 from onnxserve.scheduling.scheduler import Scheduler
+from onnxserve.scheduling.sequence_scheduler import SequenceScheduler
 from onnxserve.scheduling.worker_link import WorkerLink
 from onnxserve.tasks.loading import load_task
 from onnxserve.telemetry.logs import dropped_log_lines
@@ -51,6 +52,7 @@ class ModelProcess:
         self._registry = Registry(any_name_matches=False, default_name=None)
         self._links: list[WorkerLink] = []
         self._told_verdicts: dict[int, BatchingVerdict] = {}
+        self._draining: list[int] = []
         threads = RunThreads(board)
         loader = Loader(
             PoolOpener(start.resources.cpu_budget),
@@ -80,11 +82,15 @@ class ModelProcess:
 
     def _hear(self, message: object) -> None:
         if isinstance(message, control.Wanted):
+            self._draining = [build.serial for build in message.draining]
             self._reconciler.want(message)
         elif isinstance(message, control.NewLink):
             socket_fd, memory_fd = self._channel.take_files()
             self._links.append(WorkerLink(memory_fd, self._turns.at_end, self._find_scheduler))
             self._links[-1].connect(socket_fd)
+            for model in self._reconciler.loaded.values() if message.follows_crash else ():
+                if isinstance(model.scheduler, SequenceScheduler):
+                    model.scheduler.sequences.note_crash()
 
     async def _answer(self, _: object) -> WorkerStatistics:
         return WorkerStatistics(
@@ -118,6 +124,10 @@ class ModelProcess:
         self._links = [link for link in self._links if not link.is_lost.is_set()]
         for link in self._links:
             link.tensors.give_back()
+        for serial in self._draining:
+            scheduler = self._find_scheduler(serial)
+            if not isinstance(scheduler, SequenceScheduler) or scheduler.sequences.drain():
+                self._channel.send(control.Drained(serial))
         for serial, verdict in list(self._told_verdicts.items()):
             if (model := self._reconciler.loaded.get(serial)) is None:
                 del self._told_verdicts[serial]

@@ -39,7 +39,7 @@ FAILING = {
     "torch": ('backend: "pytorch"', "its backend is 'pytorch'"),
     "ensemble": ('platform: "ensemble" ensemble_scheduling { step [] }', "it is an ensemble"),
     "plan": ("", "holds no .onnx file"),
-    "stateful": ("sequence_batching { }", "sequence state"),
+    "stateful": ("sequence_batching { iterative_sequence: true }", "iterative_sequence"),
     "gpu": ("instance_group [ { kind: KIND_GPU } ]", "give --execution-providers cpu, which wins"),
     "tensorrt": (
         "instance_group { kind: KIND_GPU }" + TENSORRT,

@@ -35,8 +35,10 @@ def test_health(server, stub):
 def test_server_metadata(server, stub):
     body = same_over_both(server, "/v2", stub.ServerMetadata(v2_pb.ServerMetadataRequest()))
     assert body["name"] == "onnxserve"
-    assert {"binary_tensor_data", "classification", "statistics"} <= set(body["extensions"])
-    assert not any("shared_memory" in name or name == "sequence" for name in body["extensions"])
+    assert {"binary_tensor_data", "classification", "sequence", "statistics"} <= set(
+        body["extensions"]
+    )
+    assert not any("shared_memory" in name for name in body["extensions"])
 
 
 def test_model_metadata(server, stub):

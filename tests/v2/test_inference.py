@@ -92,7 +92,7 @@ def test_a_bad_length_header(server, model, length, message):
         ({"inputs": [X | BINARY_X]}, bytes(12), 'one of "data"'),
         ({"inputs": [BINARY_X]}, bytes(11), "needs 12 bytes of binary data; 11 remain"),
         ({"inputs": [BINARY_X]}, bytes(13), "1 bytes are left over"),
-        ({"inputs": [X], "parameters": {"sequence_id": 5}}, b"", "sequence parameters"),
+        ({"inputs": [X], "parameters": {"sequence_id": 5}}, b"", "keeps no state"),
         ({"inputs": [X], "parameters": {"timeout": "1s"}}, b"", "'timeout'"),
         ({"inputs": [X | {"parameters": {"shared_memory_region": "r"}}]}, b"", "shared memory"),
     ],

@@ -30,6 +30,14 @@ export interface CallOptions {
   timeoutMs?: number;
 }
 
+/** For a model with state. With a `number`, from 1, a step that got no reply can safely be sent again. */
+export interface SequenceStep {
+  id: string | number;
+  start?: boolean;
+  end?: boolean;
+  number?: number;
+}
+
 export type ModelMetadata = GetModelMetadataResponse__Output;
 
 const FIRST_PAUSE_MS = 250;
@@ -66,7 +74,7 @@ export class Client {
   async predict<Outputs extends { [Name in keyof Outputs]: Value } = Record<string, Tensor>>(
     model: string,
     inputs: Record<string, Value | EncodedFiles>,
-    options: CallOptions & { outputs?: string | string[] } = {},
+    options: CallOptions & { outputs?: string | string[]; sequence?: SequenceStep } = {},
   ): Promise<Outputs> {
     const stub = this.#grpcStub();
     if (Array.isArray(inputs) || typeof inputs?.type === "string") {
@@ -81,10 +89,12 @@ export class Client {
       ),
       values: Object.fromEntries(written.filter(([, { tensor }]) => !tensor)),
     };
+    const headers = { ...this.#access.headers, ...sequenceHeaders(options.sequence) };
+    const access = { ...this.#access, headers };
     const reply = await this.#retrying(options, (deadline) =>
       callGrpc<PredictResponse__Output>(
         (...rest) => stub.predict(request, ...rest),
-        this.#access,
+        access,
         deadline,
       ),
     );
@@ -181,6 +191,16 @@ export class Client {
       }
     }
   }
+}
+
+function sequenceHeaders(step?: SequenceStep): Record<string, string> {
+  if (!step) return {};
+  return {
+    "x-sequence-id": String(step.id ?? ""),
+    "x-sequence-start": String(step.start ?? false),
+    "x-sequence-end": String(step.end ?? false),
+    "x-sequence-step": String(step.number ?? 0),
+  };
 }
 
 function modelChoice(modelName: string, { version }: CallOptions) {

@@ -1,5 +1,5 @@
 export { Client } from "./client.js";
-export type { CallOptions, ClientOptions, ModelMetadata } from "./client.js";
+export type { CallOptions, ClientOptions, ModelMetadata, SequenceStep } from "./client.js";
 export { CallError } from "./errors.js";
 export type { ErrorCode } from "./errors.js";
 export type { DetectedObject, Entity, Label, Picture, TaskInput } from "./tasks.js";

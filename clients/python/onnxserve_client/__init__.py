@@ -7,6 +7,7 @@ from onnxserve_client._client import AsyncClient, Client
 from onnxserve_client._endpoint import Tls
 from onnxserve_client._errors import (
     CallError,
+    Conflict,
     ConnectionFailed,
     DeadlineExceeded,
     Forbidden,
@@ -18,18 +19,21 @@ from onnxserve_client._errors import (
     Unavailable,
 )
 from onnxserve_client._metadata import ModelMetadata, ValueInfo
+from onnxserve_client._sequence import SequenceStep
 
 __version__ = "0.1.0"
 __all__ = [
     "AsyncClient",
     "CallError",
     "Client",
+    "Conflict",
     "ConnectionFailed",
     "DeadlineExceeded",
     "Forbidden",
     "InvalidInput",
     "ModelMetadata",
     "NotFound",
+    "SequenceStep",
     "ServerError",
     "Tls",
     "TooLarge",

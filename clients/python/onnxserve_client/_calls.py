@@ -3,7 +3,7 @@
 import base64
 import json
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote
 
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from onnxserve_client import _metadata
 from onnxserve_client._errors import ServerError
 from onnxserve_client._generated import prediction_service_pb2 as pb
+from onnxserve_client._sequence import SequenceStep
 from onnxserve_client._task_inputs import TaskInput, write_task_body
 from onnxserve_client._values import Input, read_outputs, write_inputs
 
@@ -28,6 +29,7 @@ class Call(Generic[T]):
     body: bytes | None  # None makes it a GET.
     read: Callable[[bytes], T]
     content_type: str = "application/x-protobuf"
+    headers: Mapping[str, str] = field(default_factory=dict)
 
     def result(self, reply: bytes) -> T:
         try:
@@ -42,13 +44,15 @@ def predict(
     inputs: Mapping[str, Input],
     outputs: Iterable[str],
     version: int | None,
+    sequence: SequenceStep | None,
 ) -> Call[dict[str, Any]]:
     request = pb.PredictRequest(
         model_name=model, model_version=_version_text(version), output_filter=_listed(outputs)
     )
     write_inputs(request, inputs)
     path = f"{_SERVICE}/Predict" if is_grpc else f"{_model_path(model, version)}:predict"
-    return Call(path, request.SerializeToString(), _read_prediction)
+    headers = sequence.headers() if sequence else {}
+    return Call(path, request.SerializeToString(), _read_prediction, headers=headers)
 
 
 def metadata(is_grpc: bool, model: str, version: int | None) -> Call[_metadata.ModelMetadata]:

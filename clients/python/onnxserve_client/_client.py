@@ -16,6 +16,7 @@ from onnxserve_client._errors import Unavailable
 from onnxserve_client._grpc import AsyncGrpcTransport, GrpcTransport
 from onnxserve_client._metadata import ModelMetadata
 from onnxserve_client._rest import AsyncRestTransport, RestTransport
+from onnxserve_client._sequence import SequenceStep
 from onnxserve_client._task_inputs import TaskInput
 from onnxserve_client._values import Input
 
@@ -58,11 +59,14 @@ class Client(_BaseClient[GrpcTransport | RestTransport]):
         inputs: Mapping[str, Input],
         *,
         outputs: Iterable[str] = (),
+        sequence: SequenceStep | None = None,
         version: int | None = None,
         timeout_s: float | None = None,
     ) -> dict[str, Any]:
         """The named outputs, or all. A tensor is an array, a sequence a list, a map a dict."""
-        return self._run(_calls.predict(self._is_grpc, model, inputs, outputs, version), timeout_s)
+        return self._run(
+            _calls.predict(self._is_grpc, model, inputs, outputs, version, sequence), timeout_s
+        )
 
     def metadata(
         self, model: str, *, version: int | None = None, timeout_s: float | None = None
@@ -128,11 +132,12 @@ class AsyncClient(_BaseClient[AsyncGrpcTransport | AsyncRestTransport]):
         inputs: Mapping[str, Input],
         *,
         outputs: Iterable[str] = (),
+        sequence: SequenceStep | None = None,
         version: int | None = None,
         timeout_s: float | None = None,
     ) -> dict[str, Any]:
         """See `Client.predict`."""
-        call = _calls.predict(self._is_grpc, model, inputs, outputs, version)
+        call = _calls.predict(self._is_grpc, model, inputs, outputs, version, sequence)
         return await self._run(call, timeout_s)
 
     async def metadata(

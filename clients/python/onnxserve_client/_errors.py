@@ -33,6 +33,10 @@ class NotFound(CallError):
     """No such model or version is served."""
 
 
+class Conflict(CallError):
+    """A numbered step of a sequence is not the next one."""
+
+
 class TooLarge(CallError):
     """The request, its reply or its run is over one of the server's limits."""
 
@@ -62,6 +66,7 @@ _STATUSES: tuple[tuple[int, str, type[CallError]], ...] = (
     (403, "PERMISSION_DENIED", Forbidden),
     (404, "NOT_FOUND", NotFound),
     (408, "DEADLINE_EXCEEDED", DeadlineExceeded),
+    (409, "FAILED_PRECONDITION", Conflict),
     (413, "RESOURCE_EXHAUSTED", TooLarge),
     (429, "UNAVAILABLE", Unavailable),  # From a proxy that limits rates.
     (431, "RESOURCE_EXHAUSTED", TooLarge),

@@ -68,7 +68,7 @@ def _open_channel(api: Any, endpoint: Endpoint) -> Any:
 
 
 def _invoke(channel: Any, endpoint: Endpoint, call: Call[Any], attempts: Attempts) -> Any:
-    metadata = tuple(endpoint.headers.items())
+    metadata = (*endpoint.headers.items(), *call.headers.items())
     method = channel.unary_unary(call.path)
     return method(call.body, timeout=attempts.remaining_s(), metadata=metadata)
 

@@ -80,7 +80,7 @@ def _request(call: Call[Any], attempts: Attempts) -> dict[str, Any]:
     request = {"method": "GET", "url": call.path, "extensions": {"timeout": _TimeLeft(attempts)}}
     if call.body is None:
         return request
-    headers = {"content-type": call.content_type}
+    headers = {"content-type": call.content_type, **call.headers}
     return request | {"method": "POST", "content": call.body, "headers": headers}
 
 

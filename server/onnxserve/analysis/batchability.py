@@ -20,9 +20,15 @@ _MASK_INPUT = "attention_mask"
 
 
 def read_layout(
-    model: onnx_pb.ModelProto, signature: Signature, config: BatchingConfig
+    model: onnx_pb.ModelProto,
+    signature: Signature,
+    config: BatchingConfig,
+    swapped_axes: Mapping[str, int] | None = None,
 ) -> BatchLayout:
     """Takes the graph's own signature. What it cannot show to be safe is not.
+
+    `swapped_axes` is for a model with state, which is never padded. It has the inputs and outputs
+    whose axis 0 has changed places with another in `signature`.
 
     Raises LoadFailed if the config's padding does not fit the model.
     """
@@ -52,13 +58,14 @@ def read_layout(
         limit = ORDINARY_LIMIT if spec.type.element.dtype.kind == "f" else math.inf
         given[spec.name] = Fact(tuple(shape), bounds=bounds.of_type(spec.type.element, limit))
         tensors[spec.name] = spec.type
-    padding = _wanted_padding(config, row_inputs, tensors)
+    padding = _wanted_padding(config, row_inputs, tensors) if swapped_axes is None else None
+    given = _swapped(given, swapped_axes or {})
     if not row_inputs:
         return BatchLayout(obstacle="no input has a batch axis of variable size")
 
     layout = BatchLayout(row_inputs, tuple(shared_inputs))
     try:
-        outputs = Follower(model, refuse_unsteady).outputs(given)
+        outputs = _swapped(Follower(model, refuse_unsteady).outputs(given), swapped_axes or {})
     except UnsafeNode as error:
         return layout._replace(obstacle=str(error))
     for name, fact in outputs.items():
@@ -73,6 +80,15 @@ def read_layout(
         (padding and not padding.obstacle) or _minds_unusual_numbers(model, given, floats)
     )
     return layout._replace(padding=padding, checked_inputs=floats if is_checked else ())
+
+
+def _swapped(facts: dict[str, Fact], axes: Mapping[str, int]) -> dict[str, Fact]:
+    for name in facts.keys() & axes.keys():
+        shape, axis = list(facts[name].shape or ()), axes[name]
+        if axis < len(shape):
+            shape[0], shape[axis] = shape[axis], shape[0]
+            facts[name] = dataclasses.replace(facts[name], shape=tuple(shape))
+    return facts
 
 
 def _minds_unusual_numbers(

@@ -5,7 +5,8 @@ import shlex
 import struct
 from typing import Any, NamedTuple
 
-from onnxserve.cli.remote import Refused, Remote, model_path
+from onnxserve.cli.remote import JSON, Refused, Remote, model_path
+from onnxserve.core.sequences import ONE_STEP_HEADERS, ONE_STEP_OPTIONS
 from onnxserve.supervisor.model_record import Served
 
 _URL = "http://localhost:8001"
@@ -43,10 +44,11 @@ def curl_example(served: Served, metadata: dict[str, Any], remote: Remote) -> Ex
             program = f"import json; print(json.dumps({_expression(document)}))"
     is_file = body.startswith("@")
     option = "--data-binary" if is_file else "-d"
-    command = shlex.join(["curl", option, "@-" if program else body, _URL + path])
+    headers, options = (ONE_STEP_HEADERS, ONE_STEP_OPTIONS) if metadata["has_state"] else ({}, [])
+    command = shlex.join(["curl", *options, option, "@-" if program else body, _URL + path])
     command = f"python3 -c {shlex.quote(program)} | {command}" if program else command
     try:
-        remote.post(path, _black_picture() if is_file else body.encode())
+        remote.post(path, _black_picture() if is_file else body.encode(), JSON | headers)
     except Refused as refusal:
         return Example(command, False, refusal.reason)
     return Example(command, True)

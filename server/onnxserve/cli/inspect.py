@@ -63,7 +63,7 @@ def _described(served: Served, remote: Remote) -> dict[str, Any]:
         "opsets": {each.domain or "ai.onnx": each.version for each in outline.opset_import},
         **{
             key: metadata[key]
-            for key in ("signature", "properties", "batching", "task", "text", "image")
+            for key in ("signature", "properties", "batching", "state", "task", "text", "image")
         },
         "example": curl_example(served, metadata, remote)._asdict(),
     }

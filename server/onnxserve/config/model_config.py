@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from onnxserve.config import checks
 from onnxserve.config.checks import Expected, Named, Several, Size, Switch, Text, one_of
 from onnxserve.config.provider_options import spelt_for
+from onnxserve.config.state_config import StateEntry, TritonSequences
 
 # The key under which a setting that names no input or output waits for the signature.
 UNNAMED = ""
@@ -49,6 +50,7 @@ class Folder(NamedTuple):
 
     path: Path
     read_lines: Callable[[str], tuple[str, ...]] = lambda _: ()  # Of a file in it.
+    read_bytes: Callable[[str], bytes] = lambda _: b""
 
 
 def is_inner_path(text: str) -> bool:
@@ -157,6 +159,8 @@ Runs = Annotated[int, checks.whole_number(1, 1024)]
 _Severity = Annotated[int, checks.whole_number(0, 4)]
 _Delay = Annotated[float, Expected(
     "a number from 0 to 10000", bounds={"strict": True, "ge": 0, "le": 10_000})]
+_Seconds = Annotated[float, Expected(
+    "a number of seconds above 0", bounds={"strict": True, "gt": 0, "le": 2e13})]
 _Optimization = Annotated[str, one_of("disabled", "basic", "extended", "all", metavar="LEVEL")]
 _ExecutionMode = Annotated[str, one_of("sequential", "parallel", metavar="MODE")]
 _BatchingMode = Annotated[
@@ -265,6 +269,14 @@ class BatchingConfig:
 
 
 @dataclass(frozen=True, slots=True)
+class SequencesConfig:
+    idle_timeout_s: _Seconds = _key(60, "how long a sequence lasts without a request")
+    max_count: _Positive = _key(10_000, "sequences that may be open at once")
+    max_bytes: Size | None = _key(None, "all their states (default: half of --max-buffered-bytes)")
+    drain_timeout_s: _Seconds = _key(3600, "how long a replaced version waits for its sequences")
+
+
+@dataclass(frozen=True, slots=True)
 class TextConfig:
     """None leaves it to the files beside the model, and then to a default."""
 
@@ -340,6 +352,10 @@ class ModelConfig:
     pool: PoolConfig = _key(PoolConfig(), "how many sessions there are, and runs at once")
     queue: QueueConfig = _key(QueueConfig(), "how much may wait")
     batching: BatchingConfig = _key(BatchingConfig(), "how requests are merged", short_for="mode")
+    state: Named[StateEntry] = _key(
+        {}, "each input that carries state, and the output that feeds it", is_shared=False
+    )
+    sequences: SequencesConfig = _key(SequencesConfig(), "limits for a model with state")
     warmup: Switch = _key(True, "run the model before it serves")
     text: TextConfig = _key(TextConfig(), "for a model that takes text")
     task: _Task | None = _key(None, "what it does, where its files do not say", is_shared=False)
@@ -357,9 +373,14 @@ class ModelConfig:
     triton_inputs: Mapping[str, TritonTensor] = field(default_factory=dict)
     triton_outputs: Mapping[str, TritonTensor] = field(default_factory=dict)
     triton_name: str = ""
+    triton_sequences: TritonSequences | None = None
     triton_parameters: Mapping[str, str] = field(default_factory=dict)
     triton_batch_sizes: tuple[int, ...] | None = None  # Preferred; None without dynamic_batching.
     triton_warmups: tuple[TritonWarmup, ...] = ()
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self.state or self.triton_sequences)
 
     @property
     def is_on_gpu(self) -> bool:

@@ -15,6 +15,7 @@ from onnxserve.config.model_config import (
 from onnxserve.config.pbtxt import Message, parse_pbtxt
 from onnxserve.config.provider_options import SWITCH_VALUES
 from onnxserve.config.triton_devices import CUDA_PARAMETERS, read_devices
+from onnxserve.config.triton_sequences import delay_microseconds, read_sequences, sequence_settings
 from onnxserve.core.errors import quoted
 
 # In the order of their numbers, each with the name of its element type.
@@ -29,7 +30,6 @@ _DATA_TYPES = {
 }
 _UNSUPPORTED = {
     "ensemble_scheduling": "it is an ensemble, and only single ONNX models are served",
-    "sequence_batching": "it needs sequence state, which the server does not keep",
     "batch_input": "it needs inputs that Triton makes for ragged batches",
 }
 _OPTIMIZATION_LEVELS = {0: "all", -1: "basic", 1: "extended", 2: "disabled"}
@@ -85,6 +85,10 @@ def read_triton_config(content: str, folder: Folder) -> tuple[Layer, list[str]]:
     if root.has("dynamic_batching"):
         sizes = root.message("dynamic_batching").integers("preferred_batch_size")
         layer["triton_batch_sizes"] = tuple(size for size in sizes if 0 < size < 2**31)
+    if root.has("sequence_batching"):
+        block = root.message("sequence_batching")
+        layer |= model_layer({"sequences": sequence_settings(block)}, folder)
+        layer["triton_sequences"] = read_sequences(block, folder, _element_name)
     layer["triton_warmups"] = _warmups(root, folder, warnings)
     if unused_parameters:
         names = ", ".join(unused_parameters)
@@ -116,10 +120,12 @@ def _versions(policy: Message) -> Any:
 def _batching(root: Message) -> dict[str, Any]:
     dynamic = root.message("dynamic_batching")
     max_rows = max(dynamic.integers("preferred_batch_size") or [root.integer("max_batch_size")])
+    sequence_delay = delay_microseconds(root.message("sequence_batching"))
     return {
         "mode": "auto" if root.has("dynamic_batching") else None,
         "max_rows": max_rows if max_rows > 0 else None,
-        "max_delay_ms": dynamic.integer("max_queue_delay_microseconds") / 1000 or None,
+        "max_delay_ms": dynamic.integer("max_queue_delay_microseconds", sequence_delay) / 1000
+        or None,
     }
 
 

@@ -23,6 +23,9 @@ LEAVE = 1  # From the worker: a member's caller has gone.
 DONE = 2  # From the model process: the outcomes of some members of a group.
 KEEP = 3  # From the worker: the members whose steps of a sequence count, since they are answered.
 UNDO = 4  # From the worker: a member whose step does not.
+FIND = 5  # From the worker: when did these sequences begin on this build?
+FOUND = 6  # From the model process: the answer to the oldest such question.
+STARTED_ELSEWHERE = 7  # From the worker: another build has begun a sequence of this id.
 
 Message = tuple[Any, ...]
 

@@ -134,6 +134,11 @@ class Wanted:
     is_ready: bool
     # Of builds in model processes, one from each. Only those that are new to this worker.
     descriptions: Mapping[int, tuple[bytes, ...]] = field(default_factory=dict)
+    draining: tuple[Build, ...] = ()  # They serve only the sequences that began on them.
+
+    @property
+    def builds(self) -> tuple[Build, ...]:
+        return (*self.serving, *self.staged, *self.draining)
 
 
 @dataclass(frozen=True, slots=True)
@@ -220,6 +225,13 @@ class Described:
 
     serial: int
     description: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Drained:
+    """From a model process: that build has no sequence left, or has waited long enough."""
+
+    serial: int
 
 
 @dataclass(frozen=True, slots=True)

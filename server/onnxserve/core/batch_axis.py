@@ -44,6 +44,20 @@ def could_be_second(declared: ValueType) -> bool:
     )
 
 
+def state_batch_axis(state: TensorType, sent_types: Iterable[ValueType]) -> int | None:
+    """The axis of a state that counts examples, where the names of sizes leave no doubt."""
+    sent = [each for each in sent_types if isinstance(each, TensorType) and each.shape]
+    batch_axis = BatchAxis(sent)
+    leading = {each.shape[0] for each in sent if each.shape and batch_axis.leads(each)}
+    variable = {at: size for at, size in enumerate(state.shape or ()) if not isinstance(size, int)}
+    found = [at for at, size in variable.items() if _is_batch_name(size)] or [
+        at for at, size in variable.items() if size in leading and _is_meaningful(size)
+    ]
+    if not found and len(variable) == 1 and not all(isinstance(size, int) for size in leading):
+        found = [at for at, size in variable.items() if not _is_meaningful(size)]
+    return found[0] if len(found) == 1 else None
+
+
 def _is_meaningful(size: Dimension) -> bool:
     return isinstance(size, str) and not _MADE_UP_NAME.fullmatch(size)
 

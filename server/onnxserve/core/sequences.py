@@ -1,12 +1,43 @@
 """A request's place in a sequence of requests, between which a model keeps state."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
+
+from onnxserve.core.errors import InvalidInput
+
+ID_HEADER, START_HEADER = b"x-sequence-id", b"x-sequence-start"
+END_HEADER, NUMBER_HEADER = b"x-sequence-end", b"x-sequence-step"
+# With these, a request is a whole sequence. They are for examples.
+ONE_STEP_HEADERS = {"x-sequence-id": "try", "x-sequence-start": "true", "x-sequence-end": "true"}
+ONE_STEP_OPTIONS = [word for pair in ONE_STEP_HEADERS.items() for word in ("-H", ": ".join(pair))]
+_MAX_ID_CHARACTERS = 128  # As in Triton.
 
 # Whose it is (a digest of the caller's key, or nothing on a server without keys), and its id.
 SequenceKey = tuple[bytes, str]
 # Takes what it joined with, the step, and whether that counts. None means that nobody knows.
 Decide = Callable[[Any, "SequenceStep", bool | None], None]
+
+
+class SequenceFields(NamedTuple):
+    """What a request says, in its parameters or its headers."""
+
+    id: str  # A number counts as its digits.
+    is_start: bool
+    is_end: bool
+    number: int
+
+    @classmethod
+    def checked(cls, text: str, is_start: bool, is_end: bool, number: int) -> "SequenceFields":
+        if len(text) > _MAX_ID_CHARACTERS:
+            raise InvalidInput(
+                f"the sequence id has {len(text)} characters; the limit is {_MAX_ID_CHARACTERS}"
+            )
+        if number and is_start != (number == 1):
+            raise InvalidInput(
+                f"the request is step {number} of its sequence, and "
+                f"{'has' if is_start else 'lacks'} the start flag, which belongs to step 1"
+            )
+        return cls(text, is_start, is_end, number)
 
 
 class SequenceStep:

@@ -108,6 +108,14 @@ class Codec:
         """
         raise NotImplementedError
 
+    def peek(self, request: Request) -> bool:
+        """Whether a body that is too large for a group names a sequence. It never raises.
+
+        If so, it sets the request's `sequence_fields` and model. That is for formats in which a
+        caller may send several requests in order without waiting.
+        """
+        return False
+
     def split(self, request: Request) -> Hashable:
         """Moves the tensors' data from `message` to `values`, and gives the form that is left.
 

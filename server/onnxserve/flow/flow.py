@@ -10,18 +10,20 @@ import functools
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from onnxserve.config.settings import Settings
 from onnxserve.core.errors import Conflict, Unavailable, deadline_passed, outcome_of, quoted
 from onnxserve.core.names import FINGERPRINT_HEADER
+from onnxserve.core.sequences import ID_HEADER
 from onnxserve.core.tensors import INLINE_BYTES, total_bytes
 from onnxserve.flow.codec import Decoded
 from onnxserve.flow.decoders import Decoders
 from onnxserve.flow.group import Group
 from onnxserve.flow.offload import run_sized
 from onnxserve.flow.request import Request
+from onnxserve.flow.sequences import Sequences, require_fit
 from onnxserve.flow.turns import Turns
 from onnxserve.models.model import Model
 from onnxserve.models.registry import Registry
@@ -43,7 +45,10 @@ class Flow:
         observer: Observer,
         settings: Settings,
         decoders: Decoders,
+        owner_of: Callable[[Mapping[bytes, bytes]], bytes],
     ) -> None:
+        """`owner_of` tells from a request's headers whose sequences it may use."""
+        self._sequences = Sequences(registry, turns, owner_of, self._resume, self._drop)
         self._registry = registry
         self._turns = turns
         self._decoders = decoders
@@ -59,20 +64,45 @@ class Flow:
     def submit(self, request: Request) -> None:
         """Takes a request that has its codec and its whole body, which its permit holds."""
         request.received_ns, request.route_codec = time.monotonic_ns(), request.codec
+        if len(request.body) > self._max_grouped_bytes:
+            # A step joins its line with the small ones, so that neither overtakes the other.
+            request.is_peeked = self._registry.has_state and request.codec.peek(request)
+            if not request.is_peeked:
+                self._take_ungrouped(request)
+                return
+        if not self._arrived:
+            self._turns.at_end(self._gather)
+        self._arrived.append(request)
+
+    def _resume(self, request: Request) -> None:
+        """For a step of a sequence that was held back, and perhaps parsed already."""
+        request.codec = request.route_codec
+        request.is_peeked = len(request.body) > self._max_grouped_bytes
+        if not self._arrived:
+            self._turns.at_end(self._gather)
+        self._arrived.append(request)
+
+    def _take_peeked(self, request: Request) -> None:
+        request.is_peeked = False
+        try:
+            if request.is_over:
+                self._drop(request)
+            elif self._sequences.lets_pass(request):
+                self._take_ungrouped(request)
+        except Exception as error:
+            self._fail([request], None, error)
+
+    def _take_ungrouped(self, request: Request) -> None:
         if (
             len(request.body) > INLINE_BYTES
             and (work := request.codec.work_bytes(request)) > INLINE_BYTES
         ):
             task = asyncio.ensure_future(self._take_large(request, work))
-            request.on_abandon = lambda _: self._drop(task)
-        elif len(request.body) > self._max_grouped_bytes:
+            request.on_abandon = functools.partial(self._drop, task=task)
+        else:
             if not self._sizeable:
                 self._turns.at_end(self._take_sizeable)
             self._sizeable.append(request)
-        else:
-            if not self._arrived:
-                self._turns.at_end(self._gather)
-            self._arrived.append(request)
 
     def _take_sizeable(self) -> None:
         """One in each step: it is quick, but hundreds at once would hold the others up."""
@@ -89,21 +119,29 @@ class Flow:
             self._turns.at_end_of_next(self._gather)
             return
         arrived, self._arrived, self._count_at_last_look = self._arrived, [], 0
-        if len(arrived) == 1:
+        if len(arrived) == 1 and not arrived[0].is_peeked:
             self._take_alone(arrived)
             return
         groups: dict[tuple[Any, ...], list[Request]] = defaultdict(list)
         others = []
+        lets_pass = self._sequences.lets_pass
         for request in arrived:
+            if request.is_peeked:
+                self._take_peeked(request)
+                continue
             try:
                 if not request.is_over:
                     request.codec.parse(request, True)
+                    is_step = bool(request.sequence_fields) or ID_HEADER in request.headers
+                    if is_step and not lets_pass(request):
+                        continue
                     if form := request.codec.split(request):
                         groups[
                             form,
                             request.codec,
                             request.model_name,
                             request.model_version,
+                            is_step and request.sequence_step and (request.sequence_holder or True),
                             request.headers.get(FINGERPRINT_HEADER),
                             request.timeout_s and int(math.log(request.timeout_s) * _TIMEOUT_STEPS),
                         ].append(request)
@@ -120,13 +158,14 @@ class Flow:
     def _take_alone(self, requests: Sequence[Request]) -> None:
         for request in requests:
             if request.is_over:
-                self._drop()
+                self._drop(request)
             else:
                 self._take([request])
 
-    def _drop(self, task: asyncio.Future[None] | None = None) -> None:
+    def _drop(self, request: Request, task: asyncio.Future[None] | None = None) -> None:
         """For a request whose caller left before it reached a model."""
         self._observer.refused["cancelled"] += 1
+        self._sequences.end(request, None)
         if task:
             task.cancel()
 
@@ -135,7 +174,9 @@ class Flow:
         first.codec = first.route_codec
         try:
             first.codec.parse(first)
-            model = self._registry.find(first.model_name, first.model_version)
+            if form is None and not self._may_go_on(first):
+                return
+            model = self._model_for(first)
             if (later := model.scheduler.after_pause) is not None and not first.has_paused:
                 first.message, first.has_paused = None, True
                 later.append(functools.partial(self._take_after_pause, requests, form))
@@ -145,6 +186,14 @@ class Flow:
             group.run(requests, decoded, form)
         except Exception as error:
             self._fail(requests, group, error)
+
+    def _may_go_on(self, request: Request) -> bool:
+        is_step = request.sequence_fields or ID_HEADER in request.headers
+        return not is_step or self._sequences.lets_pass(request)
+
+    def _model_for(self, request: Request) -> Model:
+        holder = request.sequence_holder
+        return holder or self._registry.find(request.model_name, request.model_version)
 
     def _take_after_pause(self, requests: list[Request], form: Hashable) -> None:
         """Under a backlog they would wait anyway, and taken together they cost the runs less."""
@@ -157,15 +206,16 @@ class Flow:
         """The same steps, in a thread."""
         group, deadline = None, self._deadline([request])
         try:
-            if request.model_name:
+            if request.model_name and not self._registry.has_rivals:
                 model = self._registry.find(request.model_name, request.model_version)
                 model.scheduler.check_room(deadline)
             async with request.permit.turn_to_parse(work_bytes):
                 if time.monotonic_ns() > deadline.at_ns:
                     raise deadline_passed(deadline.timeout_s)
                 await run_sized(work_bytes, request.codec.parse, request)
-                model = self._registry.find(request.model_name, request.model_version)
-                group = self._lease(model, [request])
+                if not self._may_go_on(request):
+                    return
+                group = self._lease(self._model_for(request), [request])
                 group.hold(asyncio.current_task())
                 decoded = await run_sized(work_bytes, group.decode, request)
             if isinstance(decoded, Decoded) and not decoded.decoding:
@@ -184,10 +234,13 @@ class Flow:
                     f"model {quoted(model.info.name)} has been replaced: its fingerprint is "
                     f"{model.info.fingerprint}, and the request expects {quoted(expected)}"
                 )
+            if model.info.has_state or first.sequence_step:
+                require_fit(first, model.info)
             # No time goes into decoding what would be refused.
             model.scheduler.check_room(deadline, may_be_brief=True)
         return Group(
-            model, requests, deadline, self._max_output_bytes, self._decoders, self._take_alone
+            *(model, requests, deadline, self._max_output_bytes),
+            *(self._decoders, self._take_alone, self._sequences),
         )
 
     def _deadline(self, requests: Sequence[Request]) -> Deadline:
@@ -202,8 +255,7 @@ class Flow:
         first.message = None
         if group is None and (first.model_name or isinstance(error, Conflict | Unavailable)):
             try:
-                model = self._registry.find(first.model_name, first.model_version)
-                group = self._lease(model, requests, is_refused=True)
+                group = self._lease(self._model_for(first), requests, is_refused=True)
             except Exception as not_found:
                 error = not_found if first.model_name else error
         if group is not None:
@@ -213,4 +265,5 @@ class Flow:
         else:
             first.is_over = True
             self._observer.refused[outcome_of(error)] += 1
+            self._sequences.end(first, None)
             first.refuse(error)

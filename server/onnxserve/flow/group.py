@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from onnxserve.core.errors import (
     DeadlineExceeded,
+    InvalidInput,
     ServeError,
     TooBusy,
     TooLarge,
@@ -19,6 +20,7 @@ from onnxserve.flow.decoders import Decoders
 from onnxserve.flow.offload import run_sized
 from onnxserve.flow.permit import FREE_BYTES
 from onnxserve.flow.request import Reply, Request
+from onnxserve.flow.sequences import Sequences
 from onnxserve.flow.work import run_work
 from onnxserve.models.model import Model
 from onnxserve.scheduling.job import Deadline, Job, RunResult
@@ -37,6 +39,7 @@ class Group:
     __slots__ = (
         *("_began_ns", "_deadline", "_decoded_ns", "_dialect", "_encode", "_jobs", "_max_bytes"),
         *("_open_count", "_take_alone", "_tasks", "_timeout_advice", "_decoders", "model"),
+        "_sequences",
     )
 
     _encode: Encode
@@ -49,13 +52,14 @@ class Group:
         max_output_bytes: int,
         decoders: Decoders,
         take_alone: Callable[[Sequence[Request]], None],
+        sequences: Sequences,
     ) -> None:
         self.model = model
         self._dialect = requests[0].codec.dialect
         self._began_ns, self._decoded_ns = requests[0].received_ns, 0
         self._deadline, self._timeout_advice = deadline, ""
         self._max_bytes = max_output_bytes
-        self._decoders, self._take_alone = decoders, take_alone
+        self._decoders, self._take_alone, self._sequences = decoders, take_alone, sequences
         self._open_count = len(requests)
         self._jobs: list[Job] = []
         self._tasks: list[asyncio.Future[Any]] = []
@@ -79,6 +83,11 @@ class Group:
     ) -> None:
         """`decoded` is of the first request."""
         if isinstance(decoded, DecodedWork) or decoded.decoding:
+            if isinstance(decoded, DecodedWork) and requests[0].sequence_step:
+                raise InvalidInput(
+                    "a step of a sequence is one run, so it cannot have rows of unequal length or "
+                    "go to a task's route"
+                )
             if len(requests) > 1:
                 self._start_again(requests)
                 return
@@ -131,6 +140,8 @@ class Group:
         requests = [each for each in requests if not each.is_over]
         for request in requests:
             request.on_abandon = request.values = None
+            if request.sequence_step:
+                request.sequence_step.take_back()
         self._take_alone(requests)
         self._close(len(requests))
 
@@ -241,6 +252,9 @@ class Group:
             if ran.requests[0].watch:
                 for request, _ in due[count_before:]:
                     self._tell_watch(request, times_ns)
+        if due and due[0][0].sequence_step:
+            for request, _ in due:
+                self._sequences.end(request, self.model)
         self._close(len(due))
         # In a loop of their own, since each write leaves the CPU's caches cold for other work.
         for request, reply in due:
@@ -262,11 +276,14 @@ class Group:
         # One whose run did not finish ends in the queue.
         decoded_ns = (self._decoded_ns,) if self._decoded_ns else ()
         self._tell_watch(request, (self._began_ns, *decoded_ns, now_ns))
+        self._sequences.end(request, None)
         self._close(1)
 
     def _tell_watch(self, request: Request, times_ns: Sequence[int]) -> None:
         if request.watch:
             request.watch.note_inference(self.model.info.name, self.model.info.version, times_ns)
+            if request.sequence_step:
+                request.watch.note_sequence(request.sequence_step.key[1])
 
     def _close(self, count: int) -> None:
         self._open_count -= count

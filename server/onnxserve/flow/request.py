@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from onnxserve.core.sequences import SequenceStep
+from onnxserve.core.sequences import SequenceFields, SequenceStep
 from onnxserve.flow.permit import Permit
 from onnxserve.telemetry.observer import Watch
 
 if TYPE_CHECKING:
     from onnxserve.flow.codec import Codec
+    from onnxserve.models.model import Model
 
 JSON_TYPE = b"application/json"
 
@@ -41,8 +42,11 @@ class Request:
     id: str  # The caller's own, where its dialect has one.
     message: Any  # What the codec has parsed, until it is decoded.
     values: Any  # What the codec has split off, until it is stacked.
+    sequence_fields: SequenceFields | None = None  # Where its body names a sequence.
     sequence_step: SequenceStep | None = None
-    is_over = has_paused = False
+    sequence_line: object = None  # The key of the line that it is in, until it has ended.
+    sequence_holder: "Model | None" = None  # Once it `is_located`, if any build knows of it.
+    is_over = has_paused = is_located = is_peeked = False
     on_abandon: Callable[["Request"], object] | None = None
 
     def __init__(self, permit: Permit, headers: Mapping[bytes, bytes]) -> None:

@@ -21,6 +21,8 @@ def config_warnings(info: ModelInfo, graph: Signature, layout: BatchLayout) -> I
     yield from unused_labels(public.outputs, config)
     if not config.warmup and (config.samples or config.triton_warmups):
         yield f"`{'samples' if config.samples else 'model_warmup'}` is not run, since warmup is off"
+    if config.has_state and config.placement == "worker":
+        yield "placement is worker, and a model with state always runs in a model process"
     batching = config.batching
     if batching.mode == "on" and not layout.row_inputs:
         yield f"batching is on, and no requests can be merged: {layout.obstacle}"

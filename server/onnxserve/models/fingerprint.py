@@ -16,6 +16,7 @@ _KEYS_THAT_SHAPE_ANSWERS = (
 def fingerprint(build: Build, outline: onnx_pb.ModelProto) -> str:
     """Blocks. It reads the files' contents, since their times differ from one copy to the next."""
     settings = [getattr(build.config, key) for key in _KEYS_THAT_SHAPE_ANSWERS]
+    settings += filter(None, (build.config.state, build.config.triton_sequences))
     digest, folder = hashlib.sha256(repr(settings).encode(errors="replace")), build.path.parent
     weights = [folder / location for location in sorted(weights_files(outline))]
     for path in (build.path, *weights, *sorted((folder / COPIED_TASK_FOLDER).rglob("*"))):

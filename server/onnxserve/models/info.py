@@ -55,6 +55,7 @@ class ModelInfo:
     made_up_shapes: Shapes | None = None  # Those at which made-up inputs ran, if any did.
     public_made_up_works: bool = False  # They ran with no category that callers may not see.
     has_state: bool = False  # Each request is then a step of a sequence.
+    state: Mapping[str, Any] | None = None  # For metadata, where it holds that state itself.
 
     @property
     def rows_per_run(self) -> int:

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from onnxserve.analysis.batch_layout import BatchLayout
 from onnxserve.analysis.batchability import read_layout
@@ -25,6 +26,8 @@ from onnxserve.models.fingerprint import fingerprint
 from onnxserve.models.info import ModelInfo, Task
 from onnxserve.models.model import Model
 from onnxserve.models.public_signature import public_signature, served_signature
+from onnxserve.models.state import read_state
+from onnxserve.models.state_text import described_state
 from onnxserve.models.triton_tensors import completed
 from onnxserve.models.warm_up import ConfigValues, public_example_body, warm_up
 from onnxserve.runtime.failures import plain_reason
@@ -37,6 +40,9 @@ from onnxserve.scheduling.brief_runs import BriefRuns
 from onnxserve.scheduling.job import Job
 from onnxserve.scheduling.run_threads import RunThreads
 from onnxserve.scheduling.scheduler import Scheduler
+from onnxserve.scheduling.sequence_scheduler import SequenceScheduler
+from onnxserve.scheduling.sequence_table import SequenceTable
+from onnxserve.scheduling.state_layout import StateLayout
 from onnxserve.scheduling.steps import warm_up_steps
 from onnxserve.schemas.model_file import read_outline
 from onnxserve.schemas.onnx_messages import onnx_pb
@@ -90,7 +96,7 @@ class Loader:
             queue.max_requests, queue.max_bytes or self.default_queue_bytes, pool.concurrency
         )
         start_thread = functools.partial(self.threads.start, build.serial)
-        scheduler = Scheduler(
+        scheduler = (SequenceScheduler if build.config.has_state else Scheduler)(
             pool, admission, self.memory, start_thread, self.at_end_of_turn, on_start=self.on_start
         )
         try:
@@ -115,9 +121,14 @@ class Loader:
         self, build: Build, outline: onnx_pb.ModelProto, pool: Pool, scheduler: Scheduler
     ) -> tuple[Model, Batcher]:
         graph = read_signature(outline, pool.sessions[0].inferred_outputs())
-        config = completed(build.config, graph)
         for session in pool.sessions:
             session.bind(graph)
+        whole, swapped_axes, state = graph, None, None
+        if isinstance(scheduler, SequenceScheduler):
+            filled, graph, whole = read_state(graph, build.config)
+            swapped_axes = filled.swapped_inputs | filled.swapped_outputs
+            state = self._bind_state(build, scheduler, filled, has_lanes=bool(pool.lanes))
+        config = completed(build.config, graph)
         signature, properties = public_signature(graph, config), read_properties(outline)
         task = self.load_task(build.path, signature, properties, config)
         signature = served_signature(signature, config, task)
@@ -125,13 +136,13 @@ class Loader:
             adapter = Adapter(signature, graph, config, self.values.read_defaults(signature))
         except InvalidInput as error:
             raise LoadFailed(f"defaults: {error}") from None
-        layout = read_layout(outline, graph, config.batching)
+        layout = read_layout(outline, whole, config.batching, swapped_axes)
         layout = layout._replace(rounding=rounding_of(outline, config.session))
-        batcher = Batcher(build.name, config.batching, layout, graph, scheduler)
+        batcher = Batcher(build.name, config.batching, layout, whole, scheduler)
         batcher.on_safe = functools.partial(
-            warm_up_steps, build.name, config, pool, scheduler, graph.select_outputs(())
+            warm_up_steps, build.name, config, pool, scheduler, whole.select_outputs(())
         )
-        if not pool.lanes and _may_run_on_loop(config, outline, graph, layout):
+        if not pool.lanes and _may_run_on_loop(config, outline, whole, layout):
             run_here = functools.partial(self.threads.run_here, build.serial)
             scheduler.brief_runs = BriefRuns(run_here)
         info = ModelInfo(
@@ -146,6 +157,8 @@ class Loader:
             build.placement,
             task,
             known_categories(outline, signature),
+            has_state=config.has_state,
+            state=state,
         )
 
         async def release() -> None:
@@ -156,6 +169,16 @@ class Loader:
         model = Model(info, adapter, scheduler, release)
         model.warnings += config_warnings(info, graph, layout)
         return model, batcher
+
+    def _bind_state(
+        self, build: Build, scheduler: SequenceScheduler, layout: StateLayout, has_lanes: bool
+    ) -> dict[str, Any]:
+        """Gives its description."""
+        limits = build.config.sequences
+        max_bytes = limits.max_bytes or self.default_queue_bytes
+        table = SequenceTable(build.name, limits, max_bytes, lambda: scheduler.statistics.sequences)
+        scheduler.bind(layout, table, has_lanes)
+        return described_state(layout, build.config, max_bytes)
 
 
 def _may_run_on_loop(

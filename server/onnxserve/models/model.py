@@ -12,6 +12,7 @@ from onnxserve.core.sequences import SequenceStep
 from onnxserve.core.tensors import INLINE_BYTES, Array, Stack, Value, total_bytes
 from onnxserve.models.adapter import Adapter
 from onnxserve.models.info import ModelInfo
+from onnxserve.models.state_text import state_lines
 from onnxserve.scheduling.job import Deadline, Job, Queue, RunResult
 from onnxserve.scheduling.long_work import LongWork
 from onnxserve.scheduling.scheduler import Scheduler
@@ -99,6 +100,7 @@ class Model:
     def lines(self) -> list[str]:
         """For a person to read."""
         notes = [f"batching {self.info.batching}", self.info.task.summary()]
+        notes[:0] = state_lines(self.info.state) if self.info.state else ()
         if self.info.placement.processes:
             notes.append(f"in a model process: {self.info.placement.reason}")
         return [*self.info.signature.lines(), *(printable(note) for note in notes if note)]

@@ -63,7 +63,7 @@ class Reconciler:
                 self._add(build, remote.stand_in(build, former.info.task), load_s=0)
 
     def _next_missing(self) -> control.Build | None:
-        for builds in (self._wanted.serving, self._wanted.staged):
+        for builds in ((*self._wanted.serving, *self._wanted.draining), self._wanted.staged):
             for build in builds:
                 if build.serial in self.loaded or build.serial in self._failed:
                     continue
@@ -97,6 +97,8 @@ class Reconciler:
 
     def _add(self, build: control.Build, model: Model, load_s: float) -> None:
         self.loaded[build.serial] = model
+        if model.info.state:
+            self._registry.set_state_holders(self.loaded.values())
         self._report(
             control.Loaded(
                 build.serial,
@@ -115,12 +117,13 @@ class Reconciler:
             self.loaded[each.serial] for each in wanted.serving if each.serial in self.loaded
         ]
         self._registry.replace(serving, wanted.statuses)
-        serials = {build.serial for build in (*wanted.serving, *wanted.staged)}
+        serials = {build.serial for build in wanted.builds}
         self._failed &= serials
         for serial in self.loaded.keys() - serials:
             task = asyncio.create_task(self._close(self.loaded.pop(serial)))
             self._closing.add(task)
             task.add_done_callback(self._closing.discard)
+        self._registry.set_state_holders(self.loaded.values())
 
     async def _close(self, model: Model) -> None:
         await model.close()

@@ -17,6 +17,9 @@ class Registry:
         self._default_name = default_name
         self._any_name_matches = any_name_matches
         self._has_snapshot = False
+        self.has_state = False  # Some build holds sequences.
+        self.has_rivals = False  # Some sequence may lie on another build than a request means.
+        self._holders: dict[str, list[Model]] = {}
         self._ready: dict[str, dict[int, Model]] = {}
         self._statuses: dict[str, dict[int, VersionStatus]] = {}
         self._statistics: StatisticsByVersion = {}
@@ -39,6 +42,35 @@ class Registry:
                 status = VersionStatus(status.name, status.version, State.LOADING)
             self._statuses.setdefault(status.name, {})[status.version] = status
 
+    def set_state_holders(self, loaded: Iterable[Model]) -> None:
+        """With builds that are draining, and staged ones, which another worker may serve first."""
+        self._holders = {}
+        for model in loaded:
+            if model.info.state:
+                name, version = model.info.name, model.info.version
+                self._holders.setdefault(name, []).append(model)
+                model.scheduler.statistics = self._statistics.setdefault(
+                    (name, version), ModelStatistics()
+                )
+        self.has_state = bool(self._holders)
+        self.has_rivals = any(
+            holders != list(self._ready.get(name, {}).values()) or len(holders) > 1
+            for name, holders in self._holders.items()
+        )
+
+    def rival_holders(self, name: str, version: str) -> tuple[Model, ...]:
+        """The builds on which such a request's sequence may lie; none if `find` gives the only one.
+
+        Raises as `find` does for a model that is not served at all.
+        """
+        name = self.find(name, "").info.name
+        holders, ready = self._holders.get(name, []), self._ready[name]
+        number: int | None = max(ready)
+        if version and not self._any_name_matches:
+            number = parse_version(version)
+            holders = [each for each in holders if each.info.version == number]
+        return () if holders == [ready.get(number or 0)] else tuple(holders)
+
     def ready_names(self) -> list[str]:
         return sorted(self._ready)
 
@@ -51,6 +83,7 @@ class Registry:
         for version, statistics in self._statistics.items():
             count = statistics.succeeded.count + statistics.failed.count
             count += sum(runs.count for runs in statistics.runs_by_rows.values())
+            count += statistics.sequences.change_count()
             if count != self._reported_counts.get(version, 0):
                 self._reported_counts[version], changed[version] = count, statistics
         return changed

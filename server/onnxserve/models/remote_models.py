@@ -46,7 +46,7 @@ class RemoteModels:
         self._open: dict[int, tuple[ModelInfo, RemoteScheduler]] = {}
 
     def follow(self, wanted: control.Wanted) -> None:
-        self._wanted = {build.serial for build in (*wanted.serving, *wanted.staged)}
+        self._wanted = {build.serial for build in wanted.builds}
         self._descriptions |= wanted.descriptions
         moved = {build.moved_from: build for build in wanted.serving if build.placement.processes}
         for serial, (info, scheduler) in self._open.items():

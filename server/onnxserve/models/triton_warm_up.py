@@ -87,8 +87,13 @@ def _from_file(path: Path, element: ElementType, dims: tuple[int, ...], label: s
             raw = file.read(min(needed_bytes, path.stat().st_size))
     except OSError as error:
         raise InvalidInput(f"{label} cannot be read: {error.strerror}") from None
+    return tensor_from_raw(raw, element, dims, label)
+
+
+def tensor_from_raw(raw: bytes, element: ElementType, dims: tuple[int, ...], label: str) -> Array:
+    count = math.prod(dims)
     if element is not STRING:
-        return tensors.from_raw(raw, element, dims, label)
+        return tensors.from_raw(raw[: element.raw_size_bytes(count)], element, dims, label)
     strings, end = [], 0
     for index in range(count):
         start = end + _LENGTH_PREFIX_BYTES

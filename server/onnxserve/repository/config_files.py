@@ -68,16 +68,21 @@ def _read(path: Path, parse: Callable[[str, Folder], tuple[Layer, Sequence[str]]
     stamps: dict[Path, Stamp | None] = {}
     label_files: list[LabelFile] = []
 
-    def read_text(file: Path) -> str:
+    def read_bytes(name: str) -> bytes:
+        file = path.parent / name
         try:
             stamps[file] = stamp = stamp_or_none(file)
             if stamp is not None and stamp.size_bytes > _MAX_FILE_BYTES:
                 raise ConfigError(f"{file.name} is over the limit of {_MAX_FILE_BYTES} bytes")
-            content = file.read_bytes()
-            # It tells UTF-8 from UTF-16 by the first bytes, which holds for any text.
-            return content.decode(json.detect_encoding(content))
+            return file.read_bytes()
         except OSError as error:
             raise ConfigError(f"{file.name} cannot be read: {error.strerror}") from None
+
+    def read_text(file: Path) -> str:
+        content = read_bytes(str(file.relative_to(path.parent)))
+        try:
+            # It tells UTF-8 from UTF-16 by the first bytes, which holds for any text.
+            return content.decode(json.detect_encoding(content))
         except UnicodeError:
             raise ConfigError(f"{file.name} is not UTF-8 or UTF-16 text") from None
 
@@ -91,7 +96,7 @@ def _read(path: Path, parse: Callable[[str, Folder], tuple[Layer, Sequence[str]]
         return lines
 
     try:
-        layer, warnings = parse(read_text(path), Folder(path.parent, read_lines))
+        layer, warnings = parse(read_text(path), Folder(path.parent, read_lines, read_bytes))
     except ConfigError as error:
         named = str(error).startswith(f"{path.name} ")
         problem = str(error) if named else f"{path.name}: {error}"

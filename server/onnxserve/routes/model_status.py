@@ -106,6 +106,8 @@ def _metadata_body(info: ModelInfo) -> dict[str, Any]:
         "batching": dataclasses.asdict(info.batching)
         | {"reason": public_reason(info.batching.reason)},
         "placement": {"kind": info.placement.kind, "reason": info.placement.reason},
+        "has_state": info.has_state,
+        "state": info.state,
         "task": info.task.name,
         "takes": _TAKEN_KINDS.get(info.task.takes),
         "text": _settings(info, "text"),

@@ -5,8 +5,11 @@ from typing import Any, TypeVar
 
 from onnxserve import __version__
 from onnxserve.codecs.v2.datatypes import DATATYPES, carried_type
-from onnxserve.config.model_config import TritonTensor
+from onnxserve.config.model_config import ModelConfig, TritonTensor
+from onnxserve.config.state_config import BATCH, TritonControl, TritonSequences
+from onnxserve.config.triton_sequences import CONTROL_KINDS, PAIR_FIELDS
 from onnxserve.control.messages import State
+from onnxserve.core.element_types import BY_NAME
 from onnxserve.core.signature import InputSpec, OutputSpec
 from onnxserve.models.info import ModelInfo
 from onnxserve.models.triton_tensors import lacks_batch_axis
@@ -22,6 +25,7 @@ _EXTENSIONS = [
     "classification",
     "model_configuration",
     "model_repository",
+    "sequence",
     "statistics",
 ]
 
@@ -88,7 +92,9 @@ def model_config(service: Service, name: str, version: str) -> dict[str, Any]:
             key: {"string_value": value} for key, value in config.triton_parameters.items()
         },
     }
-    if config.triton_batch_sizes is not None and config.batching.mode != "off":
+    if info.state:  # perf_analyzer sends sequences if this is there.
+        described["sequence_batching"] = _sequence_batching(info.state, config)
+    elif config.triton_batch_sizes is not None and config.batching.mode != "off":
         described["dynamic_batching"] = {
             "preferred_batch_size": list(config.triton_batch_sizes),
             "max_queue_delay_microseconds": round(config.batching.max_delay_ms * 1000),
@@ -99,6 +105,43 @@ def model_config(service: Service, name: str, version: str) -> dict[str, Any]:
 async def model_statistics(service: Service, name: str, version: str) -> dict[str, Any]:
     found = await service.statistics(name, version)
     return {"model_stats": [_statistics(*key, each) for key, each in sorted(found.items())]}
+
+
+def _sequence_batching(state: Mapping[str, Any], config: ModelConfig) -> dict[str, Any]:
+    given = config.triton_sequences or TritonSequences({}, {})
+
+    def data_type(element_name: str) -> str:
+        datatype = DATATYPES.get(BY_NAME[element_name], "INVALID")
+        return "TYPE_STRING" if datatype == "BYTES" else f"TYPE_{datatype}"
+
+    def dims(described: Mapping[str, Any]) -> list[int]:
+        if written := given.states.get(described["input"]):
+            return list(written.dims)
+        sizes = described["initial_shape"][config.max_batch_size > 0 :]
+        return [-1 if size in (BATCH, 0) else size for size in sizes]
+
+    def control(own: TritonControl) -> dict[str, Any]:
+        kind = next(name for name, ours in CONTROL_KINDS.items() if ours == own.kind)
+        if not own.false_and_true:
+            return {"kind": kind, "data_type": data_type(own.element_name)}
+        pair = map(bool, own.false_and_true) if own.element_name == "bool" else own.false_and_true
+        return {"kind": kind, PAIR_FIELDS[own.element_name]: list(pair)}
+
+    return {
+        "max_sequence_idle_microseconds": min(round(state["idle_timeout_s"] * 1e6), 2**63 - 1),
+        "control_input": [
+            {"name": name, "control": [control(own)]} for name, own in given.controls.items()
+        ],
+        "state": [
+            {
+                "input_name": each["input"],
+                "output_name": each["output"],
+                "data_type": data_type(each["element_type"]),
+                "dims": dims(each),
+            }
+            for each in state["states"]
+        ],
+    }
 
 
 def _instance_groups(info: ModelInfo) -> list[dict[str, Any]]:

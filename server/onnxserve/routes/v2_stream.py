@@ -1,11 +1,15 @@
-"""`ModelStreamInfer`: a stream's requests run at once, and each is answered when it is done."""
+"""`ModelStreamInfer`: a stream's requests run at once, and each is answered when it is done.
+
+Those of one sequence run in order, which the flow sees to.
+"""
 
 import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import dataclass
 
-from onnxserve.core.errors import Unavailable, outcome_of, quoted
+from onnxserve.core.errors import InvalidInput, Unavailable, outcome_of, quoted
+from onnxserve.core.sequences import END_HEADER, NUMBER_HEADER, START_HEADER
 from onnxserve.flow.codec import Codec
 from onnxserve.flow.flow import Flow
 from onnxserve.flow.permit import Budget, Permit
@@ -48,6 +52,11 @@ class InferStreams:
     closing: asyncio.Event
 
     def serve(self, call: GrpcCall, payloads: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:
+        if not call.headers.keys().isdisjoint((START_HEADER, END_HEADER, NUMBER_HEADER)):
+            raise InvalidInput(
+                "a stream's metadata holds for all its requests, so a sequence's start, end and "
+                "step belong in each request's parameters"
+            )
         return _Stream(self, call).replies(payloads)
 
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from onnxserve.core.sequences import SequenceStep
+from onnxserve.core.sequences import SequenceKey, SequenceStep
 from onnxserve.core.tensors import Array, Value
 from onnxserve.runtime.session import RunControl
 from onnxserve.scheduling.merging import Extent, Merger
@@ -52,6 +52,17 @@ class Queue(Protocol):
     def leave(self, job: "Job", place: int) -> None: ...
     def check_room(self, deadline: Deadline, may_be_brief: bool = False) -> None: ...
     def depth(self) -> int: ...
+
+
+class SequenceQueue(Queue, Protocol):
+    """That of a build which holds sequences. See `SequenceTable`."""
+
+    def find_sequences(
+        self, keys: Sequence[SequenceKey], on_found: Callable[[Sequence[int]], None]
+    ) -> None:
+        """`on_found` gets when each began there, or 0. It may be called at once."""
+
+    def note_start_elsewhere(self, key: SequenceKey, at_ns: int) -> None: ...
 
 
 class Run:

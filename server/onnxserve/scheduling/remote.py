@@ -7,7 +7,7 @@ that the end of a process fails only the requests that may have caused it.
 import asyncio
 import os
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +15,7 @@ from onnxserve.control import link as wire
 from onnxserve.control.link import Link, Message
 from onnxserve.control.messages import NewLink, ProcessEnded
 from onnxserve.core.errors import ModelProcessEnded, ServeError, Unavailable, deadline_passed
-from onnxserve.core.sequences import SequenceStep
+from onnxserve.core.sequences import SequenceKey, SequenceStep
 from onnxserve.core.tensors import Array, Value
 from onnxserve.scheduling.admission import no_room
 from onnxserve.scheduling.job import Deadline, Job, RunResult
@@ -53,7 +53,13 @@ class ProcessLink(Link):
         super().__init__(memory_fd, True, at_end_of_turn)
         self.groups: dict[int, _Group] = {}
         self.takes_only_retries = False
+        self.searches: deque[Callable[[Sequence[int]], None]] = deque()
         self._kept: list[int] = []
+
+    def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
+        while self.searches:
+            self.searches.popleft()(())
 
     def decide(self, member: int, _: SequenceStep, counts: bool | None) -> None:
         if not counts:
@@ -67,6 +73,9 @@ class ProcessLink(Link):
         self._kept.append(member)
 
     def hear(self, message: Message) -> None:
+        if message[0] == wire.FOUND:
+            self.searches.popleft()(message[1])
+            return
         _, number, parts = message
         outcomes = []
         for start, count, outcome in parts:
@@ -194,6 +203,19 @@ class RemoteScheduler:
     def depth(self) -> int:
         """Of those that wait for a process. A process counts its own queue."""
         return sum(len(group.open) for group in self._groups.values() if not group.link)
+
+    def find_sequences(
+        self, keys: Sequence[SequenceKey], on_found: Callable[[Sequence[int]], None]
+    ) -> None:
+        if link := self._best_link():
+            link.searches.append(on_found)
+            link.send((wire.FIND, self.serial, keys))
+        else:  # What a process held has ended with it.
+            on_found(())
+
+    def note_start_elsewhere(self, key: SequenceKey, at_ns: int) -> None:
+        if link := self._best_link():
+            link.send((wire.STARTED_ELSEWHERE, self.serial, key, at_ns))
 
     def move_to(self, process_names: Sequence[str], serial: int) -> None:
         """A crash has moved its build. The requests that wait for a process follow it there."""

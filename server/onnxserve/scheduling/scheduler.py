@@ -212,9 +212,15 @@ class Scheduler:
             self._lane_ended.clear()
 
     def _queue(self, job: Job) -> None:
+        self._admit(job)
+        self._enqueue(job)
+
+    def _admit(self, job: Job) -> None:
         self._admission.enter(job)
         left_s = (job.deadline.at_ns - self._clock_ns()) / 1e9
         job.timer = self._loop.call_later(left_s, self._expire, job)
+
+    def _enqueue(self, job: Job) -> None:
         with self._lock:
             self._waiting.append(job)
             session = self._free_slots.popleft() if self._free_slots else None

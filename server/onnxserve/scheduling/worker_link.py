@@ -12,6 +12,7 @@ from onnxserve.core.sequences import SequenceStep
 from onnxserve.core.tensors import Array
 from onnxserve.scheduling.job import Deadline, Job, RunResult
 from onnxserve.scheduling.scheduler import Scheduler
+from onnxserve.scheduling.sequence_scheduler import SequenceScheduler
 
 
 class WorkerLink(Link):
@@ -38,6 +39,13 @@ class WorkerLink(Link):
                 self._undecided.pop(member).end(True)
         elif kind == wire.UNDO:
             self._undecided.pop(message[1]).end(False)
+        elif not isinstance(scheduler := self._find_scheduler(message[1]), SequenceScheduler):
+            if kind == wire.FIND:
+                self.send((wire.FOUND, ()))
+        elif kind == wire.FIND:
+            self.send((wire.FOUND, scheduler.sequences.start_times_ns(message[2])))
+        else:
+            scheduler.note_start_elsewhere(*message[2:])
 
     def _run(self, message: Message) -> None:
         _, number, start, count, serial, packed, output_names, rows, *rest = message
@@ -67,9 +75,10 @@ class WorkerLink(Link):
         unanswered, self._unanswered = self._unanswered, {}
         for jobs in unanswered.values():
             for job, scheduler in jobs.items():
-                for step in job.sequence_steps:
-                    step.end(False)
                 scheduler.cancel(job)
+        for job in itertools.chain.from_iterable(unanswered.values()):
+            for step in job.sequence_steps:
+                step.end(False)
         # The worker had their answers, and may or may not have passed them on.
         undecided, self._undecided = self._undecided, {}
         for step in undecided.values():

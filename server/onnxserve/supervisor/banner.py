@@ -6,6 +6,7 @@ from urllib.parse import quote
 
 from onnxserve import __version__
 from onnxserve.config.settings import Settings
+from onnxserve.core.sequences import ONE_STEP_OPTIONS
 from onnxserve.supervisor.model_record import Served
 from onnxserve.supervisor.ports import Ports, host_and_port
 
@@ -39,6 +40,7 @@ def curl_lines(models: Sequence[Served], ports: Ports, settings: Settings) -> li
     words = [f"{url}/v1/models"]
     if model and (example := model.announcement.example):
         words = [
+            *(ONE_STEP_OPTIONS if model.build.config.has_state else ()),
             "--data-binary" if example[1].startswith("@") else "-d",
             example[1],
             url + example[0],

@@ -178,7 +178,7 @@ class Fleet:
         held = {serial for worker in self.workers for serial in worker.described}
         self._deaths.keep_names(wanted, self.children())
         self.model_processes.follow((*wanted.serving, *wanted.staged), held)
-        return wanted
+        return dataclasses.replace(wanted, draining=self.model_processes.draining.builds())
 
     async def _keep_models_placed(self) -> None:
         """Also while no worker asks for a snapshot."""
@@ -195,7 +195,7 @@ class Fleet:
                     lambda: self._applied_revisions[worker] < self._wanted_revision
                 )
                 revision, wanted = self._wanted_revision, self._take_snapshot()
-                builds = {build.serial: build for build in (*wanted.serving, *wanted.staged)}
+                builds = {build.serial: build for build in wanted.builds}
                 worker.loaded = {
                     each: worker.loaded[each] for each in builds.keys() & worker.loaded
                 }

@@ -83,6 +83,8 @@ class Ledger:
     def close_account(self, worker: ChildProcess) -> None:
         self._departed.include(self._reports.pop(worker, WorkerStatistics()))
         self._departed.queue_depths.clear()
+        for statistics in self._departed.models.values():
+            statistics.sequences.lose_all()
 
     def count_restart(self, cause: str, running_models: Iterable[str]) -> None:
         self._restarts[cause] += 1

@@ -17,6 +17,7 @@ from onnxserve.core.errors import LoadFailed, MachineFault, quoted_list
 from onnxserve.supervisor import blame
 from onnxserve.supervisor.child_process import ChildProcess
 from onnxserve.supervisor.deaths import Deaths, Plan
+from onnxserve.supervisor.draining import Draining
 from onnxserve.supervisor.ledger import Ledger
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,7 @@ class ModelProcesses:
         self._start = start
         self._ledger = ledger
         self._on_described = on_described
+        self.draining = Draining(ledger, on_described)
         self._hosts: dict[str, _Host] = {}
         self._workers = workers
         self._keeping: set[asyncio.Task[None]] = set()
@@ -95,8 +97,14 @@ class ModelProcesses:
         return max((host.load_times_s.get(serial, 0) for host in self._hosts.values()), default=0)
 
     def follow(self, planned: Iterable[control.Build], held_serials: Collection[int]) -> None:
+        planned = list(planned)
+        serials = {build.serial for build in planned}
         for host in self._hosts.values():
+            if host.process and host.process.is_accepting:
+                left = (host.planned.keys() - serials) & host.descriptions.keys()
+                self.draining.add(map(host.planned.__getitem__, left), host.process)
             host.planned = {}
+        held_serials = {*held_serials, *(build.serial for build in self.draining.builds())}
         for build in planned:
             for name in build.placement.processes:
                 if name not in self._hosts:
@@ -175,7 +183,9 @@ class ModelProcesses:
         builds = [_as_placed(build, host.name) for _, build in sorted(host.kept.items())]
         serving = tuple(build for build in builds if build.serial in host.descriptions)
         staged = tuple(build for build in builds if build.serial not in host.descriptions)
-        if (wanted := control.Wanted(serving, staged, (), is_ready=True)) != host.told:
+        draining = tuple(build for build in self.draining.builds() if build.serial in host.kept)
+        wanted = control.Wanted(serving, staged, (), is_ready=True, draining=draining)
+        if wanted != host.told:
             host.told = wanted
             process.channel.send(wanted)
 
@@ -238,6 +248,8 @@ class ModelProcesses:
                 self.link()
             case control.Loading(serial):
                 process.loading_serial = serial
+            case control.Drained(serial):
+                self.draining.note_drained(serial, process)
             case control.Described():
                 self._describe(host, message.serial, message.description)
             case control.Loaded(serial):
@@ -271,6 +283,7 @@ class ModelProcesses:
             os.close(fd)
         process.shared_memory_fds.clear()
         host.process = None
+        self.draining.note_end(process)
         self._ledger.close_account(process)
         if process.is_leaving:
             return

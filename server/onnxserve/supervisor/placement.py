@@ -37,6 +37,8 @@ class Placer:
 
     def place(self, name: str, config: ModelConfig, size_bytes: int) -> Placement:
         cause, reason = self._cause(name, config, size_bytes)
+        if cause == "state":  # One process has all its sequences, and all its GPUs.
+            return Placement(cause, reason, {f"model {next(self._numbers)} ": None})
         if cause == "default" or config.placement == "worker":
             return Placement(cause, reason)
         own = "" if cause == "gpu" else f"model {next(self._numbers)} "
@@ -56,6 +58,8 @@ class Placer:
         }
 
     def _cause(self, name: str, config: ModelConfig, size_bytes: int) -> tuple[str, str]:
+        if config.has_state:
+            return "state", "its sequences are shared by all workers"
         if config.placement != "auto":
             return "config", "its config says so"
         if self._worker_count > 1 and size_bytes >= _LARGE_BYTES and not config.is_on_gpu:

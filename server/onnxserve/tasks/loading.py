@@ -52,6 +52,8 @@ def load_task(
     """Blocks. Only a model whose own config speaks of a task fails to load for want of it."""
     if config.task == NO_TASK:
         return NoTask("", f"its config says `task: {NO_TASK}`")
+    if config.has_state and config.text == TextConfig() and config.image == ImageConfig():
+        return NoTask("", "it keeps state")
     folder, picture_input = model_path.parent / COPIED_TASK_FOLDER, ""
     wants_text = config.task in TEXT_TASKS or config.text != TextConfig()
     wants_pictures = config.task in IMAGE_TASKS or config.image != ImageConfig()

@@ -34,6 +34,7 @@ _TRITON_DURATIONS = {
 }
 # Prometheus sees no increase in a series that first appears at 1.
 _USUAL_REFUSALS = ("invalid", "unauthenticated", "not_found", "too_large", "overloaded")
+_SEQUENCE_ENDS = ("ended", "expired", "restarted", "lost")
 _TRITON_REASONS = {"overloaded": "REJECTED", "deadline": "REJECTED", "cancelled": "CANCELED"}
 
 
@@ -44,6 +45,7 @@ def metrics_text(statistics: ServerStatistics, with_triton_names: bool) -> bytes
     depths = [(_labels(each), statistics.totals.queue_depths[each]) for each in ready]
     families = [*_request_families(statistics, models), *_state_families(statistics, depths)]
     families += _placement_families(statistics)
+    families += _sequence_families(statistics, models)
     if with_triton_names:
         families += _triton_families(models, depths)
     return "".join(itertools.chain.from_iterable(families)).encode(errors="backslashreplace")
@@ -169,6 +171,33 @@ def _placement_families(statistics: ServerStatistics) -> Iterator[Iterable[str]]
     )
     meaning = "Memory in which tensors cross between workers and model processes."
     yield _gauge("onnxserve_shared_tensor_bytes", meaning, [({}, shared_bytes)])
+
+
+def _sequence_families(
+    statistics: ServerStatistics, models: Mapping[Version, ModelStatistics]
+) -> Iterator[Iterable[str]]:
+    """Also of versions that no longer serve, since their sequences may go on."""
+    serving = {each for each, place in statistics.placements.items() if place.cause == "state"}
+    own = [
+        (_labels(version), each.sequences)
+        for version, each in models.items()
+        if each.sequences.started or version in serving
+    ]
+    counts = [(labels, each.open_count) for labels, each in own]
+    yield _gauge("onnxserve_sequences", "Sequences that are open.", counts)
+    sizes = [(labels, each.state_bytes) for labels, each in own]
+    yield _gauge("onnxserve_sequence_state_bytes", "What their states take.", sizes)
+    starts = [(labels, each.started) for labels, each in own]
+    yield _counter("onnxserve_sequences_started_total", "Sequences that have begun.", starts)
+    yield _counter(
+        "onnxserve_sequences_closed_total",
+        "Sequences that are over, by what closed them.",
+        (
+            (labels | {"cause": cause}, each.closed[cause])
+            for labels, each in own
+            for cause in _SEQUENCE_ENDS
+        ),
+    )
 
 
 def _triton_families(

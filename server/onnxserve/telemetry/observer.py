@@ -35,6 +35,11 @@ class Watch:
         if self._trace:
             self._trace.add_inference(model, version, times_ns)
 
+    def note_sequence(self, sequence_id: str) -> None:
+        self._fields["sequence_id"] = sequence_id
+        if self._trace:
+            self._trace.add_sequence(sequence_id)
+
     def end(self, outcome: str, status: int | None = None) -> None:
         """Error messages stay out of both, since they may quote a tensor's values."""
         if self._trace:

@@ -58,6 +58,36 @@ class Runs(Tally):
 
 
 @dataclass(slots=True)
+class SequenceStatistics:
+    started: int = 0
+    closed: Counter[str] = field(default_factory=Counter)  # By cause.
+    state_bytes: int = 0
+
+    @property
+    def open_count(self) -> int:
+        return self.started - self.closed.total()
+
+    def note_start(self, is_restart: bool) -> None:
+        self.started += 1
+        self.closed["restarted"] += is_restart
+
+    def change_count(self) -> int:
+        """A number that differs whenever any of these has changed."""
+        return self.started + self.closed.total() + (self.state_bytes << 64)
+
+    def lose_all(self) -> None:
+        """Their process has ended."""
+        if self.started:
+            self.closed["lost"] += self.open_count
+            self.state_bytes = 0
+
+    def include(self, other: "SequenceStatistics") -> None:
+        self.started += other.started
+        self.closed.update(other.closed)
+        self.state_bytes += other.state_bytes
+
+
+@dataclass(slots=True)
 class ModelStatistics:
     requests: Counter[tuple[str, str]] = field(default_factory=Counter)  # By dialect and outcome.
     succeeded: Histogram = field(
@@ -72,6 +102,7 @@ class ModelStatistics:
     row_count: int = 0
     last_request_epoch_s: float = 0.0
     runs_by_rows: dict[int, Runs] = field(default_factory=dict)
+    sequences: SequenceStatistics = field(default_factory=SequenceStatistics)
 
     def add_successes(self, dialect: str, count: int, rows: int, times_ns: Sequence[int]) -> None:
         """`times_ns` are the bounds of the four stages."""
@@ -103,6 +134,7 @@ class ModelStatistics:
         for stage in _STAGES:
             getattr(self, stage).include(getattr(other, stage))
         self.requests.update(other.requests)
+        self.sequences.include(other.sequences)
         self.row_count += other.row_count
         self.last_request_epoch_s = max(self.last_request_epoch_s, other.last_request_epoch_s)
         for rows, runs in other.runs_by_rows.items():

@@ -48,6 +48,9 @@ class Trace:
             stage = self._tracer.start_span(name, parent, start_time=start_ns + to_epoch_ns)
             stage.end(end_ns + to_epoch_ns)
 
+    def add_sequence(self, sequence_id: str) -> None:
+        self._span.set_attribute("onnxserve.sequence_id", sequence_id)
+
     def end(self, outcome: str, status: int | None) -> None:
         self._span.set_attribute("onnxserve.outcome", outcome)
         if status is not None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import hmac
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from onnxserve.core.errors import Forbidden, Unauthenticated
 from onnxserve.transports.endpoints import Access
@@ -38,6 +38,12 @@ class Gate:
             raise Forbidden("this needs the admin token")
         problem = "the key is not valid" if has_secret else "a key is needed"
         raise Unauthenticated(f"{problem}; send it as `Authorization: Bearer KEY`")
+
+    def owner_of(self, headers: Mapping[bytes, bytes]) -> bytes:
+        """Tells callers apart, whichever other keys come and go. Without keys, all are one."""
+        if not self._api_keys:
+            return b""
+        return _digest(headers.get(b"authorization", b"").strip().partition(b" ")[2].strip())
 
 
 def _digest(secret: bytes) -> bytes:

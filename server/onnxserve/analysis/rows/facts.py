@@ -52,6 +52,7 @@ class Fact:
     shape: Shape | None  # None only for a shared value.
     items: Shape | None = None  # The elements of an integer or bool scalar or short vector.
     floats: tuple[float, ...] | None = None  # Those of a short float constant.
+    elements: tuple[int, ...] | None = None  # Those of a small matrix. Only `folding` sets it.
     # Tokenizer's filler: the length of the last axis depends on the other rows.
     filler: bytes | None = None
     indices: Indices | None = None  # Only `place_rules` sets it.

@@ -17,6 +17,7 @@ from onnxserve.analysis.rows import (  # noqa: F401
 from onnxserve.analysis.rows.bound_rules import with_bounds
 from onnxserve.analysis.rows.constants import tensor_fact
 from onnxserve.analysis.rows.facts import RULES, Fact, Node, NotKnown
+from onnxserve.analysis.rows.folding import folded
 from onnxserve.analysis.rows.place_rules import USES_PLACE, apply_rule
 from onnxserve.analysis.rows.sizes import RowsMayMix, Size
 from onnxserve.core.errors import quoted
@@ -126,7 +127,7 @@ class Follower:
             follow_subgraph,
         )
         try:
-            results = apply_rule(rule, seen)
+            results = [folded(seen, each) for each in apply_rule(rule, seen)]
         except NotKnown:
             if node.op_type in _SEE_OUTER_VALUES or not all(fact.is_shared for fact in given):
                 raise

@@ -1,8 +1,11 @@
 """ModelInferRequest and ModelInferResponse."""
 
+import io
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from typing import Any
+
+from google.protobuf.message import DecodeError
 
 from onnxserve.codecs.stacks import require_one_length
 from onnxserve.codecs.typed_fields import field_to_array, narrowed
@@ -20,7 +23,7 @@ from onnxserve.models.info import ModelInfo
 from onnxserve.schemas import raw_fields
 from onnxserve.schemas.generated import open_inference_pb2 as pb
 from onnxserve.schemas.raw_fields import Resolve
-from onnxserve.schemas.wire import field_header
+from onnxserve.schemas.wire import field_header, scan_fields
 
 # For each element type, its field of InferTensorContents and the type of that field's entries.
 _CONTENTS = {
@@ -39,6 +42,11 @@ _CONTENTS = {
 }
 _CONTENTS[BYTES] = _CONTENTS[STRING]
 _RAW_OUTPUT = WantedOutput(is_binary=True)
+_PEEKED_NUMBERS = {
+    pb.ModelInferRequest.DESCRIPTOR.fields_by_name[name].number
+    for name in ("model_name", "model_version", "id", "parameters")
+}
+_MAX_PEEKED_FIELDS = 256
 _ID_FIELD = pb.ModelInferResponse.ID_FIELD_NUMBER
 _RAW_OUTPUT_FIELD = pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 
@@ -55,9 +63,31 @@ class GrpcCodec(Codec):
         )
         request.id = message.id
         request.model_name, request.model_version = message.model_name, message.model_version
+        if "sequence_id" in (parameters := message.parameters):
+            request.sequence_fields = rules.read_sequence(_parameters(parameters))
+
+    def peek(self, request: Request) -> bool:
+        body = request.body
+        fields = islice(scan_fields(io.BytesIO(body), 0, len(body)), _MAX_PEEKED_FIELDS)
+        try:
+            kept = [each for each in fields if each.number in _PEEKED_NUMBERS]
+            if sum(each.end - each.start for each in kept) > tensors.INLINE_BYTES:
+                return False
+            message = pb.ModelInferRequest.FromString(b"".join(body[f.start : f.end] for f in kept))
+            request.sequence_fields = rules.read_sequence(_parameters(message.parameters))
+        except (DecodeError, InvalidInput):  # Parsing it says why.
+            return False
+        request.id = message.id
+        request.model_name, request.model_version = message.model_name, message.model_version
+        return request.sequence_fields is not None
 
     def split(self, request: Request) -> Hashable:
         message, _ = request.message
+        if request.sequence_fields:
+            parameters = message.parameters
+            for key in rules.SEQUENCE_KEYS:
+                if key in parameters:
+                    del parameters[key]
         message.id, fields = "", []
         request.values = message.raw_input_contents[:]
         del message.raw_input_contents[:]

@@ -17,6 +17,7 @@ from onnxserve.codecs.v2.datatypes import DATATYPES, cannot_carry, carried_type
 from onnxserve.core import tensors
 from onnxserve.core.element_types import BY_DTYPE, BYTES, ElementType
 from onnxserve.core.errors import InvalidInput, quoted
+from onnxserve.core.sequences import SequenceFields
 from onnxserve.core.tensors import Array, Stack, Value
 from onnxserve.flow.codec import Decoded
 from onnxserve.flow.request import Reply, Request
@@ -29,7 +30,10 @@ MISPLACED_CLASSIFICATION = dict.fromkeys(
     ("classification", "class_count"),
     'classes are asked for with "classification" among the parameters of an output',
 )
-_REQUEST_PARAMETERS = KnownKeys(("binary_data_output", "timeout"), MISPLACED_CLASSIFICATION)
+SEQUENCE_KEYS = ("sequence_id", "sequence_start", "sequence_end", "sequence_step")
+_REQUEST_PARAMETERS = KnownKeys(
+    ("binary_data_output", "timeout", *SEQUENCE_KEYS), MISPLACED_CLASSIFICATION
+)
 _OUTPUT_PARAMETERS = KnownKeys(("binary_data", "classification"), MISPLACED_CLASSIFICATION)
 
 # Turns an input's data into an array, given its element type, its shape and its label.
@@ -79,12 +83,30 @@ def read_timeout_s(parameters: Mapping[str, Any]) -> float | None:
     if not parameters:
         return None
     _REQUEST_PARAMETERS.strays(parameters, '"parameters"')
-    if any(parameters.get(key) for key in ("sequence_id", "sequence_start", "sequence_end")):
+    if not parameters.get("sequence_id") and any(map(parameters.get, SEQUENCE_KEYS)):
         raise InvalidInput(
-            "sequence parameters are not supported: the server keeps no state between requests, "
-            "so send the model's state as inputs"
+            "the request has sequence parameters, so it must specify a non-zero or non-empty "
+            "correlation ID, as sequence_id"
         )
     return read_count(parameters, "timeout") / 1e6 or None
+
+
+def read_sequence(parameters: Mapping[str, Any]) -> SequenceFields | None:
+    """An id of 0, or an empty one, stands for no sequence."""
+    given = parameters.get("sequence_id", 0)
+    if not (type(given) is str or (type(given) is int and given >= 0)):
+        raise InvalidInput(
+            f"the parameter 'sequence_id' is {shown(given)}; "
+            "expected text, or an integer of 0 or more"
+        )
+    if not given:
+        return None
+    return SequenceFields.checked(
+        str(given),
+        read_switch(parameters, "sequence_start", False),
+        read_switch(parameters, "sequence_end", False),
+        read_count(parameters, "sequence_step"),
+    )
 
 
 def read_wanted_output(parameters: Mapping[str, Any], is_binary: bool) -> WantedOutput:

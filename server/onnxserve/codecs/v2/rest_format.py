@@ -70,9 +70,15 @@ class RestCodec(Codec):
             request.message = orjson.loads(body)
         else:
             request.message = parse_json(body, headers.get(b"content-type", b""), self.max_values)
+        given = type(document := request.message) is dict and document.get("parameters")
+        if type(given) is dict and "sequence_id" in given:
+            request.sequence_fields = rules.read_sequence(_parameters(document))
 
     def split(self, request: Request) -> Hashable:
         document, text, binary = request.message, request.body, b""
+        if request.sequence_fields:
+            parameters = document["parameters"]
+            parameters.update(dict.fromkeys(parameters.keys() & rules.SEQUENCE_KEYS, 0))
         request.id = request_id = document.get("id")
         if request_id and type(request_id) is str:
             document["id"] = "x"

@@ -1,0 +1,3 @@
+state: {state: stateN}
+defaults: {sr: 16000}
+session: {intra_op_num_threads: 1}

@@ -1,0 +1,52 @@
+"""examples/vad through tritonclient, against Silero's own library."""
+
+import importlib.metadata
+import shutil
+import wave
+
+import numpy as np
+import pytest
+
+from support.programs import install, run, uv
+from support.server import ROOT
+
+pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
+
+LIBRARY = """
+import sys, wave, numpy, torch, silero_vad
+samples = numpy.frombuffer(wave.open(sys.argv[1]).readframes(-1), "<i2") / numpy.float32(32768)
+model = silero_vad.load_silero_vad(onnx=True)
+print(*model.audio_forward(torch.from_numpy(samples), 16000)[0].tolist())
+"""
+
+
+def write_voice(path):
+    """A buzz that wavers and pauses, in noise."""
+    seconds = np.arange(40_000) / 16000
+    phase = 2 * np.pi * (130 * seconds + 3 * np.sin(7 * seconds))
+    buzz = sum(np.sin(n * phase) / n for n in range(1, 25)) * (np.sin(9 * seconds) > 0)
+    noise = np.random.default_rng(0).normal(size=len(seconds))
+    with wave.open(str(path), "w") as file:
+        file.setparams((1, 2, 16000, 0, "NONE", ""))
+        file.writeframes((6000 * buzz + 50 * noise).astype("<i2").tobytes())
+
+
+def check_example(start_server, folder, client_python, library_python):
+    write_voice(sound := folder / "voice.wav")
+    example = shutil.copytree(ROOT / "examples/vad", folder / "vad")
+    shutil.copy(folder / "silero/silero_vad/data/silero_vad.onnx", example / "model.onnx")
+    server = start_server(f"vad={example}")
+    printed = run(client_python, example / "detect.py", sound, server.grpc_address)
+    expected = run(library_python, "-c", LIBRARY, sound, cwd=folder / "silero").split()
+    assert printed.split()[1::2] == expected
+    assert len(set(expected)) > 70
+    assert server.http.get("/v1/models/vad/metadata").json()["batching"]["safe"]
+
+
+def test_it_gives_the_librarys_answers_bit_for_bit(start_server, beside_tritonclient, tmp_path):
+    python = beside_tritonclient / "python"
+    options = ("--python", python, "--no-deps", "--target", tmp_path / "silero")
+    uv("pip", "install", *options, "silero-vad==6.3")
+    runtime = f"onnxruntime=={importlib.metadata.version('onnxruntime')}"
+    library = install(tmp_path / "library", "torch", "packaging", runtime)
+    check_example(start_server, tmp_path, python, library / "python")
