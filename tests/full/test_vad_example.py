@@ -1,13 +1,14 @@
 """examples/vad through tritonclient, against Silero's own library."""
 
-import importlib.metadata
+import os
 import shutil
+import sys
 import wave
 
 import numpy as np
 import pytest
 
-from support.programs import install, run, uv
+from support.programs import run, uv
 from support.server import ROOT
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
@@ -17,6 +18,19 @@ import sys, wave, numpy, torch, silero_vad
 samples = numpy.frombuffer(wave.open(sys.argv[1]).readframes(-1), "<i2") / numpy.float32(32768)
 model = silero_vad.load_silero_vad(onnx=True)
 print(*model.audio_forward(torch.from_numpy(samples), 16000)[0].tolist())
+"""
+# The library needs PyTorch, which is too large for CI. This carries the state and context by hand.
+BY_HAND = """
+import sys, wave, numpy, onnxruntime
+samples = numpy.frombuffer(wave.open(sys.argv[1]).readframes(-1), "<i2") / numpy.float32(32768)
+options = onnxruntime.SessionOptions()
+options.intra_op_num_threads = 1
+session = onnxruntime.InferenceSession("silero_vad/data/silero_vad.onnx", options)
+state, window = numpy.zeros((2, 1, 128), "f"), numpy.zeros((1, 64), "f")
+for chunk in numpy.pad(samples, (0, -len(samples) % 512)).reshape(-1, 1, 512):
+    window = numpy.hstack([window[:, -64:], chunk])
+    output, state = session.run(None, {"input": window, "state": state, "sr": numpy.array(16000)})
+    print(output.item())
 """
 
 
@@ -31,22 +45,24 @@ def write_voice(path):
         file.writeframes((6000 * buzz + 50 * noise).astype("<i2").tobytes())
 
 
-def check_example(start_server, folder, client_python, library_python):
+def check_example(start_server, folder, client_python, library_python, program):
     write_voice(sound := folder / "voice.wav")
     example = shutil.copytree(ROOT / "examples/vad", folder / "vad")
     shutil.copy(folder / "silero/silero_vad/data/silero_vad.onnx", example / "model.onnx")
     server = start_server(f"vad={example}")
     printed = run(client_python, example / "detect.py", sound, server.grpc_address)
-    expected = run(library_python, "-c", LIBRARY, sound, cwd=folder / "silero").split()
+    expected = run(library_python, "-c", program, sound, cwd=folder / "silero").split()
     assert printed.split()[1::2] == expected
     assert len(set(expected)) > 70
     assert server.http.get("/v1/models/vad/metadata").json()["batching"]["safe"]
 
 
-def test_it_gives_the_librarys_answers_bit_for_bit(start_server, beside_tritonclient, tmp_path):
+@pytest.mark.parametrize("program", [BY_HAND, LIBRARY], ids=["by-hand", "library"])
+def test_it_gives_the_same_bits(start_server, beside_tritonclient, tmp_path, program):
+    other = os.environ.get("PYTHON_WITH_TORCH") if program == LIBRARY else sys.executable
+    if not other:
+        pytest.skip("set PYTHON_WITH_TORCH to a Python that has torch and this onnxruntime")
     python = beside_tritonclient / "python"
     options = ("--python", python, "--no-deps", "--target", tmp_path / "silero")
     uv("pip", "install", *options, "silero-vad==6.3")
-    runtime = f"onnxruntime=={importlib.metadata.version('onnxruntime')}"
-    library = install(tmp_path / "library", "torch", "packaging", runtime)
-    check_example(start_server, tmp_path, python, library / "python")
+    check_example(start_server, tmp_path, python, other, program)

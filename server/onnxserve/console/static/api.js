@@ -40,10 +40,10 @@ export function setKey(value) {
 }
 
 /** A POST if there is a body: JSON or a file. The reply stays text: parsing would round 64-bit integers. */
-export async function send(path, body, signal) {
+export async function send(path, body, signal, moreHeaders) {
   const type = body instanceof Blob ? "application/octet-stream" : "application/json";
   // The second tells the server that this is its own page, where a proxy has hidden that.
-  const headers = { "content-type": type, "x-onnxserve-console": "1" };
+  const headers = { "content-type": type, "x-onnxserve-console": "1", ...moreHeaders };
   if (key) headers.authorization = `Bearer ${key}`;
   const method = body === undefined ? "GET" : "POST";
   const start = performance.now();

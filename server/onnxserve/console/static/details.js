@@ -6,7 +6,7 @@ import { count, shortened } from "./format.js";
 const MAX_NAMES = 12;
 const MAX_UNFOLDED_CHARACTERS = 200;
 
-export function details({ signature, session, batching, placement, takes, text, image, properties }) {
+export function details({ signature, session, batching, placement, takes, text, image, properties, state }) {
   const running = {
     Providers: session.execution_providers.join(", "),
     Batching: [
@@ -20,6 +20,7 @@ export function details({ signature, session, batching, placement, takes, text, 
     Pool: `${count(session.sessions, "session")}, ${count(session.concurrency, "run")} at once`,
     Threads: `${session.intra_op_num_threads} for each run`,
   };
+  if (state) running.State = state.states.map(({ input, output }) => `${input}, from ${output}`).join("; ") || "Controls only";
   const { task, origins, reason, ...settings } = takes === "image" ? image : text;
   if (!task) running.Task = [element("strong", {}, "None"), element("div", { class: "quiet" }, reason)];
   const own = Object.entries(properties).map(([key, value]) => [key, folded(value)]);

@@ -8,6 +8,8 @@ const MAX_ARGUMENT_CHARACTERS = 30_000;
 const quoted = (text) =>
   /^[\w./:-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`;
 
+const headerFlags = ({ headers = {} }) => Object.entries(headers).map((pair) => `-H ${quoted(pair.join(": "))}`);
+
 const command = (...lines) => lines.filter(Boolean).join(" \\\n  ");
 
 // No JSON string holds a raw line break, so this changes no value.
@@ -30,6 +32,7 @@ export function curl(server, url, body, fileName) {
     command(
       `curl ${quoted(url)}`,
       server.needs_key && AUTHORIZATION,
+      ...headerFlags(server),
       server.needs_client_certificate && "--cert client.pem --key client.key",
       flag,
     ) + input
@@ -42,6 +45,7 @@ export function grpcurl(server, host, request) {
     command(
       `grpcurl${server.has_tls ? "" : " -plaintext"} -max-msg-sz ${2 ** 31 - 1}`,
       server.needs_key && AUTHORIZATION,
+      ...headerFlags(server),
       server.needs_client_certificate && "-cert client.pem -key client.key",
       flag,
       `${quoted(`${host}:${server.grpc_port}`)} onnxruntime.server.PredictionService/Predict`,
@@ -69,6 +73,7 @@ export function python(server, url, body, fileName) {
     `body = ${fileName ? `Path(${JSON.stringify(fileName)}).read_bytes()` : pythonBytes(body)}`,
     `headers = {"Content-Type": "application/${fileName ? "octet-stream" : "json"}"}`,
     hasKey && `headers["Authorization"] = "Bearer " + os.environ["${KEY_VARIABLE}"]`,
+    ...Object.entries(server.headers ?? {}).map(([name, value]) => `headers["${name}"] = "${value}"`),
     "request = urllib.request.Request(url, body, headers)",
     hasCertificate && "context = ssl.create_default_context()",
     hasCertificate && 'context.load_cert_chain("client.pem", "client.key")',

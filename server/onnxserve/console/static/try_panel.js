@@ -12,6 +12,7 @@ import { copyButton, downloadButton } from "./exports.js";
 import { bytes, duration, indented, shortened } from "./format.js";
 import { jsonForms } from "./json_form.js";
 import { pictureForms } from "./picture_form.js";
+import { ONE_STEP, sequenceBar } from "./sequence.js";
 import { textForms } from "./text_form.js";
 
 let sending;
@@ -29,7 +30,8 @@ export function tryPanel(server, target, metadata) {
   const answer = element("div", { class: "answer" }, outcome, reply);
   const sender = element("button", { class: "primary", "aria-keyshortcuts": "Control+Enter" }, "Send");
   const reset = element("button", { type: "button" }, "Reset");
-  const code = codePanel(server, target, () => form.call());
+  const sequence = metadata.has_state ? sequenceBar() : undefined;
+  const code = codePanel({ ...server, headers: sequence ? ONE_STEP : {} }, target, () => form.call());
   let form;
 
   function changed() {
@@ -64,7 +66,8 @@ export function tryPanel(server, target, metadata) {
     reply.replaceChildren();
     try {
       const call = await form.call();
-      const { status, text, ms } = await send(call.path, call.file ?? call.body, signal);
+      const { status, text, ms } = await send(call.path, call.file ?? call.body, signal, sequence?.headers());
+      if (status === 200) sequence?.advance();
       const parts = status === 200 ? await goodReply(call, text) : badReply(call, messageOf(text));
       if (signal.aborted) return;
       const size = bytes(new Blob([text]).size);
@@ -105,6 +108,7 @@ export function tryPanel(server, target, metadata) {
     {},
     element("div", { class: "bar" }, route, names.length > 1 && choice("Form", names, choose, first)),
     fields,
+    sequence?.node,
     element("div", { class: "bar" }, sender, reset, element("span", { class: "quiet hint" }, "Ctrl+Enter sends")),
   );
   request.onsubmit = (event) => {
