@@ -4,5 +4,7 @@ The command line and the routes are the product. `__all__` is the whole public P
 every submodule is internal.
 """
 
+from onnxserve.core.errors import InvalidInput
+
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = ["InvalidInput", "__version__"]

@@ -1,6 +1,7 @@
 """The only place where the serving parts are wired. It needs no supervisor and no socket."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
@@ -17,6 +18,8 @@ from onnxserve.flow.decoders import Decoders
 from onnxserve.flow.flow import Flow
 from onnxserve.flow.permit import Budget
 from onnxserve.flow.turns import Turns
+from onnxserve.models.calls import Calling
+from onnxserve.models.ensembles.linking import Ensembles
 from onnxserve.models.loader import Loader
 from onnxserve.models.reconciler import Reconciler
 from onnxserve.models.registry import Registry
@@ -38,6 +41,7 @@ from onnxserve.runtime.memory import RunMemory
 from onnxserve.runtime.pool import PoolOpener
 from onnxserve.scheduling.remote import ProcessLinks
 from onnxserve.scheduling.run_threads import RunThreads
+from onnxserve.tasks.image.handed_on import decode_pictures
 from onnxserve.tasks.loading import load_task
 from onnxserve.telemetry.observer import Observer
 from onnxserve.telemetry.statistics import WorkerStatistics
@@ -80,9 +84,11 @@ class Engine:
         budget_bytes = settings.buffer_bytes_within(resources.memory_bytes)
         self.budget = Budget(budget_bytes)
         self.turns = turns = Turns()
+        decoders = Decoders(resources.cpu_budget)
         self.flow = Flow(
             *(self._registry, turns, self.observer, settings),
-            *(Decoders(resources.cpu_budget), self.gate.owner_of),
+            decoders,
+            self.gate.owner_of,
         )
         loader = Loader(
             PoolOpener(resources.cpu_budget, resources.shares_weights),
@@ -95,9 +101,11 @@ class Engine:
             on_gpu_lost=self._on_gpu_lost,
         )
         self.links = ProcessLinks(turns.at_end)
-        remote = RemoteModels(self.links, load_task, owner.report)
+        calling = Calling(self._registry, functools.partial(decode_pictures, decoders, self.budget))
+        remote = RemoteModels(self.links, load_task, owner.report, calling)
+        ensembles = Ensembles(calling, loader, owner.report)
         self.reconciler = Reconciler(
-            self._registry, loader, owner.report, settings.stuck_timeout_s, remote
+            self._registry, loader, owner.report, settings.stuck_timeout_s, remote, ensembles
         )
 
     def _on_gpu_lost(self, serial: int) -> None:

@@ -18,6 +18,7 @@ import copy
 import threading
 import time
 from pathlib import Path
+from typing import cast
 
 from onnxserve import child
 from onnxserve.analysis.batch_layout import BatchingVerdict
@@ -26,13 +27,14 @@ from onnxserve.control import messages as control
 from onnxserve.control.channel import Channel
 from onnxserve.flow.turns import Turns
 from onnxserve.models.loader import Loader
+from onnxserve.models.python.loader import PythonLoader
 from onnxserve.models.reconciler import Reconciler
 from onnxserve.models.registry import Registry
 from onnxserve.models.remote_models import description_of
 from onnxserve.runtime.memory import RunMemory
 from onnxserve.runtime.pool import PoolOpener
+from onnxserve.scheduling.job import HostedQueue
 from onnxserve.scheduling.run_threads import RunThreads
-from onnxserve.scheduling.scheduler import Scheduler
 from onnxserve.scheduling.sequence_scheduler import SequenceScheduler
 from onnxserve.scheduling.worker_link import WorkerLink
 from onnxserve.tasks.loading import load_task
@@ -65,16 +67,28 @@ class ModelProcess:
             self._on_gpu_lost,
             threads.note_members,
         )
-        self._reconciler = Reconciler(self._registry, loader, self._report, start.stuck_timeout_s)
+        self._python = PythonLoader(loader, board, start.stuck_timeout_s, channel.send)
+        self._reconciler = Reconciler(
+            *(self._registry, loader, self._report, start.stuck_timeout_s),
+            load_python=self._python.load,
+        )
+        self._is_to_end = asyncio.Event()
 
     async def serve(self) -> None:
-        """Returns once the supervisor has gone. Otherwise that ends it."""
+        """Returns once the supervisor has gone, or has asked Python code to end."""
         async with asyncio.TaskGroup() as tasks:
             beat = child.beat(self._channel, self._memory, self._each_second)
             background = [*map(tasks.create_task, (beat, self._reconciler.run(), self._accept()))]
-            await self._channel.listen(self._hear, self._answer)
-            for task in background:
+            listening = tasks.create_task(self._channel.listen(self._hear, self._answer))
+            ending = tasks.create_task(self._end_when_asked())
+            await asyncio.wait([listening, ending], return_when=asyncio.FIRST_COMPLETED)
+            for task in (*background, listening, ending):
                 task.cancel()
+
+    async def _end_when_asked(self) -> None:
+        await self._is_to_end.wait()
+        for model in list(self._reconciler.loaded.values()):
+            await model.close()
 
     async def _accept(self) -> None:
         await self._reconciler.has_caught_up.wait()
@@ -91,6 +105,9 @@ class ModelProcess:
             for model in self._reconciler.loaded.values() if message.follows_crash else ():
                 if isinstance(model.scheduler, SequenceScheduler):
                     model.scheduler.sequences.note_crash()
+            self._python.others.add_link(message.worker_pid, self._links[-1])
+        elif isinstance(message, control.Drain):
+            self._is_to_end.set()
 
     async def _answer(self, _: object) -> WorkerStatistics:
         return WorkerStatistics(
@@ -100,9 +117,9 @@ class ModelProcess:
             dropped_log_lines=dropped_log_lines(),
         )
 
-    def _find_scheduler(self, serial: int) -> Scheduler | None:
+    def _find_scheduler(self, serial: int) -> HostedQueue | None:
         model = self._reconciler.loaded.get(serial)
-        return model.scheduler if model and isinstance(model.scheduler, Scheduler) else None
+        return cast(HostedQueue, model.scheduler) if model else None
 
     def _report(self, message: object) -> None:
         if isinstance(message, control.Loaded):
@@ -122,6 +139,7 @@ class ModelProcess:
 
     def _each_second(self) -> None:
         self._links = [link for link in self._links if not link.is_lost.is_set()]
+        self._python.forget_lost_links()
         for link in self._links:
             link.tensors.give_back()
         for serial in self._draining:

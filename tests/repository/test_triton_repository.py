@@ -37,7 +37,7 @@ TENSORRT = """optimization { execution_accelerators { gpu_execution_accelerator 
   { name : "tensorrt" parameters { key: "precision_mode" value: "FP16" } } ] } }"""
 FAILING = {
     "torch": ('backend: "pytorch"', "its backend is 'pytorch'"),
-    "ensemble": ('platform: "ensemble" ensemble_scheduling { step [] }', "it is an ensemble"),
+    "ensemble": ('platform: "ensemble" ensemble_scheduling { step [] }', "has no step"),
     "plan": ("", "holds no .onnx file"),
     "stateful": ("sequence_batching { iterative_sequence: true }", "iterative_sequence"),
     "gpu": ("instance_group [ { kind: KIND_GPU } ]", "give --execution-providers cpu, which wins"),

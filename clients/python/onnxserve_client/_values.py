@@ -160,7 +160,10 @@ def _read_value(value: pb.Value) -> Any:
 def _read_tensor(tensor: pb.TensorProto) -> Array:
     shape = tuple(tensor.dims)
     if tensor.data_type == _T.STRING:
-        return np.array([text.decode() for text in tensor.string_data], object).reshape(shape)
+        try:
+            return np.array([text.decode() for text in tensor.string_data], object).reshape(shape)
+        except UnicodeDecodeError:  # Encoded files, from a Python model.
+            return np.array(list(tensor.string_data), object).reshape(shape)
     element = _BY_NUMBER[tensor.data_type]
     dtype = _dtype(element.dtype_name)
     if tensor.HasField("raw_data"):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxserve.core.element_types import STRING, ElementType
+from onnxserve.core.element_types import BYTES, STRING, ElementType
 from onnxserve.core.errors import InvalidInput, ServeError
 from onnxserve.core.signature import InputSpec, Signature
 from onnxserve.core.tensors import Array, Value
@@ -257,7 +257,7 @@ def _value(
             shape = _sized(declared, 1) if shape is None else shape
             if math.prod(shape) > max_elements:
                 return None
-            fill = "text" if element is STRING else _usual_number(name, element)
+            fill = {STRING: "text", BYTES: b"text"}.get(element, _usual_number(name, element))
             return np.full(shape, fill, element.storage).view(element.dtype)
         case SequenceType(item):
             return [_value(name, item, None, max_elements)]

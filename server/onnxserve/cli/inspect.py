@@ -10,13 +10,15 @@ from onnxserve.cli import serve
 from onnxserve.cli.curl_example import curl_example
 from onnxserve.cli.remote import Remote, model_path
 from onnxserve.cli.trial import Trial, run_trial
+from onnxserve.config.pipelines import GRAPH
 from onnxserve.core.errors import printable
 from onnxserve.schemas.model_file import read_outline
 from onnxserve.supervisor.model_record import Served
 
 USAGE = "MODEL [--json] [flags]"
 EPILOG = """\
-MODEL is any source that `serve` takes, and its flags for models apply.
+MODEL is any source that `serve` takes, and its flags for models apply. A Python model is run
+only with --allow-python.
 
 examples:
   onnxserve inspect model.onnx
@@ -52,15 +54,19 @@ def _report(as_json: bool, trial: Trial) -> bool:
 def _described(served: Served, remote: Remote) -> dict[str, Any]:
     build = served.build
     metadata = remote.get_json(model_path("/v1", build.name, build.version) + "/metadata")
-    outline, files = read_outline(build.path), served.files
-    stamps = (files.stamp, *(stamp for _, stamp in files.weights))
+    files, is_graph = served.files, build.config.kind == GRAPH
+    outline = read_outline(build.path) if is_graph else None
+    stamps = [files.stamp, *(stamp for _, stamp in files.weights)]
+    stamps = stamps if is_graph else list(files.stamps().values())
+    opsets = outline.opset_import if outline else ()
     return {
         "name": build.name,
         "version": build.version,
         "file": str(files.path),
         "size_bytes": sum(stamp.size_bytes for stamp in stamps if stamp),
-        "ir_version": outline.ir_version,
-        "opsets": {each.domain or "ai.onnx": each.version for each in outline.opset_import},
+        "kind": build.config.kind,
+        "ir_version": outline.ir_version if outline else None,
+        "opsets": {each.domain or "ai.onnx": each.version for each in opsets},
         **{
             key: metadata[key]
             for key in ("signature", "properties", "batching", "state", "task", "text", "image")
@@ -79,7 +85,9 @@ def _text(served: Served, model: dict[str, Any]) -> str:
             for spec in model["signature"]["inputs"]
             if "features" in spec
         ),
-        f"  opsets  {opsets}; IR version {model['ir_version']}",
+        f"  opsets  {opsets}; IR version {model['ir_version']}"
+        if model["kind"] == GRAPH
+        else f"  kind    {model['kind']}",
         f"  size    {_size_text(model['size_bytes'])}",
     ]
     properties = list(model["properties"].items())

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from onnxserve.config import checks
 from onnxserve.config.checks import Expected, Named, Several, Size, Switch, Text, one_of
+from onnxserve.config.pipelines import GRAPH, DeclaredInput, DeclaredOutput, WrittenStep
 from onnxserve.config.provider_options import spelt_for
 from onnxserve.config.state_config import StateEntry, TritonSequences
 
@@ -367,11 +368,20 @@ class ModelConfig:
     defaults: Named[Any] = _key({}, "values for inputs and features left out", is_shared=False)
     aliases: Named[Text] = _key({}, "other names for inputs, as {town: city}", is_shared=False)
     features: _AllFeatures = _key({}, "the columns' names; or by input", is_shared=False)
+    inputs: Named[DeclaredInput] = _key(
+        {}, "of a Python model or an ensemble, each with its type", is_shared=False
+    )
+    outputs: Named[DeclaredOutput] = _key({}, "likewise", is_shared=False)
+    ensemble: Several[WrittenStep] = _key(
+        (), "its steps, each with model, inputs, outputs and perhaps version", is_shared=False
+    )
+    kind: str = GRAPH  # The repository tells, from the config and the files that are there.
     default_text: TextConfig = TextConfig()  # The server's, which many models have no use for.
     # Only a config.pbtxt sets these.
     max_batch_size: int = 0
     triton_inputs: Mapping[str, TritonTensor] = field(default_factory=dict)
     triton_outputs: Mapping[str, TritonTensor] = field(default_factory=dict)
+    triton_document: Mapping[str, Any] = field(default_factory=dict)  # For its Python code.
     triton_name: str = ""
     triton_sequences: TritonSequences | None = None
     triton_parameters: Mapping[str, str] = field(default_factory=dict)

@@ -115,6 +115,7 @@ class Settings:
         metavar="FOLDER")
     poll_interval_s: Seconds = _models(2.0, "the time between looks at the sources; 0 turns it off")
     exit_on_error: Switch = _models(False, "do not start if any model of a folder fails to load")
+    allow_python: Switch = _models(False, "run the model.py files of models; that code is trusted")
     cache_dir: AnyPath | None = _models(
         None, "where private copies of models go (default: ~/.cache/onnxserve)")
     max_cache_bytes: Size = _models(2 * _GIB, "past this, copies that are not in use are deleted")

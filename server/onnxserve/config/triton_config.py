@@ -13,8 +13,10 @@ from onnxserve.config.model_config import (
     is_inner_path,
 )
 from onnxserve.config.pbtxt import Message, parse_pbtxt
+from onnxserve.config.pipelines import ENSEMBLE, GRAPH, PYTHON
 from onnxserve.config.provider_options import SWITCH_VALUES
 from onnxserve.config.triton_devices import CUDA_PARAMETERS, read_devices
+from onnxserve.config.triton_document import config_document
 from onnxserve.config.triton_sequences import delay_microseconds, read_sequences, sequence_settings
 from onnxserve.core.errors import quoted
 
@@ -29,8 +31,11 @@ _DATA_TYPES = {
     "TYPE_BF16": "bfloat16",
 }
 _UNSUPPORTED = {
-    "ensemble_scheduling": "it is an ensemble, and only single ONNX models are served",
     "batch_input": "it needs inputs that Triton makes for ragged batches",
+}
+_KINDS = {
+    "platform": {"onnxruntime_onnx": GRAPH, "ensemble": ENSEMBLE, "python": PYTHON},
+    "backend": {"onnxruntime": GRAPH, "python": PYTHON},
 }
 _OPTIMIZATION_LEVELS = {0: "all", -1: "basic", 1: "extended", 2: "disabled"}
 _ZeroOrOne = Annotated[int, whole_number(0, 1)]
@@ -45,6 +50,7 @@ _SWITCH_PARAMETERS = {
 }
 # Ultralytics' client reads its class names from this one.
 _CLIENTS_PARAMETER = "metadata"
+_ENVIRONMENT_PARAMETER = "EXECUTION_ENV_PATH"
 _FORMATS = ("FORMAT_NONE", "FORMAT_NHWC", "FORMAT_NCHW")
 _WARMUP_FOLDER = "warmup"
 
@@ -52,7 +58,7 @@ _WARMUP_FOLDER = "warmup"
 def read_triton_config(content: str, folder: Folder) -> tuple[Layer, list[str]]:
     """The settings, and warnings of what has no effect here."""
     root = parse_pbtxt(content)
-    _require_plain_onnx_model(root)
+    kind = _kind(root)
     parameters = {
         each.text("key"): each.message("value").text("string_value")
         for each in root.messages("parameters")
@@ -65,6 +71,7 @@ def read_triton_config(content: str, folder: Folder) -> tuple[Layer, list[str]]:
         "versions": _versions(root.message("version_policy")),
         "session": session | {"execution_providers": devices.providers},
         "batching": _batching(root),
+        "ensemble": list(map(_step, root.message("ensemble_scheduling").messages("step"))) or None,
         "labels": {
             output.text("name"): output.text("label_filename")
             for output in root.messages("output")
@@ -72,6 +79,13 @@ def read_triton_config(content: str, folder: Folder) -> tuple[Layer, list[str]]:
         },
     }
     layer, warnings = model_layer(document, folder), devices.warnings
+    if kind == ENSEMBLE and "ensemble" not in layer:
+        raise ConfigError("it is an ensemble, and its ensemble_scheduling has no step")
+    if kind == PYTHON:
+        layer["kind"], unused_parameters = PYTHON, []  # Its code reads them.
+        layer["triton_document"] = config_document(root)
+        if _ENVIRONMENT_PARAMETER in parameters:
+            warnings.append(f"{_ENVIRONMENT_PARAMETER} is ignored: it runs in the server's Python")
     layer["pool"] = devices.pool
     layer["max_batch_size"] = check(_BatchSize, root.integer("max_batch_size"), "max_batch_size")
     for side in ("input", "output"):
@@ -98,13 +112,35 @@ def read_triton_config(content: str, folder: Folder) -> tuple[Layer, list[str]]:
     return layer, warnings
 
 
-def _require_plain_onnx_model(root: Message) -> None:
+def _kind(root: Message) -> str:
     for field, reason in _UNSUPPORTED.items():
         if root.has(field):
             raise ConfigError(reason)
-    for field, ours in (("platform", "onnxruntime_onnx"), ("backend", "onnxruntime")):
-        if (named := root.text(field)) not in ("", ours):
-            raise ConfigError(f"its {field} is {quoted(named)}, and only {ours} models are served")
+    if root.message("model_transaction_policy").switch("decoupled"):
+        raise ConfigError("it is decoupled, and each request gets exactly one reply here")
+    kind = ENSEMBLE if root.has("ensemble_scheduling") else GRAPH
+    for field, kinds in _KINDS.items():
+        if (named := root.text(field)) and named not in kinds:
+            raise ConfigError(
+                f"its {field} is {quoted(named)}; those served are {', '.join(kinds)}"
+            )
+        kind = kinds.get(named, kind)
+    if kind != GRAPH and root.has("sequence_batching"):
+        raise ConfigError("it has sequence_batching, and state is kept only for ONNX models")
+    return kind
+
+
+def _step(step: Message) -> dict[str, Any]:
+    def names(field: str) -> dict[str, str]:
+        return {each.text("key"): each.text("value") for each in step.messages(field)}
+
+    version = step.integer("model_version", -1)
+    return {
+        "model": step.text("model_name") or None,
+        "version": version if version > 0 else None,
+        "inputs": names("input_map"),
+        "outputs": names("output_map"),
+    }
 
 
 def _versions(policy: Message) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 from onnxserve.config.checks import ConfigError, snake_case
 from onnxserve.config.model_config import ModelConfig, SessionConfig, keys_of
+from onnxserve.config.pipelines import TYPE_START
 
 # YAML's aliases let a short file stand for an enormous value.
 _MAX_VALUES = 2_000_000
@@ -17,6 +18,8 @@ def has_foreign_keys(content: str) -> bool:
     """It goes by the text, since another program's YAML may have tags that cannot be read here."""
     keys = re.findall(r"""^\{?\s?["']?([\w-]+)["']? *:""", content, re.MULTILINE)
     known = [*keys_of(ModelConfig), *keys_of(SessionConfig)]  # The latter are often misplaced.
+    if not re.search(TYPE_START, content):  # Many programs have these keys, with other values.
+        known = [key for key in known if key not in ("inputs", "outputs", "ensemble")]
     ours = sum(bool(difflib.get_close_matches(snake_case(key), known, 1, 0.8)) for key in keys)
     return 2 * ours < len(keys)
 

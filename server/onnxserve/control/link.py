@@ -26,6 +26,12 @@ UNDO = 4  # From the worker: a member whose step does not.
 FIND = 5  # From the worker: when did these sequences begin on this build?
 FOUND = 6  # From the model process: the answer to the oldest such question.
 STARTED_ELSEWHERE = 7  # From the worker: another build has begun a sequence of this id.
+CALL = 8  # From a Python model's process: run another model.
+DROP = 9  # From there too: that call is no longer wanted.
+REPLY = 10  # From the worker: a call's outputs, or its error.
+
+# A member's number has its worker's process id above so many bits.
+MEMBER_NUMBER_BITS = 40
 
 Message = tuple[Any, ...]
 

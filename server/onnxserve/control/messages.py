@@ -147,6 +147,7 @@ class NewLink:
 
     process_name: str
     follows_crash: bool  # The process has just taken the place of one that ended unasked.
+    worker_pid: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -204,6 +205,14 @@ class NotLoaded:
     serial: int
     reason: str
     is_machine_fault: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Linked:
+    """From a worker, whenever an ensemble that serves stops or starts to fit its members."""
+
+    serial: int
+    problem: str  # Empty if it fits.
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,6 +17,8 @@ _WITHHELD = (
     (r"(found duplicate key \".*?\") with value .*", r"\1"),
     (r"(found undefined alias|found undefined tag handle|a constructor for the tag) .*", r"\1"),
     (r"(\bdefaults: [^;]*? is) .*", r"\1 not a value that it takes"),
+    # What Python code raises may hold anything that the code has read.
+    (r"(its code raised \w+).*", r"\1"),
     # A probe for batching runs other callers' requests.
     (r"(a merged run failed):.*", r"\1"),
 )

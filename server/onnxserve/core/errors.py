@@ -73,6 +73,10 @@ class ModelProcessEnded(ServeError):
     """The request was running when the process of its model crashed or was killed."""
 
 
+class ModelFailed(ServeError):
+    """A model's own code has raised, or has broken the promise of its signature."""
+
+
 class GpuFailed(ServeError):
     """The GPU cannot run the model, whatever the request: a library is missing, for one."""
 

@@ -30,6 +30,7 @@ _MAX_ELEMENTS = 2**60 - 1
 # What `bytes` and numpy's own arrays have. Off it, the runtime sums in another order, and so
 # rounds differently than it would for the caller's own array.
 _ALIGNMENT_BYTES = 16
+_COPIED_UNSEEN_BYTES = 16 * 1024  # Asking for its address would take longer.
 _COPIED_AT_ONCE_BYTES = 32 * 2**20
 
 # Read at each call, so that tests can run the other branch.
@@ -128,6 +129,28 @@ def from_byte_strings(items: Iterable[bytes], element: ElementType, label: str) 
     return np.array(list(items), BYTES.dtype) if element is BYTES else from_utf8(items, label)
 
 
+def element_of(array: Array) -> ElementType:
+    """Only their content tells BYTES from STRING."""
+    element = BY_DTYPE[array.dtype]
+    return BYTES if element is STRING and array.size and type(array.flat[0]) is bytes else element
+
+
+def byte_strings(items: Sequence[Any]) -> Sequence[bytes]:
+    """The elements of a STRING or a BYTES tensor, as they are sent."""
+    try:
+        return list(map(str.encode, items))
+    except TypeError:
+        return [each.encode() if isinstance(each, str) else each for each in items]
+
+
+def as_strings(array: Array, element: ElementType, label: str) -> Array:
+    """A tensor of STRING or BYTES as the one of those that `element` is."""
+    items = array.ravel().tolist()
+    if {bytes if element is BYTES else str}.issuperset(map(type, items)):
+        return array
+    return from_byte_strings(byte_strings(items), element, label).reshape(array.shape)
+
+
 def position(flat_index: int, shape: Sequence[int]) -> str:
     """Where an element lies, as a JSON path such as `[1][3]`."""
     steps = []
@@ -139,6 +162,16 @@ def position(flat_index: int, shape: Sequence[int]) -> str:
 
 def first_of(stack: Stack) -> Value:
     return stack[0, ...] if isinstance(stack, np.ndarray) else stack[0]
+
+
+def aligned(value: Value) -> Value:
+    """For a run of its own, where it may be a slice of other requests' array."""
+    if not isinstance(value, np.ndarray):
+        return value
+    is_small = value.nbytes <= _COPIED_UNSEEN_BYTES
+    if is_small or value.__array_interface__["data"][0] % _ALIGNMENT_BYTES:
+        return value.copy()
+    return value
 
 
 def total_bytes(values: Mapping[str, Value]) -> int:

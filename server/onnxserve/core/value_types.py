@@ -99,7 +99,8 @@ def innermost_type(declared: ValueType) -> TensorType | UnsupportedType:
 def check_value(value: Value, declared: ValueType, label: str) -> None:
     """Raises InvalidInput unless onnxruntime can take `value` as it is for this type."""
     if isinstance(declared, TensorType) and isinstance(value, np.ndarray):
-        declared.require_element(BY_DTYPE[value.dtype], label)
+        if value.dtype != declared.element.dtype:
+            declared.require_element(BY_DTYPE[value.dtype], label)
         if not declared.admits(value.shape):
             raise InvalidInput(
                 f"{label} has shape {list(value.shape)}; expected {declared.shape_text()}"

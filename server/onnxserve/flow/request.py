@@ -40,6 +40,7 @@ class Request:
     route_codec: "Codec"  # With which it starts again, since parsing may hand it over to another.
     received_ns: int
     id: str  # The caller's own, where its dialect has one.
+    parameters: Mapping[str, Any] | None = None  # Likewise. Of a group, only the first has them.
     message: Any  # What the codec has parsed, until it is decoded.
     values: Any  # What the codec has split off, until it is stacked.
     sequence_fields: SequenceFields | None = None  # Where its body names a sequence.

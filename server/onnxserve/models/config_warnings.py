@@ -23,6 +23,8 @@ def config_warnings(info: ModelInfo, graph: Signature, layout: BatchLayout) -> I
         yield f"`{'samples' if config.samples else 'model_warmup'}` is not run, since warmup is off"
     if config.has_state and config.placement == "worker":
         yield "placement is worker, and a model with state always runs in a model process"
+    if config.inputs or config.outputs:
+        yield "`inputs` and `outputs` are for Python models and ensembles; a graph has its own"
     batching = config.batching
     if batching.mode == "on" and not layout.row_inputs:
         yield f"batching is on, and no requests can be merged: {layout.obstacle}"

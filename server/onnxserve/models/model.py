@@ -1,12 +1,14 @@
 """One loaded version, lent to requests and closed after the last of them."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 from urllib.parse import quote
 
 import numpy as np
 
+from onnxserve.config.pipelines import step_label
 from onnxserve.core.errors import printable
 from onnxserve.core.sequences import SequenceStep
 from onnxserve.core.tensors import INLINE_BYTES, Array, Stack, Value, total_bytes
@@ -78,11 +80,16 @@ class Model:
         each = list(map(_stacked_outputs, jobs))
         stacks = each[0]
         if len(each) > 1:
-            if total_bytes(stacks) * len(each) > INLINE_BYTES:
+            if total_bytes(stacks) * len(each) > INLINE_BYTES or not self.info.signature.can_stack:
+                return None
+            if len(set(map(len, each))) > 1:
                 return None
             try:
-                stacks = {name: np.concatenate([own[name] for own in each]) for name in stacks}
-            except ValueError:  # Their shapes differ.
+                stacks = {
+                    name: np.concatenate([own[name] for own in each], casting="no")
+                    for name in stacks
+                }
+            except (ValueError, TypeError, KeyError):  # Their shapes, types or names differ.
                 return None
         if not self.adapter.changes_outputs:
             return stacks
@@ -92,14 +99,27 @@ class Model:
 
     async def run_own(self, inputs: Mapping[str, Value], timeout_s: float) -> dict[str, Value]:
         """For warming up. It is neither merged nor counted."""
-        assert isinstance(self.scheduler, Scheduler), "a model is warmed up where it runs"
+        if not isinstance(self.scheduler, Scheduler):
+            return await self._run_as_request(inputs, timeout_s)
         selected = self.info.signature.select_outputs(())
         result = await self.scheduler.run_own(self.adapter.to_graph(inputs), selected, timeout_s)
         return self.adapter.from_graph(result.outputs)
 
+    async def _run_as_request(
+        self, inputs: Mapping[str, Value], timeout_s: float
+    ) -> dict[str, Value]:
+        ended: asyncio.Queue[Any] = asyncio.Queue()
+        deadline = Deadline.after(time.monotonic_ns(), timeout_s)
+        self.add(range(1), inputs, None, (), deadline, lambda it: ended.put_nowait(it[0].outcome))
+        if isinstance(outcome := await ended.get(), Exception):
+            raise outcome
+        return self.adapter.from_graph(outcome.outputs)
+
     def lines(self) -> list[str]:
         """For a person to read."""
-        notes = [f"batching {self.info.batching}", self.info.task.summary()]
+        notes = [] if self.info.config.ensemble else [f"batching {self.info.batching}"]
+        notes.append(self.info.task.summary())
+        notes += [step_label(*each) for each in enumerate(self.info.config.ensemble, 1)]
         notes[:0] = state_lines(self.info.state) if self.info.state else ()
         if self.info.placement.processes:
             notes.append(f"in a model process: {self.info.placement.reason}")

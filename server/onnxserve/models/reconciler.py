@@ -3,10 +3,12 @@
 import asyncio
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 
+from onnxserve.config.pipelines import PYTHON
 from onnxserve.control import messages as control
 from onnxserve.core.errors import LoadFailed, is_machine_fault
+from onnxserve.models.ensembles.linking import Ensembles
 from onnxserve.models.loader import Loader
 from onnxserve.models.model import Model
 from onnxserve.models.registry import Registry
@@ -24,7 +26,12 @@ class Reconciler:
         report: Callable[[object], None],
         stuck_timeout_s: float,
         remote: RemoteModels | None = None,
+        ensembles: Ensembles | None = None,
+        load_python: Callable[[control.Build], Awaitable[Model]] | None = None,
     ) -> None:
+        """A worker has `remote` and `ensembles`, and a model process has `load_python`."""
+        self._ensembles = ensembles
+        self._load_python = load_python
         self.has_caught_up = asyncio.Event()  # Set once all that should serve has been loaded.
         self._registry = registry
         self._loader = loader
@@ -52,7 +59,10 @@ class Reconciler:
             await self._has_news.wait()
             self._has_news.clear()
             while build := self._next_missing():
-                await self._load(build)
+                if self._ensembles and build.config.ensemble:
+                    await self._load_ensemble(self._ensembles, build)
+                else:
+                    await self._load(build)
 
     def _take_over_moved(self, remote: RemoteModels, before: control.Wanted) -> None:
         """A model that has just been moved out serves on without a gap, whatever else loads."""
@@ -67,6 +77,8 @@ class Reconciler:
             for build in builds:
                 if build.serial in self.loaded or build.serial in self._failed:
                     continue
+                if self._ensembles and build.serial in self._ensembles.loaded:
+                    continue
                 # No worker waits for a model process: its other models' callers would too.
                 if not build.placement.processes or (self._remote and self._remote.can_load(build)):
                     return build
@@ -78,12 +90,15 @@ class Reconciler:
     async def _load(self, build: control.Build) -> None:
         self._report(control.Loading(build.serial))
         began = time.monotonic()
-        loader = self._remote if self._remote and build.placement.processes else self._loader
+        load: Callable[[control.Build], Awaitable[Model]] = self._loader.load
+        if self._remote and build.placement.processes:
+            load = self._remote.load
+        elif self._load_python and build.config.kind == PYTHON:
+            load = self._load_python
         try:
-            model = await loader.load(build)
+            model = await load(build)
         except LoadFailed as error:
-            self._failed.add(build.serial)
-            self._report(control.NotLoaded(build.serial, str(error), is_machine_fault(error)))
+            self._note_failure(build, error)
             return
         if isinstance(model.scheduler, Scheduler):
             stuck = control.MustRestart(build.serial, control.STUCK_RUN)
@@ -95,10 +110,32 @@ class Reconciler:
         ):
             self._apply()
 
+    async def _load_ensemble(self, ensembles: Ensembles, build: control.Build) -> None:
+        """One that serves already is ready whenever its members are, so it is not tried out."""
+        began = time.monotonic()
+        try:
+            await ensembles.load(build)
+            if any(each.serial == build.serial for each in self._wanted.staged):
+                model = await ensembles.try_out(build)
+                self._announce(build, model, time.monotonic() - began, b"")
+            elif self.has_caught_up.is_set():
+                self._apply()
+        except LoadFailed as error:
+            self._note_failure(build, error)
+
+    def _note_failure(self, build: control.Build, error: LoadFailed) -> None:
+        self._failed.add(build.serial)
+        self._report(control.NotLoaded(build.serial, str(error), is_machine_fault(error)))
+
     def _add(self, build: control.Build, model: Model, load_s: float) -> None:
         self.loaded[build.serial] = model
         if model.info.state:
             self._registry.set_state_holders(self.loaded.values())
+        self._announce(build, model, load_s, description_of(model))
+
+    def _announce(
+        self, build: control.Build, model: Model, load_s: float, description: bytes
+    ) -> None:
         self._report(
             control.Loaded(
                 build.serial,
@@ -107,7 +144,7 @@ class Reconciler:
                 load_s,
                 model.warm_up_doubt,
                 tuple(model.warnings),
-                description_of(model),
+                description,
             )
         )
 
@@ -116,7 +153,11 @@ class Reconciler:
         serving = [
             self.loaded[each.serial] for each in wanted.serving if each.serial in self.loaded
         ]
-        self._registry.replace(serving, wanted.statuses)
+        statuses: Sequence[control.VersionStatus] = wanted.statuses
+        if self._ensembles:
+            linked, statuses = self._ensembles.follow(wanted, serving)
+            serving += linked
+        self._registry.replace(serving, statuses)
         serials = {build.serial for build in wanted.builds}
         self._failed &= serials
         for serial in self.loaded.keys() - serials:

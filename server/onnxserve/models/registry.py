@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from onnxserve.control.messages import State, VersionStatus
 from onnxserve.core.errors import ModelNotFound, Unavailable, quoted, quoted_list
 from onnxserve.core.names import DEFAULT_MODEL, parse_version
+from onnxserve.models.lineup import Lineup
 from onnxserve.models.model import Model
 from onnxserve.telemetry.statistics import ModelStatistics, StatisticsByVersion
 
@@ -21,6 +22,7 @@ class Registry:
         self.has_rivals = False  # Some sequence may lie on another build than a request means.
         self._holders: dict[str, list[Model]] = {}
         self._ready: dict[str, dict[int, Model]] = {}
+        self.lineup = Lineup(self._ready)
         self._statuses: dict[str, dict[int, VersionStatus]] = {}
         self._statistics: StatisticsByVersion = {}
         self._reported_counts: dict[tuple[str, int], int] = {}
@@ -28,6 +30,8 @@ class Registry:
     def replace(self, serving: Iterable[Model], statuses: Iterable[VersionStatus]) -> None:
         """In one step, so a request finds either the old set or the new."""
         self._ready, self._statuses, self._has_snapshot = {}, {}, True
+        self.lineup.retire()
+        self.lineup = Lineup(self._ready)
         for model in serving:
             name, version = model.info.name, model.info.version
             self._ready.setdefault(name, {})[version] = model

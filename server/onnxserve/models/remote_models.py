@@ -6,11 +6,14 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
+from onnxserve.config.pipelines import PYTHON
 from onnxserve.control import messages as control
 from onnxserve.models.adapter import Adapter
+from onnxserve.models.calls import Calling
 from onnxserve.models.info import ModelInfo, Task
 from onnxserve.models.loader import LoadTask, as_load_failure
 from onnxserve.models.model import Model
+from onnxserve.models.python.stand_in import PythonStandIn
 from onnxserve.scheduling.remote import ProcessLinks, RemoteScheduler
 
 
@@ -36,8 +39,13 @@ class RemoteModels:
     """A stand-in needs no living process, so a worker can start while one is down."""
 
     def __init__(
-        self, links: ProcessLinks, load_task: LoadTask, report: Callable[[object], None]
+        self,
+        links: ProcessLinks,
+        load_task: LoadTask,
+        report: Callable[[object], None],
+        calling: Calling,
     ) -> None:
+        self._calling = calling
         self._links = links
         self._load_task = load_task
         self._report = report
@@ -81,9 +89,11 @@ class RemoteModels:
         parts: list[_Description] = list(map(pickle.loads, self._descriptions[build.serial]))
         info, names = parts[0].info, list(build.placement.processes)
         info = dataclasses.replace(info, placement=build.placement, session={})
-        scheduler = RemoteScheduler(
-            self._links, names, build.serial, info.config.queue.max_requests
-        )
+        where = (self._links, names, build.serial)
+        if info.config.kind == PYTHON:
+            scheduler: RemoteScheduler = PythonStandIn(*where, parts[0].info, self._calling)
+        else:
+            scheduler = RemoteScheduler(*where, info.config.queue.max_requests)
         _update(info, scheduler, parts)
         self._open[build.serial] = (info, scheduler)
 

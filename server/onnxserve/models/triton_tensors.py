@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from onnxserve.config.model_config import ModelConfig, TritonTensor
+from onnxserve.core.element_types import BY_DTYPE
 from onnxserve.core.errors import LoadFailed, quoted, quoted_list
 from onnxserve.core.signature import InputSpec, OutputSpec, Signature
 from onnxserve.core.value_types import Dimension, TensorType, ValueType, present_type
@@ -88,7 +89,7 @@ def mismatches(graph: Signature, public: Signature, config: ModelConfig) -> Iter
         if not isinstance(tensor, TensorType):
             yield f"config.pbtxt lists {_label(spec)} as a tensor, and the graph has {spec.type}"
             continue
-        if entry.element_name not in ("", tensor.element.name):
+        if entry.element_name not in ("", BY_DTYPE[tensor.element.dtype].name):
             yield (
                 f"config.pbtxt gives {_label(spec)} the type {entry.element_name}, and the graph "
                 f"has {tensor.element.name}, which is what is served"

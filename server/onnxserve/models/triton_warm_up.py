@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxserve.config.model_config import TritonWarmup, TritonWarmupInput
 from onnxserve.core import tensors
-from onnxserve.core.element_types import BY_NAME, STRING, ElementType
+from onnxserve.core.element_types import BY_NAME, ElementType
 from onnxserve.core.errors import InvalidInput, quoted
 from onnxserve.core.tensors import Array, Value
 from onnxserve.core.value_types import TensorType, present_type
@@ -61,13 +61,14 @@ def _inputs(sample: TritonWarmup, info: ModelInfo) -> dict[str, Value]:
 
 def _row(given: TritonWarmupInput, declared: TensorType, label: str, rows: int) -> Array:
     element, count = declared.element, tensors.element_count(given.dims, label)
-    declared.require_element(BY_NAME.get(given.element_name, element), label)
+    if (named := BY_NAME.get(given.element_name, element)).dtype != element.dtype:
+        declared.require_element(named, label)
     if count * rows * element.dtype.itemsize > _MAX_INPUT_BYTES:
         raise InvalidInput(f"{label} would take more than {_MAX_INPUT_BYTES} bytes")
     if given.data_path:
         return _from_file(given.data_path, element, given.dims, label)
-    if element is STRING:
-        return np.full(given.dims, "", STRING.dtype)
+    if element.family == "string":
+        return tensors.from_byte_strings([b""] * count, element, label).reshape(given.dims)
     if not (given.is_random and element.in_numpy):
         return np.zeros(given.dims, element.dtype)
     # Triton's random bytes make NaNs, and indices that no table has.
@@ -82,7 +83,7 @@ def _from_file(path: Path, element: ElementType, dims: tuple[int, ...], label: s
     try:
         if not path.is_file():
             raise InvalidInput(f"{label} is not in the folder warmup")
-        needed_bytes = _MAX_INPUT_BYTES if element is STRING else element.raw_size_bytes(count)
+        needed_bytes = _MAX_INPUT_BYTES if not element.bits else element.raw_size_bytes(count)
         with path.open("rb") as file:
             raw = file.read(min(needed_bytes, path.stat().st_size))
     except OSError as error:
@@ -92,7 +93,7 @@ def _from_file(path: Path, element: ElementType, dims: tuple[int, ...], label: s
 
 def tensor_from_raw(raw: bytes, element: ElementType, dims: tuple[int, ...], label: str) -> Array:
     count = math.prod(dims)
-    if element is not STRING:
+    if element.bits:
         return tensors.from_raw(raw[: element.raw_size_bytes(count)], element, dims, label)
     strings, end = [], 0
     for index in range(count):
@@ -101,4 +102,4 @@ def tensor_from_raw(raw: bytes, element: ElementType, dims: tuple[int, ...], lab
         if end > len(raw):
             raise InvalidInput(f"{label} ends in string {index}; its dims need {count}")
         strings.append(raw[start:end])
-    return tensors.from_utf8(strings, label).reshape(dims)
+    return tensors.from_byte_strings(strings, element, label).reshape(dims)

@@ -38,7 +38,8 @@ class ConfigValues(NamedTuple):
     write_example: Callable[[Signature, Mapping[str, Value], Mapping[str, Value]], str]
 
 
-async def warm_up(model: Model, values: ConfigValues, session_count: int) -> None:
+async def run_samples(model: Model, values: ConfigValues, session_count: int) -> bool:
+    """Those of the config. Returns whether any ran. Raises LoadFailed."""
     signature, config = model.info.signature, model.info.config
     has_run = await run_triton_warmups(model, session_count)
     for number, sample in enumerate(config.samples, 1):
@@ -50,7 +51,12 @@ async def warm_up(model: Model, values: ConfigValues, session_count: int) -> Non
             model.example_body = model.example_body or _example(model, values, inputs, outputs)
         except ServeError as error:
             raise LoadFailed(f"sample {number} failed: {error}") from None
-    if not config.samples:
+    return has_run or bool(config.samples)
+
+
+async def warm_up(model: Model, values: ConfigValues, session_count: int) -> None:
+    has_run = await run_samples(model, values, session_count)
+    if not model.info.config.samples:
         try:
             found = await _search(model, model.info.categories, MAX_ELEMENTS)
             if session_count > 1:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from onnxserve.config.pipelines import GRAPH
 from onnxserve.core.errors import LoadFailed, quoted_list
 from onnxserve.repository.listing import Version
 from onnxserve.repository.model_files import Stamp
@@ -56,6 +57,8 @@ def after_update(before: MatchedFiles, version: Version, is_serving: bool) -> Ma
     graph, old_graph = version.files.path, before.version.files.path
     if version.config.file != before.version.config.file or graph.parent != old_graph.parent:
         return as_found(version)  # The operator has picked another model.
+    if {version.config.kind, before.version.config.kind} != {GRAPH}:
+        return as_found(version)  # It is usual to edit one file of some code alone.
     parts, old_parts = _parts(version), _parts(before.version)
     old_parts[graph] = old_parts.pop(old_graph)
     old_stamps = before.stamps | {graph: before.stamps[old_graph]}

@@ -36,11 +36,12 @@ class SourceChanged(Exception):
 class Copy:
     """Its entry is in use for as long as this object lives."""
 
+    entry: Path
     path: Path  # Of the model file.
     contents: Mapping[str, memoryview]  # Of every file, by its path in the entry.
 
     def is_whole(self) -> bool:
-        return _holds(self.path.parent, self.sizes())
+        return _holds(self.entry, self.sizes())
 
     def sizes(self) -> dict[str, int]:
         return {name: len(content) for name, content in self.contents.items()}
@@ -76,7 +77,8 @@ class Cache:
                 os.utime(entry)
             else:
                 self._write(entry, sizes, fill)
-            copy = Copy(entry / files.path.name, {name: map_file(entry / name) for name in sizes})
+            contents = {name: map_file(entry / name) for name in sizes}
+            copy = Copy(entry, entry / files.name_in_copy, contents)
         except OSError as error:
             with contextlib.suppress(OSError):
                 if not files.is_current():
@@ -96,7 +98,7 @@ class Cache:
 
         with contextlib.suppress(OSError):
             if not copy.is_whole():
-                self._write(copy.path.parent, copy.sizes(), fill)
+                self._write(copy.entry, copy.sizes(), fill)
 
     def tidy(self) -> None:
         """Deletes unused entries while the cache is over its limit, or they take more of the disk
@@ -125,7 +127,7 @@ class Cache:
 
     def _unused(self, entries: Collection[Path]) -> list[Path]:
         """The least recently used comes first."""
-        unused = set(entries) - {copy.path.parent for copy in self._in_use}
+        unused = set(entries) - {copy.entry for copy in self._in_use}
         return sorted(unused, key=lambda entry: entry.stat().st_mtime)
 
     def _free_bytes(self) -> float:

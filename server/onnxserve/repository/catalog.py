@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from onnxserve.config.checks import ConfigError
+from onnxserve.config.pipelines import ENSEMBLE, PYTHON
 from onnxserve.config.settings import Settings
 from onnxserve.core.errors import quoted
 from onnxserve.core.names import check_model_name
@@ -19,6 +20,7 @@ from onnxserve.repository.config_layers import ConfigReader, Layers
 from onnxserve.repository.layout import Origin, Place
 from onnxserve.repository.listing import Listing, Version
 from onnxserve.repository.model_files import ModelFiles, Stamp, examine, is_open_for_writing
+from onnxserve.repository.pipeline_files import examine_code, examine_ensemble
 from onnxserve.repository.sources import Sources
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ class Catalog:
     def __init__(self, sources: Sources, settings: Settings) -> None:
         """Raises StartupFailed if the server-wide defaults are bad."""
         self.sources = sources
+        self._allows_python = settings.allow_python
         self._said: dict[str, None] = {}
         self._said_before: dict[str, None] = {}
         self.configs = ConfigReader(settings, self._warn)
@@ -107,9 +110,7 @@ class Catalog:
         return max(self._unusable_count, int(is_hung))
 
     def versions_of(self, place: Place, layers: Layers) -> layout.Versions:
-        return layout.versions_of(
-            place, functools.partial(self.configs.model_file_in, place, layers)
-        )
+        return layout.versions_of(place, functools.partial(self.configs.sought_in, place, layers))
 
     def _warn_of_strays(self, listings: Collection[Listing]) -> None:
         owned = set(self.sources.repositories)
@@ -119,7 +120,7 @@ class Catalog:
         for listing in listings:
             for warning in strays.in_model(listing) if listing.versions else ():
                 self._warn(f"model {quoted(listing.place.name)}: {warning}")
-            if listing.place.is_folder:
+            if listing.place.is_folder and not listing.has_code():
                 owned.add(listing.place.path)
                 owned.update(each.files.path.parent for each in listing.versions.values())
         self.configs.warn_of_unread(_stems_by_folder(listings), owned)
@@ -178,7 +179,7 @@ class Catalog:
             return Listing(place, problem=str(error))
         found = self.versions_of(place, layers)
         if not found.files:
-            problem = layout.why_no_model(place, layers.model_file(), found)
+            problem = layout.why_no_model(place, layers.sought(), found)
             for warning in () if problem else strays.in_folder_without_model(place):
                 self._warn(warning)
             return Listing(place, problem=problem, config_paths=layers.paths) if problem else None
@@ -198,7 +199,7 @@ class Catalog:
     def _version(self, place: Place, model: Layers, found: layout.Versions, number: int) -> Version:
         path = found.files[number]
         try:
-            files = self._examine(path)
+            files = self._examine(path, found.kind(number), place, found.folders[number])
         except OSError as error:
             accepted = self._accepted.get(place.name)
             known = accepted.versions.get(number) if accepted else None
@@ -209,11 +210,17 @@ class Catalog:
             files = ModelFiles(
                 path, _NO_STAMP, problem=f"its file cannot be read: {error.strerror}"
             )
+        kind = found.kind(number)
         try:
-            layers = self.configs.of_version(place, model, found.folders[number], files.path)
+            own_file = None if kind == ENSEMBLE else files.path
+            layers = self.configs.of_version(place, model, found.folders[number], own_file)
         except ConfigError as error:
-            return Version(files, model.config(), model.paths, problem=str(error))
-        config = layers.config()
+            config = dataclasses.replace(model.config(), kind=kind)
+            return Version(files, config, model.paths, problem=str(error))
+        config = dataclasses.replace(layers.config(), kind=kind)
+        if config.ensemble and kind != ENSEMBLE:
+            problem = "`ensemble` belongs in the config.yaml of a folder of its own"
+            return Version(files, config, layers.paths, problem=problem)
         problem = "" if config.file else self._why_no_stand_in(place, found, number)
         return Version(files, config, layers.paths, layers.label_files, problem or files.problem)
 
@@ -233,7 +240,11 @@ class Catalog:
             self._picks.pop((place.name, number), None)
         return ""
 
-    def _examine(self, path: Path) -> ModelFiles:
+    def _examine(self, path: Path, kind: str, place: Place, folder: Path) -> ModelFiles:
+        if kind == ENSEMBLE:
+            return examine_ensemble(path, folder)
+        if kind == PYTHON:
+            return examine_code(path, place.path, self._allows_python)
         files = self._files.get(path)
         if files is None or not files.is_current():
             files = self._files[path] = examine(path)
@@ -275,7 +286,7 @@ def _only_claim(listings: list[Listing]) -> Listing:
 
 def _holds_a_model(place: Place) -> bool:
     try:
-        found = layout.versions_of(place, lambda _: None)
+        found = layout.versions_of(place, lambda _: layout.Sought())
     except OSError:
         return True
     return bool(found.files or found.skipped)

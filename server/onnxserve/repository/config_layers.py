@@ -10,6 +10,7 @@ from pathlib import Path
 from onnxserve.config.checks import ConfigError
 from onnxserve.config.layers import Layer, model_config
 from onnxserve.config.model_config import CPU_ONLY, ModelConfig
+from onnxserve.config.pipelines import PYTHON
 from onnxserve.config.settings import Settings
 from onnxserve.core.errors import StartupFailed, quoted
 from onnxserve.repository import layout
@@ -19,7 +20,7 @@ from onnxserve.repository.config_files import (
     read_defaults,
     read_model_config,
 )
-from onnxserve.repository.layout import Origin, Place
+from onnxserve.repository.layout import Origin, Place, Sought
 from onnxserve.repository.model_files import is_open_for_writing
 
 _CONFIG_LIKE = re.compile(r"(.+?)(\.onnx)?\.(ya?ml|pbtxt)(\.txt)?")
@@ -34,20 +35,32 @@ class Layers:
     layers: tuple[Layer, ...] = ()
     paths: tuple[Path, ...] = ()  # Every file that they came from.
     label_files: tuple[LabelFile, ...] = ()
+    ensemble_path: Path | None = None  # The file whose steps hold.
 
     def under(self, files: Iterable[ConfigFile], without: str = "") -> "Layers":
         layers, paths, label_files = self.layers, self.paths, self.label_files
+        ensemble_path = self.ensemble_path
         for file in files:
+            if "ensemble" in file.layer:
+                ensemble_path = next(iter(file.stamps)) if file.layer["ensemble"] else None
             layers += ({key: value for key, value in file.layer.items() if key != without},)
             paths += tuple(file.stamps)
             label_files = file.label_files if "labels" in file.layer else label_files
-        return Layers(layers, paths, label_files)
+        return Layers(layers, paths, label_files, ensemble_path)
 
     def config(self) -> ModelConfig:
         return model_config(*self.layers)
 
     def model_file(self) -> str | None:
         return next((each["file"] for each in reversed(self.layers) if "file" in each), None)
+
+    def sought(self) -> Sought:
+        file = self.model_file()
+        is_python = (file or "").endswith(".py") or any(
+            each.get("kind") == PYTHON for each in self.layers
+        )
+        has_signature = any(each.get("outputs") for each in self.layers)
+        return Sought(file, is_python, has_signature, self.ensemble_path)
 
 
 class ConfigReader:
@@ -90,11 +103,11 @@ class ConfigReader:
                 raise ConfigError(f"the key 'versions' belongs in {place.name}/config.yaml")
         return model.under(files, without="versions")
 
-    def model_file_in(self, place: Place, model: Layers, folder: Path) -> str | None:
+    def sought_in(self, place: Place, model: Layers, folder: Path) -> Sought:
         try:
-            return self.of_version(place, model, folder, None).model_file()
+            return self.of_version(place, model, folder, None).sought()
         except ConfigError:  # It is reported for that version alone.
-            return model.model_file()
+            return model.sought()
 
     def warn_of_unread(self, stems: Mapping[Path, Collection[str]], owned: Container[Path]) -> None:
         """Of files in these folders that look like the config of one of the stems, but are not.

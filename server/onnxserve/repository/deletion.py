@@ -40,6 +40,8 @@ def delete_version(catalog: Catalog, name: str, number: int) -> None:
     users = _users(listings, name, number)
     if user := users.get(_real_entry(first)):
         raise Conflict(f"{named} is not deleted, as {user} uses its files")
+    if listing.versions[number].config.ensemble and len(listing.versions) == 1:
+        raise Conflict(f"{named} is not deleted, as its config alone would still be the ensemble")
     is_last = list(listing.versions) == [place.version]
     if place.is_folder and is_last and not listing.versions[number].config.file:
         for other in layout.unnumbered_files(place):
@@ -61,7 +63,9 @@ def delete_version(catalog: Catalog, name: str, number: int) -> None:
 def _own_paths(listing: Listing, number: int) -> list[Path]:
     """Its numbered folder; or else its model file, then its weights. Settings are the model's."""
     files, folder = listing.versions[number].files, listing.place.path / str(number)
-    if folder in files.path.parents:
+    if folder in files.path.parents or (
+        listing.versions[number].config.ensemble and folder.is_dir()
+    ):
         return [folder]
     weights = [] if files.problem else [files.path.parent / name for name, _ in files.weights]
     return [files.path, *weights]

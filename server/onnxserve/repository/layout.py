@@ -6,14 +6,18 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from onnxserve.config.checks import ConfigError
+from onnxserve.config.pipelines import ENSEMBLE, GRAPH, PYTHON
 from onnxserve.core.errors import quoted, quoted_list
 from onnxserve.core.names import parse_version
 from onnxserve.repository.other_formats import unconverted_in
 
 MODEL_FILE = "model.onnx"
+CODE_FILE = "model.py"
 CONFIG_STEM = "config"
+NEEDS_SIGNATURE = f"its {CODE_FILE} needs `inputs` and `outputs` in a config.yaml"
 _HUB_FOLDER = "onnx"
 _YAML_SUFFIXES = (".yaml", ".yml")
 
@@ -35,18 +39,34 @@ class Place:
     origin: Origin = Origin.REPOSITORY
 
 
+class Sought(NamedTuple):
+    """What a folder's settings say that its model is."""
+
+    file: str | None = None
+    is_python: bool = False  # Whatever lies in the folder.
+    has_signature: bool = False  # Then a model.py is the model, if there is one.
+    ensemble_path: Path | None = None  # The config that has its steps.
+
+
 @dataclass(frozen=True, slots=True)
 class Versions:
     files: dict[int, Path]
     skipped: tuple[Path, ...] = ()  # Other .onnx files, which the operator may have meant.
     is_numbered: bool = False  # There are numbered folders, with or without a model in them.
     folders: dict[int, Path] = field(default_factory=dict)  # Where each version's config may be.
+    kinds: dict[int, str] = field(default_factory=dict)  # Of the versions that are no graph.
+
+    def kind(self, number: int) -> str:
+        return self.kinds.get(number, GRAPH)
 
 
 def is_model_folder(folder: Path) -> bool:
     if (folder / MODEL_FILE).is_file() or (folder / _HUB_FOLDER / MODEL_FILE).is_file():
         return True
-    if any(_onnx_files(each) for each in _numbered_folders(folder).values()):
+    numbered = _numbered_folders(folder).values()
+    if any(map(_onnx_files, numbered)):
+        return True
+    if any(_is_there(each / CODE_FILE) for each in numbered) and not _onnx_files(folder):
         return True
     return _is_hub_model_of_parts(folder)
 
@@ -123,31 +143,61 @@ def is_folder(path: Path | os.DirEntry[str]) -> bool:
         return False
 
 
-def versions_of(place: Place, file_in: Callable[[Path], str | None]) -> Versions:
-    """`file_in` gives a folder's `file` setting. No files means no model here, or not yet."""
+def versions_of(place: Place, sought_in: Callable[[Path], Sought]) -> Versions:
+    """No files means no model here, or not yet."""
     if not place.is_folder:
         return Versions({place.version: place.path}, folders={place.version: place.path.parent})
     folders = _numbered_folders(place.path)
-    numbered = {number: _pick(each, file_in(each)) for number, each in folders.items()}
-    files = {number: chosen for number, (chosen, _) in numbered.items() if chosen}
-    skipped = [path for _, others in numbered.values() for path in others]
+    files, kinds, skipped = {}, {}, []
+    for number, folder in folders.items():
+        sought = sought_in(folder)
+        if pipeline := _pipeline_in(folder, sought):
+            kinds[number], files[number] = pipeline
+        elif not sought.is_python:
+            chosen, others = _pick(folder, sought.file)
+            skipped += others
+            files |= {number: chosen} if chosen else {}
     if files:
-        return Versions(files, (*skipped, *unnumbered_files(place)), True, folders)
-    folder = place.path
-    chosen, _ = _pick(folder, file_in(folder))
+        unused = [] if kinds else unnumbered_files(place)  # Python code may open them itself.
+        return Versions(files, (*skipped, *unused), True, folders, kinds)
+    folder, only = place.path, place.version
+    sought = sought_in(folder)
+    if pipeline := _pipeline_in(folder, sought):
+        return Versions({only: pipeline[1]}, folders={only: folder}, kinds={only: pipeline[0]})
+    if sought.is_python:
+        return Versions({}, is_numbered=bool(folders))
+    chosen, _ = _pick(folder, sought.file)
     if not chosen and (place.path / _HUB_FOLDER).is_dir():
         folder = place.path / _HUB_FOLDER
-        chosen, _ = _pick(folder, file_in(folder))
+        chosen, _ = _pick(folder, sought_in(folder).file)
     skipped += [
         path for path in unnumbered_files(place) if not (chosen and chosen.is_relative_to(path))
     ]
+    if not (chosen or skipped):  # Triton's Python models need no config.
+        paths = {number: each / CODE_FILE for number, each in folders.items()}
+        if files := {number: path for number, path in paths.items() if _is_there(path)}:
+            return Versions(files, (), True, folders, dict.fromkeys(files, PYTHON))
     if not chosen:
-        return Versions({}, tuple(skipped), bool(numbered))
+        return Versions({}, tuple(skipped), bool(folders))
     return Versions({place.version: chosen}, tuple(skipped), folders={place.version: folder})
 
 
-def why_no_model(place: Place, file: str | None, found: Versions) -> str:
+def _pipeline_in(folder: Path, sought: Sought) -> tuple[str, Path] | None:
+    """Its kind and its file. A model.py is often only the script that made the graph beside it."""
+    if sought.ensemble_path:
+        return ENSEMBLE, sought.ensemble_path
+    path = folder / (sought.file or CODE_FILE)
+    is_meant = sought.is_python or (sought.has_signature and not sought.file)
+    return (PYTHON, path) if is_meant and _is_there(path) else None
+
+
+def why_no_model(place: Place, sought: Sought, found: Versions) -> str:
     """Empty for a folder that just holds none, or none any more."""
+    file = sought.file
+    if sought.is_python and (found.is_numbered or place.origin is Origin.NAMED):
+        return f"it is a Python model, and its folder holds no {file or CODE_FILE}"
+    if place.origin is Origin.NAMED and not found.skipped and _is_there(place.path / CODE_FILE):
+        return NEEDS_SIGNATURE
     if found.skipped and file:
         return f"its config names the file {quoted(file)}, which does not exist"
     if found.skipped:

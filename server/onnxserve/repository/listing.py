@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from onnxserve.config.model_config import ModelConfig, VersionPolicy
+from onnxserve.config.pipelines import PYTHON
 from onnxserve.repository.config_files import LabelFile
 from onnxserve.repository.layout import Place
 from onnxserve.repository.model_files import ModelFiles
@@ -38,3 +39,7 @@ class Listing:
     problem: str = ""  # Why no version of it can be loaded.
     config_paths: tuple[Path, ...] = ()  # Those that hold for all its versions.
     is_disputed: bool = False  # Another place has the same name.
+
+    def has_code(self) -> bool:
+        """Its code may then read any file in its folder."""
+        return any(each.config.kind == PYTHON for each in self.versions.values())

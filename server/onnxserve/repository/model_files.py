@@ -36,6 +36,10 @@ class ModelFiles:
     task_files: tuple[tuple[str, Path, Stamp], ...] = ()  # Each under its name in a copy.
     may_take_pictures: bool = False
 
+    @property
+    def name_in_copy(self) -> str:
+        return self.path.name
+
     def stamps(self) -> dict[str, Stamp | None]:
         """Of every file, by its path from the folder of a copy."""
         task_stamps = {name: stamp for name, _, stamp in self.task_files}
@@ -49,11 +53,12 @@ class ModelFiles:
     def is_current(self) -> bool:
         own = ((self.path.name, self.stamp), *self.weights)
         return all(stamp_or_none(self.path.parent / name) == each for name, each in own) and (
-            bool(self.problem) or self.task_files == _task_files(self.path, self.may_take_pictures)
+            bool(self.problem)
+            or self.task_files == find_task_files(self.path, self.may_take_pictures)
         )
 
 
-def _task_files(model: Path, may_take_pictures: bool) -> tuple[tuple[str, Path, Stamp], ...]:
+def find_task_files(model: Path, may_take_pictures: bool) -> tuple[tuple[str, Path, Stamp], ...]:
     """From the model's folder, or from above Hugging Face's `onnx` or a version's number."""
     folders = [model.parent]
     if model.parent.name == "onnx" or model.parent.name.isdigit():
@@ -102,6 +107,8 @@ def examine(path: Path) -> ModelFiles:
     stamp = stamp_or_none(path)
     if stamp is None:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path.name)
+    if path.suffix == ".py":
+        return ModelFiles(path, stamp, problem="it is Python code, which is served with its folder")
     try:
         outline = read_outline(path)
         locations = sorted(weights_files(outline))
@@ -124,7 +131,7 @@ def examine(path: Path) -> ModelFiles:
         if not any(map((path.parent / location).resolve().is_relative_to, homes)):
             return ModelFiles(path, stamp, weights, _outside(location))
     is_visual = may_take_pictures(outline)
-    return ModelFiles(path, stamp, weights, "", _task_files(path, is_visual), is_visual)
+    return ModelFiles(path, stamp, weights, "", find_task_files(path, is_visual), is_visual)
 
 
 def is_open_for_writing(path: Path) -> bool:

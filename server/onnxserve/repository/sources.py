@@ -7,10 +7,13 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from onnxserve.config.checks import ConfigError
 from onnxserve.config.settings import Settings
 from onnxserve.core.errors import StartupFailed, printable, quoted
 from onnxserve.core.names import DEFAULT_MODEL, check_model_name
-from onnxserve.repository import hub
+from onnxserve.repository import hub, layout
+from onnxserve.repository.config_files import read_model_config
+from onnxserve.repository.config_layers import Layers
 from onnxserve.repository.layout import Origin, Place, is_model_folder
 from onnxserve.repository.other_formats import unconverted_in
 
@@ -73,13 +76,27 @@ def _place(name: str, path: Path) -> Place | None:
     try:
         if path.is_file():
             return Place(name or path.stem, path, is_folder=False, origin=Origin.NAMED)
-        if name or is_model_folder(_folder(path)):
+        if name or is_model_folder(_folder(path)) or _is_pipeline(path):
             # Not `resolve`: a link named for the model may point at a folder named for a release.
             folder_name = Path(os.path.normpath(path.absolute())).name
             return Place(name or folder_name, _folder(path), is_folder=True, origin=Origin.NAMED)
     except OSError as error:
         raise StartupFailed(f"{path} cannot be read: {error.strerror}") from None
     return None
+
+
+def _is_pipeline(folder: Path) -> bool:
+    """Whether its own config makes the folder an ensemble or a Python model."""
+    try:
+        files = list(map(read_model_config, layout.config_paths(folder)))
+    except ConfigError:
+        return False
+    has_code = (folder / layout.CODE_FILE).is_file()
+    sought = Layers().under(files).sought()
+    has_mistake = any(each.problem and not each.is_foreign for each in files)
+    return bool(sought.ensemble_path or sought.is_python) or (
+        has_code and (sought.has_signature or has_mistake)
+    )
 
 
 def _folder(path: Path) -> Path:

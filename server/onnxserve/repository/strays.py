@@ -28,13 +28,14 @@ def in_model(listing: Listing) -> Iterator[str]:
     missing = [number for number in listing.policy.specific if number not in versions]
     if missing and len(missing) < len(listing.policy.specific):  # Otherwise the model fails.
         yield f"its config asks for versions {missing}, which do not exist"
-    if not place.is_folder or place.origin is Origin.SUPPLIED:
+    if not place.is_folder or place.origin is Origin.SUPPLIED or listing.has_code():
         return
     used = {path for version in versions.values() for path in version.files.sources().values()}
     used_names = {os.path.relpath(path, place.path).partition(os.sep)[0] for path in used}
+    ensembles = [number for number, each in versions.items() if each.config.ensemble]
     has_labels = any(version.config.labels for version in versions.values())
     for entry in _entries(place.path):
-        if entry.name in used_names:
+        if entry.name in used_names or parse_version(entry.name) in ensembles:
             continue
         if layout.is_folder(entry):
             if reason := _why_folder_is_unread(place.path / entry.name):
@@ -46,6 +47,8 @@ def in_model(listing: Listing) -> Iterator[str]:
 def in_folder_without_model(place: Place) -> Iterator[str]:
     if found := _first_model_under(place.path):
         yield f"{found} is not served: a repository holds {_LAYOUTS}"
+    elif os.path.lexists(place.path / layout.CODE_FILE):
+        yield f"{place.path} is not served: {layout.NEEDS_SIGNATURE}"
     elif configs := [each.name for each in _entries(place.path) if each.name == "config.pbtxt"]:
         yield f"{place.path} is not served: it has a {configs[0]}, and no model file"
 

@@ -51,6 +51,12 @@ def _target_in(catalog: Catalog, place: Place, version: int) -> tuple[Path, Mode
     configs = catalog.configs
     layers = configs.of_model(place)
     found = catalog.versions_of(place, layers) if place.path.exists() else layout.Versions({})
+    new_folder = place.path / str(version)
+    sought = configs.sought_in(place, layers, new_folder)
+    if found.kinds or sought.is_python or sought.ensemble_path:  # No upload may become code.
+        raise InvalidInput(
+            f"model {quoted(place.name)} is code or an ensemble, and only graphs are uploaded"
+        )
     if version in found.files:
         folder, target = found.folders[version], found.files[version]
     elif found.files and not found.is_numbered:
@@ -59,8 +65,7 @@ def _target_in(catalog: Catalog, place: Place, version: int) -> tuple[Path, Mode
             f"so its only version is {place.version}"
         )
     else:
-        folder = place.path / str(version)
-        target = folder / (configs.model_file_in(place, layers, folder) or layout.MODEL_FILE)
+        folder, target = new_folder, new_folder / (sought.file or layout.MODEL_FILE)
     return target, configs.of_version(place, layers, folder, target).config()
 
 

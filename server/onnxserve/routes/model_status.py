@@ -92,6 +92,7 @@ def _metadata_body(info: ModelInfo) -> dict[str, Any]:
     return {
         "model_spec": {"name": info.name, "signature_name": "", "version": str(info.version)},
         "metadata": {"signature_def": {"signature_def": {"serving_default": serving_default}}},
+        "kind": info.config.kind,
         "fingerprint": info.fingerprint,
         "signature": {"inputs": inputs, "outputs": outputs},
         "aliases": info.signature.aliases,

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from onnxserve import __version__
 from onnxserve.codecs.v2.datatypes import DATATYPES, carried_type
 from onnxserve.config.model_config import ModelConfig, TritonTensor
+from onnxserve.config.pipelines import ENSEMBLE, GRAPH, PYTHON
 from onnxserve.config.state_config import BATCH, TritonControl, TritonSequences
 from onnxserve.config.triton_sequences import CONTROL_KINDS, PAIR_FIELDS
 from onnxserve.control.messages import State
@@ -18,7 +19,12 @@ from onnxserve.telemetry.statistics import ModelStatistics, Tally
 
 Spec = TypeVar("Spec", InputSpec, OutputSpec)
 
-_PLATFORM = "onnxruntime_onnx"
+# Triton's platform in the metadata, and its platform and backend in the config.
+_TRITON_KINDS = {
+    GRAPH: ("onnxruntime_onnx", "onnxruntime_onnx", "onnxruntime"),
+    ENSEMBLE: ("ensemble", "ensemble", ""),
+    PYTHON: ("python", "", "python"),
+}
 _UNLISTED = TritonTensor(())
 _EXTENSIONS = [
     "binary_tensor_data",
@@ -47,7 +53,7 @@ def model_metadata(service: Service, name: str, version: str) -> dict[str, Any]:
     return {
         "name": info.name,
         "versions": [str(each.version) for each in statuses if each.state is State.READY],
-        "platform": _PLATFORM,
+        "platform": _TRITON_KINDS[info.config.kind][0],
         "inputs": tensors(_inputs(info)),
         "outputs": tensors(info.signature.outputs.values()),
     }
@@ -76,8 +82,8 @@ def model_config(service: Service, name: str, version: str) -> dict[str, Any]:
     inputs = [spec for spec in _inputs(info) if not lacks_batch_axis(spec, config)]
     described = {
         "name": info.name,
-        "platform": _PLATFORM,
-        "backend": "onnxruntime",
+        "platform": _TRITON_KINDS[config.kind][1],
+        "backend": _TRITON_KINDS[config.kind][2],
         "max_batch_size": config.max_batch_size,
         "input": [
             fields | {"format": entry.format, "optional": spec.optional}
@@ -92,6 +98,17 @@ def model_config(service: Service, name: str, version: str) -> dict[str, Any]:
             key: {"string_value": value} for key, value in config.triton_parameters.items()
         },
     }
+    if config.ensemble:
+        steps = [
+            {
+                "model_name": step.model,
+                "model_version": -1 if step.version is None else step.version,
+                "input_map": dict(step.inputs),
+                "output_map": dict(step.outputs),
+            }
+            for step in config.ensemble
+        ]
+        described["ensemble_scheduling"] = {"step": steps}
     if info.state:  # perf_analyzer sends sequences if this is there.
         described["sequence_batching"] = _sequence_batching(info.state, config)
     elif config.triton_batch_sizes is not None and config.batching.mode != "off":
@@ -146,6 +163,10 @@ def _sequence_batching(state: Mapping[str, Any], config: ModelConfig) -> dict[st
 
 def _instance_groups(info: ModelInfo) -> list[dict[str, Any]]:
     """A group's count is for each of its GPUs."""
+    if info.config.kind == ENSEMBLE:
+        return []
+    if info.config.kind == PYTHON:
+        return [{"name": info.name, "kind": "KIND_CPU", "count": info.session["sessions"]}]
     if "gpus" not in info.session:
         return [{"name": info.name, "kind": "KIND_CPU", "count": info.session["concurrency"]}]
     by_count: dict[int, list[int]] = {}

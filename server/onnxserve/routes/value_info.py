@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from onnxserve.core.element_types import BY_NUMBER
 from onnxserve.core.signature import InputSpec, OutputSpec
 from onnxserve.core.value_types import MapType, OptionalType, SequenceType, TensorType
 
@@ -14,7 +15,8 @@ def value_info(spec: InputSpec | OutputSpec) -> dict[str, Any]:
             info["key_type"] = declared.key.name
         declared = declared.item
     if isinstance(declared, TensorType):
-        info["element_type"] = declared.element.name
+        # Bytes are sent as strings are, so only `type` tells them apart.
+        info["element_type"] = BY_NUMBER[declared.element.number].name
         info["data_type"] = declared.element.number
         info["shape"] = [
             {"size": size, "name": ""}

@@ -65,6 +65,28 @@ class SequenceQueue(Queue, Protocol):
     def note_start_elsewhere(self, key: SequenceKey, at_ns: int) -> None: ...
 
 
+class HostedQueue(Protocol):
+    """What a model process needs of the queue that a worker's requests go to. See `Scheduler`."""
+
+    def add(
+        self,
+        members: Sequence[Any],
+        inputs: Mapping[str, Value],
+        stacks: Mapping[str, Array] | None,
+        output_names: Sequence[str],
+        rows: int,
+        deadline: Deadline,
+        on_done: Callable[[list["Job"]], None],
+        is_admitted: bool = False,
+        runs_alone: bool = False,
+        *,
+        sequence_steps: Sequence[SequenceStep] = (),
+    ) -> list["Job"]: ...
+
+    def leave(self, job: "Job", place: int) -> None: ...
+    def cancel(self, job: "Job") -> None: ...
+
+
 class Run:
     """One call of a session, for one job or several."""
 
@@ -121,6 +143,14 @@ class Job:
         if self.measured_by is not merger and not self.runs_alone:
             self.extent, self.measured_by = merger.extent(self.inputs, self.output_names), merger
         return self.extent
+
+    def part(self, start: int, stop: int, outcome: RunResult | Exception) -> "Job":
+        """The members in those places, which have ended apart from the others."""
+        assert self.on_done
+        members = self.members[start:stop]
+        job = Job(members, {}, self.output_names, self.rows, 0, self.deadline, self.on_done)
+        job.outcome, job.on_done = outcome, None
+        return job
 
     def forget(self) -> None:
         """A job may lie in the queue for a while yet, and must not keep tensors alive there."""

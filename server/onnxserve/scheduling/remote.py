@@ -25,14 +25,13 @@ from onnxserve.telemetry.statistics import ModelStatistics
 _DEADLINE_CHECK_S = 0.05
 # The process refuses what its queue cannot take, but brief requests never count against that.
 _MAX_UNANSWERED_BEYOND_QUEUE = 4096
-_MEMBER_NUMBER_BITS = 40
 # After a crash, the requests that it cut off go first. Otherwise a caller who keeps crashing the
 # model would do so each time before they are answered. The first pause is also for other workers'.
 _HEAD_START_PAUSE_S = 0.1
 _MAX_HEAD_START_PAUSES = 10
 
 
-class _Group(Job):
+class SentGroup(Job):
     """Requests that are alike, of which some have no outcome yet."""
 
     __slots__ = ("is_admitted", "is_retry", "link", "number", "open", "owner", "stacks")
@@ -51,15 +50,20 @@ class ProcessLink(Link):
 
     def __init__(self, memory_fd: int, at_end_of_turn: Callable[..., None]) -> None:
         super().__init__(memory_fd, True, at_end_of_turn)
-        self.groups: dict[int, _Group] = {}
+        self.groups: dict[int, SentGroup] = {}
         self.takes_only_retries = False
         self.searches: deque[Callable[[Sequence[int]], None]] = deque()
+        # Of a Python model's calls to other models: who serves them, and what stops each.
+        self.on_call: Callable[[ProcessLink, Message], None] | None = None
+        self.calls: dict[int, Callable[[], None]] = {}
         self._kept: list[int] = []
 
     def connection_lost(self, error: Exception | None) -> None:
         super().connection_lost(error)
         while self.searches:
             self.searches.popleft()(())
+        while self.calls:
+            self.calls.popitem()[1]()
 
     def decide(self, member: int, _: SequenceStep, counts: bool | None) -> None:
         if not counts:
@@ -75,6 +79,12 @@ class ProcessLink(Link):
     def hear(self, message: Message) -> None:
         if message[0] == wire.FOUND:
             self.searches.popleft()(message[1])
+            return
+        if message[0] == wire.CALL and self.on_call:
+            self.on_call(self, message)
+            return
+        if message[0] == wire.DROP:
+            self.calls.pop(message[1], lambda: None)()
             return
         _, number, parts = message
         outcomes = []
@@ -94,7 +104,7 @@ class ProcessLinks:
         self.by_name: dict[str, ProcessLink] = {}
         self.schedulers: dict[str, set[RemoteScheduler]] = defaultdict(set)
         # A member's number tells it from those of every other worker on a crashed process's board.
-        self.next_number = os.getpid() << _MEMBER_NUMBER_BITS
+        self.next_number = os.getpid() << wire.MEMBER_NUMBER_BITS
         self._news: asyncio.Queue[tuple[NewLink, int, int] | ProcessEnded] = asyncio.Queue()
 
     def add_link(self, new: NewLink, socket_fd: int, memory_fd: int) -> None:
@@ -155,7 +165,7 @@ class RemoteScheduler:
         self._process_names = process_names
         self.serial = serial
         self._max_waiting = max_waiting
-        self._groups: dict[int, _Group] = {}
+        self._groups: dict[int, SentGroup] = {}
         self._open_count = 0
         self._is_watching = self._is_retired = False
         for name in process_names:
@@ -174,7 +184,7 @@ class RemoteScheduler:
         *,
         sequence_steps: Sequence[SequenceStep] = (),
     ) -> list[Job]:
-        group = _Group(members, inputs, output_names, rows, 0, deadline, on_done)
+        group = SentGroup(members, inputs, output_names, rows, 0, deadline, on_done)
         group.number, group.owner, group.stacks = self._links.next_number, self, stacks
         group.is_admitted, group.is_retry, group.link = is_admitted, False, None
         group.open, group.sequence_steps = set(range(group.count)), sequence_steps
@@ -187,7 +197,7 @@ class RemoteScheduler:
         return [group]
 
     def leave(self, job: Job, place: int) -> None:
-        assert isinstance(job, _Group)
+        assert isinstance(job, SentGroup)
         if place in job.open:
             if job.link:
                 job.link.send((wire.LEAVE, job.number, place))
@@ -237,7 +247,7 @@ class RemoteScheduler:
                 del self._links.schedulers[name]
 
     def settle(
-        self, group: _Group, outcomes: Iterable[tuple[int, int, RunResult | Exception]]
+        self, group: SentGroup, outcomes: Iterable[tuple[int, int, RunResult | Exception]]
     ) -> None:
         """Each outcome comes with the place and the number of the members that it is for."""
         on_done, jobs = group.on_done, []
@@ -260,7 +270,7 @@ class RemoteScheduler:
             if group.open:
                 self._send(group)
 
-    def recover(self, group: _Group, ended: ProcessEnded) -> None:
+    def recover(self, group: SentGroup, ended: ProcessEnded) -> None:
         """Fails the members that were running alone. The others go again, each by itself."""
         if not group.open:  # Its caller left when another group failed.
             return
@@ -272,13 +282,17 @@ class RemoteScheduler:
         failed = [
             place
             for place in group.open
+            if self._may_have_ended(group.number + place, ended)
             # With no run to blame, trying again and again might end process after process.
-            if group.number + place in ended.running or (group.is_retry and not ended.running)
+            or (group.is_retry and not ended.running)
         ]
         group.link, group.is_retry = None, True
         self._fail(group, failed, ModelProcessEnded(f"the model's process ended ({ended.cause})"))
         if group.open:
             self._send(group)
+
+    def _may_have_ended(self, member: int, ended: ProcessEnded) -> bool:
+        return member in ended.running
 
     def _best_link(self) -> ProcessLink | None:
         best = None
@@ -288,7 +302,7 @@ class RemoteScheduler:
                 best = link
         return best
 
-    def _send(self, group: _Group) -> None:
+    def _send(self, group: SentGroup) -> None:
         if (link := self._best_link()) is None:
             if self._is_retired:
                 gone = Unavailable("the model's process ended while it was being replaced")
@@ -306,7 +320,7 @@ class RemoteScheduler:
             self._send_part(link, group, range(place, place + 1), inputs)
 
     def _send_part(
-        self, link: ProcessLink, group: _Group, places: range, values: Mapping[str, Value]
+        self, link: ProcessLink, group: SentGroup, places: range, values: Mapping[str, Value]
     ) -> None:
         try:
             packed = link.tensors.pack(values)
@@ -322,11 +336,11 @@ class RemoteScheduler:
         for member, step in enumerate(steps, group.number + places.start):
             step.join(link.decide, member)
 
-    def _fail(self, group: _Group, places: Iterable[int], error: Exception) -> None:
+    def _fail(self, group: SentGroup, places: Iterable[int], error: Exception) -> None:
         if failed := [(place, 1, error) for place in places if place in group.open]:
             self.settle(group, failed)
 
-    def _close(self, group: _Group, places: Iterable[int]) -> int:
+    def _close(self, group: SentGroup, places: Iterable[int]) -> int:
         """Returns how many of them were open."""
         count_before = len(group.open)
         group.open.difference_update(places)

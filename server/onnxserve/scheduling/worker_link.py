@@ -10,8 +10,7 @@ from onnxserve.control.link import Link, Message
 from onnxserve.core.errors import ServeError, Unavailable
 from onnxserve.core.sequences import SequenceStep
 from onnxserve.core.tensors import Array
-from onnxserve.scheduling.job import Deadline, Job, RunResult
-from onnxserve.scheduling.scheduler import Scheduler
+from onnxserve.scheduling.job import Deadline, HostedQueue, Job, RunResult
 from onnxserve.scheduling.sequence_scheduler import SequenceScheduler
 
 
@@ -22,11 +21,12 @@ class WorkerLink(Link):
         self,
         memory_fd: int,
         at_end_of_turn: Callable[[Callable[[], None]], None],
-        find_scheduler: Callable[[int], Scheduler | None],
+        find_scheduler: Callable[[int], HostedQueue | None],
     ) -> None:
         super().__init__(memory_fd, False, at_end_of_turn)
+        self.on_reply: Callable[[WorkerLink, Message], None] | None = None  # To Python's calls.
         self._find_scheduler = find_scheduler
-        self._unanswered: dict[int, dict[Job, Scheduler]] = {}  # By the number of their group.
+        self._unanswered: dict[int, dict[Job, HostedQueue]] = {}  # By the number of their group.
         self._undecided: dict[int, SequenceStep] = {}  # By member.
 
     def hear(self, message: Message) -> None:
@@ -34,6 +34,8 @@ class WorkerLink(Link):
             self._run(message)
         elif kind == wire.LEAVE:
             self._leave(*message[1:])
+        elif kind == wire.REPLY and self.on_reply:
+            self.on_reply(self, message)
         elif kind == wire.KEEP:
             for member in message[1]:
                 self._undecided.pop(member).end(True)
@@ -87,7 +89,7 @@ class WorkerLink(Link):
     def _leave(self, number: int, place: int) -> None:
         for job, scheduler in list(self._unanswered.get(number, {}).items()):
             if number + place in job.members:
-                scheduler.leave(job, place)
+                scheduler.leave(job, job.members.index(number + place))
                 if job.on_done is None:
                     self._forget(number, job)
 
@@ -109,6 +111,6 @@ class WorkerLink(Link):
 
     def _forget(self, number: int, job: Job) -> None:
         jobs = self._unanswered[number]
-        del jobs[job]
+        jobs.pop(job, None)  # A part of one may end before the rest.
         if not jobs:
             del self._unanswered[number]

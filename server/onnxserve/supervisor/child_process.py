@@ -118,6 +118,16 @@ class ChildProcess:
             if self._process.returncode is None:
                 os.kill(self.pid, signal.SIGKILL)
 
+    def ask_to_end(self, limit_s: float) -> None:
+        self.channel.send(control.Drain(is_shutdown=True))
+        asyncio.get_running_loop().call_later(limit_s, self.kill)
+
+    async def end_descendants(self) -> None:
+        """Once it has ended. What its code has forked would hold its channel and its links open."""
+        await self._process.wait()
+        with contextlib.suppress(OSError):
+            os.killpg(self.pid, signal.SIGKILL)
+
     async def ended(self) -> str:
         """Waits for the process to end, and gives its signal's name or its exit status."""
         code = await self._process.wait()

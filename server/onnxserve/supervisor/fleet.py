@@ -231,6 +231,8 @@ class Fleet:
                 self._ledger.count_restart(cause, [name])
                 self._deaths.note_culprit(worker, serial, cause)
                 self._replace(worker)
+            case control.Linked():
+                self._plan.note_linked(message)
             case control.Released(serial):
                 del worker.described[serial]
                 self.plan_changed()

@@ -59,12 +59,24 @@ class Management:
         return None
 
     async def _load(self, name: str) -> None:
+        await self._load_members(name, {name})
         record = await self._reload(name)
         if problems := record.problems():
             refusal = _refusal_for(record.failures.values())
             raise refusal(f"cannot load model {quoted(name)}: {'; '.join(problems)}")
         if record.next_step() or name in self._rollout.catalog.being_written:
             raise Unavailable(f"the files of model {quoted(name)} are still changing")
+
+    async def _load_members(self, name: str, seen: set[str]) -> None:
+        """As in Triton, loading an ensemble loads those of its members that do not serve."""
+        await self._rollout.look(is_trusted=lambda each: each == name)
+        record = self._rollout.records.get(name)
+        versions = record.listing.versions.values() if record and record.listing else ()
+        for member in {step.model for each in versions for step in each.config.ensemble} - seen:
+            seen.add(member)
+            await self._load_members(member, seen)
+            if (own := self._rollout.records.get(member)) and own.listing and not own.serving:
+                await self._reload(member)
 
     async def _reload(self, name: str, version: int | None = None) -> ModelRecord:
         """The files of that version, or of all, are taken as they stand."""

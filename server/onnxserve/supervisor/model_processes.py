@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from onnxserve.config.gpus import on_one_gpu
+from onnxserve.config.pipelines import PYTHON
 from onnxserve.config.settings import Settings
 from onnxserve.control import messages as control
 from onnxserve.control.scratch import memory_file
@@ -31,6 +32,8 @@ _FIRST_BACKOFF_S = 0.5
 _MAX_BACKOFF_TO_START_TIME = 4
 _MIN_LONGEST_BACKOFF_S = 5.0
 _LINK_RETRY_S = 0.1
+# For Triton's `finalize`.
+_FINALIZE_LIMIT_S = 2.0
 
 
 @dataclasses.dataclass(slots=True)
@@ -44,6 +47,7 @@ class _Host:
     descriptions: dict[int, bytes] = dataclasses.field(default_factory=dict)
     load_times_s: dict[int, float] = dataclasses.field(default_factory=dict)
     process: ChildProcess | None = None
+    runs_code: bool = False
     told: control.Wanted | None = None
     is_recovering: bool = False  # From an end that was not asked for, until the next has its links.
     link_fault: str | None = None  # It has been logged.
@@ -108,7 +112,7 @@ class ModelProcesses:
         for build in planned:
             for name in build.placement.processes:
                 if name not in self._hosts:
-                    self._hosts[name] = _Host(name)
+                    self._hosts[name] = _Host(name, runs_code=build.config.kind == PYTHON)
                     self._keeping.add(task := asyncio.create_task(self._keep(self._hosts[name])))
                     task.add_done_callback(self._keeping.discard)
                 self._hosts[name].planned[build.serial] = build
@@ -133,7 +137,7 @@ class ModelProcesses:
                 new, host.is_recovering = control.NewLink(host.name, host.is_recovering), False
                 for pid in living.keys() - process.shared_memory_fds.keys():
                     try:
-                        self._link(new, process, living[pid])
+                        self._link(dataclasses.replace(new, worker_pid=pid), process, living[pid])
                         host.link_fault = None
                     except (ConnectionError, BlockingIOError):  # One has died, or reads slowly.
                         self._link_later()
@@ -150,8 +154,9 @@ class ModelProcesses:
         processes = self.processes()
         for task in self._keeping:
             task.cancel()
-        for process in processes:
-            process.kill()
+        for host in self._hosts.values():
+            _end(host)
+        await asyncio.gather(*(process.end_descendants() for process in processes))
         await asyncio.gather(*(process.ended() for process in processes))
 
     def _link(self, new: control.NewLink, process: ChildProcess, worker: ChildProcess) -> None:
@@ -176,8 +181,7 @@ class ModelProcesses:
         if (process := host.process) is None:
             return
         if not host.kept:
-            process.is_leaving = True
-            process.kill()
+            _end(host)
             return
         # It takes traffic once it has what workers know of already.
         builds = [_as_placed(build, host.name) for _, build in sorted(host.kept.items())]
@@ -235,7 +239,9 @@ class ModelProcesses:
             host.process, host.told, host.kept = process, None, dict(host.planned)
             self._tell(host)
             listening = asyncio.create_task(listen())
+            ending = asyncio.create_task(process.end_descendants())
             await is_imported.wait()
+        await ending
         await listening
         self._bury(host, process, await process.ended())
         return ready_at
@@ -300,6 +306,15 @@ class ModelProcesses:
         """A model that has served keeps its place, and waits for the next try."""
         for serial in host.planned.keys() - host.descriptions.keys():
             self._plan.build_failed(serial, MachineFault(f"its process cannot start: {cause}"))
+
+
+def _end(host: _Host) -> None:
+    if (process := host.process) and not process.is_leaving:
+        process.is_leaving = True
+        if host.runs_code and process.is_accepting:
+            process.ask_to_end(_FINALIZE_LIMIT_S)
+        else:
+            process.kill()
 
 
 def _as_placed(build: control.Build, process_name: str) -> control.Build:

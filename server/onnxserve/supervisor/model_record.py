@@ -30,6 +30,8 @@ class ModelRecord:
     failures: dict[str, LoadFailed] = field(default_factory=dict)  # By key.
     retrying: set[str] = field(default_factory=set)  # Keys that stay failed until they load.
     asked_for: set[str] = field(default_factory=set)  # Keys to load without waiting for more files.
+    # Of an ensemble, by serial: why a build that was loaded does not fit its members just now.
+    link_problems: dict[int, str] = field(default_factory=dict)
     loading_version: int | None = None
     is_unloaded: bool = False  # By an operator, and so until they load it again.
 
@@ -60,7 +62,16 @@ class ModelRecord:
         wanted = policy.select(self.listing.policy, self.keys) if self.serving else self.keys
         failed = [number for number in wanted if self.keys[number] in self.failures]
         prefix = "version {}: " if len(self.keys) > 1 else ""
-        return [prefix.format(number) + str(self.failures[self.keys[number]]) for number in failed]
+        problems = {number: self.link_problem(number) for number in self.serving}
+        problems |= {number: str(self.failures[self.keys[number]]) for number in failed}
+        return [prefix.format(number) + problem for number, problem in problems.items() if problem]
+
+    def link_problem(self, version: int) -> str:
+        served = self.serving.get(version)
+        return self.link_problems.get(served.build.serial, "") if served else ""
+
+    def ready_versions(self) -> list[int]:
+        return [version for version in self.serving if not self.link_problem(version)]
 
     def machine_faults(self) -> dict[str, MachineFault]:
         """The failures that are worth another try, by key."""
@@ -79,7 +90,9 @@ class ModelRecord:
         for number in sorted(numbers or ([self.listing.place.version] if self.listing else [])):
             failure = self.failures.get(self.keys.get(number, ""))
             reason = whole or str(failure or "")
-            if number in self.serving and isinstance(failure, Waiting) and not whole:
+            if unlinked := self.link_problem(number):
+                state, reason = State.FAILED, reason or unlinked
+            elif number in self.serving and isinstance(failure, Waiting) and not whole:
                 state, reason = State.READY, f"an update is {reason}"
             elif number in self.serving:
                 state, reason = State.READY, reason and f"an update failed: {reason}"

@@ -8,6 +8,7 @@ from functools import cache
 
 from onnxserve.config.gpus import gpus_of
 from onnxserve.config.model_config import ModelConfig
+from onnxserve.config.pipelines import ENSEMBLE, PYTHON
 from onnxserve.control.messages import Placement
 
 # From this size, the process that a model needs costs less than each worker's part of a copy.
@@ -39,7 +40,12 @@ class Placer:
         cause, reason = self._cause(name, config, size_bytes)
         if cause == "state":  # One process has all its sequences, and all its GPUs.
             return Placement(cause, reason, {f"model {next(self._numbers)} ": None})
-        if cause == "default" or config.placement == "worker":
+        if config.kind == PYTHON:
+            pool, number = config.pool, next(self._numbers)
+            on_gpus = pool.runs_on_every_gpu + sum(pool.runs_by_gpu.values())
+            count = pool.concurrency or on_gpus or pool.runs_on_cpu or 1
+            return Placement(cause, reason, {f"model {number} #{at}": None for at in range(count)})
+        if cause in ("default", ENSEMBLE) or config.placement == "worker":
             return Placement(cause, reason)
         own = "" if cause == "gpu" else f"model {next(self._numbers)} "
         gpus = gpus_of(config, self.count_gpus)
@@ -58,6 +64,10 @@ class Placer:
         }
 
     def _cause(self, name: str, config: ModelConfig, size_bytes: int) -> tuple[str, str]:
+        if config.kind == PYTHON:
+            return PYTHON, "Python code always runs apart from the workers"
+        if config.kind == ENSEMBLE:
+            return ENSEMBLE, "each step runs where its model does"
         if config.has_state:
             return "state", "its sequences are shared by all workers"
         if config.placement != "auto":

@@ -22,6 +22,7 @@ from onnxserve.repository.arrivals import MatchedFiles, Waiting
 from onnxserve.repository.cache import Cache, SourceChanged
 from onnxserve.repository.catalog import Catalog
 from onnxserve.repository.listing import Version
+from onnxserve.supervisor import members
 from onnxserve.supervisor.fleet import Fleet
 from onnxserve.supervisor.model_record import ModelRecord, Served
 from onnxserve.supervisor.placement import Placer
@@ -56,6 +57,8 @@ class Rollout:
         self._retries: dict[str, tuple[asyncio.TimerHandle, float]] = {}  # With the delay.
         # By model and version. They outlast a model's removal, which is how some updates begin.
         self._matched: dict[str, dict[int, MatchedFiles]] = {}
+        # By name and key, the ensembles that have failed: each one's config, and its members then.
+        self._failed_ensembles: dict[tuple[str, str], tuple[ModelConfig, list[object]]] = {}
 
     async def on_disk(self, work: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._disk, work, *arguments)
@@ -118,7 +121,8 @@ class Rollout:
         serving = tuple(served.build for served in self._all_served())
         statuses = tuple(status for record in self.records.values() for status in record.statuses())
         staged = tuple(build for build, _ in self._staged.values())
-        return control.Wanted(serving, staged, statuses, self.has_settled and bool(serving))
+        is_any_ready = any(status.state is control.State.READY for status in statuses)
+        return control.Wanted(serving, staged, statuses, self.has_settled and is_any_ready)
 
     def build_failed(self, serial: int, failure: LoadFailed) -> None:
         if serial in self._staged and not (loaded := self._staged[serial][1]).done():
@@ -132,6 +136,27 @@ class Rollout:
                     record.failures[served.key] = failure
                 self._fleet.plan_changed()
                 self.converge(record)
+
+    def note_linked(self, linked: control.Linked) -> None:
+        for served in self._all_served():
+            build, record = served.build, self.records[served.build.name]
+            if (
+                build.serial != linked.serial
+                or record.link_problem(build.version) == linked.problem
+            ):
+                continue
+            serials = [each.build.serial for each in record.serving.values()]
+            problems = record.link_problems | {build.serial: linked.problem}
+            record.link_problems = {each: problems[each] for each in problems.keys() & serials}
+            if linked.problem:
+                log.error(
+                    "model '%s' version %d cannot serve: %s",
+                    *(build.name, build.version, linked.problem),
+                )
+            else:
+                log.info("model '%s' version %d is ready", build.name, build.version)
+            self._fleet.plan_changed()
+            self._retry_ensembles()
 
     def has_lost_copy(self, serial: int) -> bool:
         """Of a build that serves."""
@@ -204,6 +229,22 @@ class Rollout:
         record.retrying = set(record.machine_faults())
         self.converge(record)
 
+    def _retry_ensembles(self) -> None:
+        """Those whose members have changed since they failed."""
+        for (name, key), (config, serials) in list(self._failed_ensembles.items()):
+            record = self.records.get(name)
+            if record is None or key not in record.failures:
+                del self._failed_ensembles[name, key]
+            elif members.member_serials(config, self.records) != serials:
+                del self._failed_ensembles[name, key], record.failures[key]
+                self.converge(record)
+
+    async def _wait_for_members(self, name: str, config: ModelConfig) -> None:
+        """Raises LoadFailed."""
+        members.refuse_cycle(name, config, self.records)
+        if tasks := {self._converging.get(step.model) for step in config.ensemble} - {None}:
+            await asyncio.wait(list(filter(None, tasks)))
+
     def _all_served(self) -> list[Served]:
         return [served for record in self.records.values() for served in record.serving.values()]
 
@@ -231,6 +272,7 @@ class Rollout:
                 log.error("cannot load model '%s': %s%s", record.name, problem, outcome)
         if record.listing is None and not (record.serving or record.is_unloaded):
             self.records.pop(record.name, None)
+        self._retry_ensembles()
         if not self._converging:
             self._disk.submit(self.cache.tidy)
 
@@ -240,9 +282,14 @@ class Rollout:
         files, config = listed.files, listed.config
         record.loading_version, copy = version, None
         self._fleet.plan_changed()
+        member_serials = members.member_serials(config, self.records)
         try:
             if listed.problem:
                 raise LoadFailed(listed.problem)
+            if config.ensemble:
+                await self._wait_for_members(record.name, config)
+                member_serials = members.member_serials(config, self.records)
+                members.require_members(config, self.records)
             matched = await self._match(record, version, listed)
             copy = await self.on_disk(self.cache.copy_of, files)
             size_bytes = sum(copy.sizes().values())
@@ -262,6 +309,8 @@ class Rollout:
         except LoadFailed as error:
             # A new error has no traceback, which would keep the copy in use.
             record.failures[key] = type(error)(*error.args)
+            if config.ensemble:
+                self._failed_ensembles[record.name, key] = config, member_serials
             if copy and not copy.is_whole():
                 record.failures[key] = MachineFault("its copy was deleted from the cache")
         finally:

@@ -40,6 +40,11 @@ class Watch:
         if self._trace:
             self._trace.add_sequence(sequence_id)
 
+    def note_call(self, model: str, version: int, start_ns: int, end_ns: int) -> None:
+        """Of another model, by an ensemble or by Python code."""
+        if self._trace:
+            self._trace.add_call(model, version, start_ns, end_ns)
+
     def end(self, outcome: str, status: int | None = None) -> None:
         """Error messages stay out of both, since they may quote a tensor's values."""
         if self._trace:

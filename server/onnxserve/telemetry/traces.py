@@ -51,6 +51,16 @@ class Trace:
     def add_sequence(self, sequence_id: str) -> None:
         self._span.set_attribute("onnxserve.sequence_id", sequence_id)
 
+    def add_call(self, model: str, version: int, start_ns: int, end_ns: int) -> None:
+        if self._span.is_recording():
+            to_epoch_ns = time.time_ns() - time.monotonic_ns()
+            self._tracer.start_span(
+                "step",
+                trace.set_span_in_context(self._span),
+                attributes={"onnxserve.model": model, "onnxserve.version": version},
+                start_time=start_ns + to_epoch_ns,
+            ).end(end_ns + to_epoch_ns)
+
     def end(self, outcome: str, status: int | None) -> None:
         self._span.set_attribute("onnxserve.outcome", outcome)
         if status is not None:

@@ -26,6 +26,7 @@ _STATUSES: dict[type, tuple[int, str]] = {
     errors.Conflict: (409, "FAILED_PRECONDITION"),
     errors.TooLarge: (413, "RESOURCE_EXHAUSTED"),
     errors.ModelProcessEnded: (500, "INTERNAL"),
+    errors.ModelFailed: (500, "INTERNAL"),
     errors.GpuFailed: (500, "INTERNAL"),
     errors.Unavailable: (503, "UNAVAILABLE"),
     errors.DeadlineExceeded: (504, "DEADLINE_EXCEEDED"),

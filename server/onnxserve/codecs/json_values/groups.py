@@ -11,8 +11,7 @@ from onnxserve.codecs.json_values.number_lists import NEGATIVE_ZERO
 from onnxserve.codecs.json_values.parsing import COLON_ESCAPE, ONE_BYTE_CHARSET, parse_json
 from onnxserve.codecs.json_values.tensors import measure, read_leaves
 from onnxserve.codecs.stacks import NotAlike
-from onnxserve.core.element_types import BY_DTYPE
-from onnxserve.core.tensors import Array
+from onnxserve.core.tensors import Array, element_of
 from onnxserve.flow.request import Request
 
 # Stands in a reply for what differs between requests. JSON itself never has a bare NUL.
@@ -51,9 +50,7 @@ def require_exact_parse(requests: Sequence[Request], texts: Sequence[bytes], mem
 def stack_like(first: Array, column: Sequence[Any]) -> Array:
     """One input's nested lists from each request, of which the first gave `first`."""
     nesting, leaves = measure(list(column), "")
-    return read_leaves(leaves, BY_DTYPE[first.dtype], nesting, "").reshape(
-        len(column), *first.shape
-    )
+    return read_leaves(leaves, element_of(first), nesting, "").reshape(len(column), *first.shape)
 
 
 def filled(document: Any, columns: Sequence[Sequence[bytes]], count: int) -> list[bytes]:

@@ -1,5 +1,6 @@
 """Writes arrays as strict JSON whose numbers read back to the same bits."""
 
+import base64
 import io
 import math
 from collections.abc import Iterator
@@ -64,9 +65,22 @@ def tensor_json(array: Array) -> Any:
     if array.size > PIECE_VALUES:
         return orjson.Fragment(_long_text(array))
     if array.dtype.hasobject:
-        return array.tolist()
+        return _strings_json(array)
     text = numbers_text(as_ordinary_numbers(array))
     return orjson.Fragment(text if array.ndim else text[1:-1])
+
+
+def _strings_json(array: Array) -> Any:
+    items = array.ravel().tolist()
+    if bytes not in set(map(type, items)):
+        return array.tolist()
+    written = [base64_object(each) if type(each) is bytes else each for each in items]
+    return np.fromiter(written, object, len(written)).reshape(array.shape).tolist()
+
+
+def base64_object(item: str | bytes) -> dict[str, str]:
+    """TensorFlow Serving's form for bytes."""
+    return {"b64": base64.b64encode(item.encode() if isinstance(item, str) else item).decode()}
 
 
 def rows_text(array: Array) -> list[bytes]:

@@ -1,6 +1,5 @@
 """Writes `predictions` and `outputs`."""
 
-import base64
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 import orjson
 
 from onnxserve.codecs.json_values.groups import HOLE, filled
-from onnxserve.codecs.json_values.writing import rows_text, tensor_json
+from onnxserve.codecs.json_values.writing import base64_object, rows_text, tensor_json
 from onnxserve.codecs.plain_json.reading import USE_COLUMN_FORM
 from onnxserve.core.errors import InvalidInput, quoted
 from onnxserve.core.signature import OutputSpec, Signature
@@ -83,8 +82,9 @@ def _output_rows(stack: Stack, spec: OutputSpec, instance_count: int) -> list[by
 
 
 def _as_written(array: Array, spec: OutputSpec) -> Array:
+    """As in TensorFlow Serving, a string output whose name ends in `_bytes` is in base64."""
     if array.dtype.hasobject and spec.name.endswith("_bytes"):
-        return np.asarray(np.vectorize(_base64_object, otypes=[object])(array))
+        return np.asarray(np.vectorize(base64_object, otypes=[object])(array))
     return array
 
 
@@ -120,8 +120,3 @@ def _object_format(keys: tuple[str | int, ...]) -> bytes:
     """A JSON object with a %b for each value."""
     members = (orjson.dumps(str(key)).replace(b"%", b"%%") + b":%b" for key in keys)
     return b"{%b}" % b",".join(members)
-
-
-def _base64_object(text: str) -> dict[str, str]:
-    """As TensorFlow Serving writes a string output whose name ends in `_bytes`."""
-    return {"b64": base64.b64encode(text.encode()).decode()}

@@ -130,7 +130,7 @@ def _tensor_parts(stack: Array, is_raw: bool) -> tuple[Callable[[int], bytes], l
         return lambda length: head + field_header(number, length), raw_members(entries), b""
     rows: Any = entries.tolist()
     if element is STRING:
-        rows = [map(str.encode, row) for row in rows]
+        rows = list(map(tensors.byte_strings, rows))
     contents = [pb.TensorProto(**{field: row}).SerializeToString() for row in rows]
     return lambda _: head, contents, b""
 

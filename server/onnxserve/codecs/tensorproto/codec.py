@@ -13,8 +13,8 @@ from onnxserve.codecs.stacks import require_one_length
 from onnxserve.codecs.tensorproto import binary_format, json_reading, json_writing
 from onnxserve.codecs.tensorproto.request import WireRequest, decode_inputs
 from onnxserve.codecs.tensorproto.tensor import WireTensor, decode_tensor
-from onnxserve.core.element_types import BY_DTYPE, BY_NUMBER, ElementType
-from onnxserve.core.tensors import Array, Stack
+from onnxserve.core.element_types import BY_NUMBER, ElementType
+from onnxserve.core.tensors import Array, Stack, element_of
 from onnxserve.core.value_types import TensorType
 from onnxserve.flow.codec import Codec, Decoded
 from onnxserve.flow.request import JSON_TYPE, Reply, Request
@@ -60,7 +60,7 @@ class _TensorProtoCodec(Codec):
     ) -> dict[str, Array]:
         stacks = {}
         for sent_name, (name, first) in zip(sent_names, inputs.items(), strict=True):
-            column, element = [each.values[sent_name] for each in requests], BY_DTYPE[first.dtype]
+            column, element = [each.values[sent_name] for each in requests], element_of(first)
             joined = WireTensor(
                 (len(column), *first.shape), 0, None, {}, False, False, self._entries
             )

@@ -15,7 +15,7 @@ from onnxserve.codecs.tensorproto.reply import map_tensors
 from onnxserve.codecs.tensorproto.tensor import FIELD_ELEMENTS, typed_entries
 from onnxserve.core.element_types import BY_DTYPE, STRING
 from onnxserve.core.signature import Signature
-from onnxserve.core.tensors import Array, Stack, Value, first_of
+from onnxserve.core.tensors import Array, Stack, Value, byte_strings, first_of
 from onnxserve.core.value_types import SequenceType, TensorType, ValueType, present_type
 
 _JSON_NAMES = {field: json_name(field) for field in FIELD_ELEMENTS}
@@ -62,7 +62,7 @@ def _entries_texts(entries: Array) -> list[bytes]:
         inner = (b",".join([piece[1:-1] for piece in own]) for own in zip(*pieces, strict=True))
         return [b"".join([b"[", text, b"]"]) for text in inner]
     if entries.dtype.hasobject:
-        rows = (map(base64.b64encode, map(str.encode, row)) for row in entries.tolist())
+        rows = (map(base64.b64encode, byte_strings(row)) for row in entries.tolist())
         return [b'["%b"]' % b'","'.join(row) for row in rows]
     text = b"\n".join(rows_text(entries))
     if entries.dtype.kind == "f":

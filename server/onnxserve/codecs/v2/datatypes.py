@@ -2,7 +2,7 @@
 
 from urllib.parse import quote
 
-from onnxserve.core.element_types import BY_NAME, ElementType
+from onnxserve.core.element_types import BY_NAME, BYTES, ElementType
 from onnxserve.core.errors import InvalidInput
 from onnxserve.core.value_types import TensorType, ValueType, present_type
 
@@ -21,7 +21,7 @@ DATATYPES: dict[ElementType, str] = {
         "bfloat16": "BF16",
         "string": "BYTES",
     }.items()
-}
+} | {BYTES: "BYTES"}
 
 
 def carried_type(declared: ValueType) -> TensorType | None:

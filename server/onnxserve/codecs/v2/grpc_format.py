@@ -14,7 +14,7 @@ from onnxserve.codecs.v2.datatypes import DATATYPES
 from onnxserve.codecs.v2.reply import reply_tensors, to_raw
 from onnxserve.codecs.v2.request import InferRequest, WantedOutput, WireInput
 from onnxserve.core import tensors
-from onnxserve.core.element_types import BY_DTYPE, BY_NAME, BYTES, STRING, ElementType
+from onnxserve.core.element_types import BY_NAME, BYTES, STRING, ElementType
 from onnxserve.core.errors import InvalidInput, quoted
 from onnxserve.core.tensors import Array, Stack
 from onnxserve.flow.codec import Codec, Decoded
@@ -99,6 +99,7 @@ class GrpcCodec(Codec):
         return message.SerializeToString(deterministic=True), len(request.values), *fields
 
     def decode(self, request: Request, info: ModelInfo) -> Decoded:
+        request.parameters = _parameters(request.message[0].parameters)
         return rules.decode(read_request(*request.message), info, _write_replies, _stack)
 
 
@@ -142,7 +143,7 @@ def _stack(
         else:
             require_one_length(column)
             entries, shape = list(chain.from_iterable(column)), (len(column), *first.shape)
-            stacks[name] = _read_entries(entries, BY_DTYPE[first.dtype], shape, "")
+            stacks[name] = _read_entries(entries, tensors.element_of(first), shape, "")
     return stacks
 
 
@@ -170,7 +171,7 @@ def _parameters(parameters: Mapping[str, pb.InferParameter]) -> dict[str, Any]:
 def _read_contents(
     contents: pb.InferTensorContents, element: ElementType, shape: Sequence[int], label: str
 ) -> Array:
-    datatype = DATATYPES[STRING if element is BYTES else element]
+    datatype = DATATYPES[element]
     if element not in _CONTENTS:
         raise InvalidInput(f"{label} is {datatype}, which must be sent in raw_input_contents")
     field, _ = _CONTENTS[element]

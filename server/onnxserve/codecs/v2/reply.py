@@ -9,7 +9,7 @@ from onnxserve.codecs.v2.classification import classified
 from onnxserve.codecs.v2.datatypes import DATATYPES
 from onnxserve.codecs.v2.request import LENGTH_PREFIX, InferRequest
 from onnxserve.core.element_types import BY_DTYPE
-from onnxserve.core.tensors import Array, Stack
+from onnxserve.core.tensors import Array, Stack, byte_strings
 from onnxserve.models.info import ModelInfo
 
 
@@ -34,6 +34,6 @@ def to_raw(stack: Array) -> list[bytes]:
     if not stack.dtype.hasobject:
         return raw_members(stack)
     return [
-        b"".join([LENGTH_PREFIX.pack(len(each)) + each for each in map(str.encode, texts)])
+        b"".join([LENGTH_PREFIX.pack(len(each)) + each for each in byte_strings(texts)])
         for texts in stack.reshape(len(stack), -1).tolist()
     ]

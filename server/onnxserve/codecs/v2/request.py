@@ -224,7 +224,7 @@ def stack_raw(first: Array, column: Sequence[bytes]) -> Array:
     shape = len(column), *first.shape
     if first.dtype.hasobject:
         strings = (each for raw in column for each in _prefixed_strings(raw, first.size, ""))
-        return tensors.from_utf8(strings, "").reshape(shape)
+        return tensors.from_byte_strings(strings, tensors.element_of(first), "").reshape(shape)
     require_one_length(column)
     return tensors.from_raw(b"".join(column), BY_DTYPE[first.dtype], shape, "")
 

@@ -24,7 +24,7 @@ from onnxserve.codecs.v2.datatypes import DATATYPES, cannot_carry, carried_type
 from onnxserve.codecs.v2.reply import reply_tensors, to_raw
 from onnxserve.codecs.v2.request import InferRequest, WantedOutput, WireInput
 from onnxserve.core import tensors
-from onnxserve.core.element_types import STRING, ElementType
+from onnxserve.core.element_types import ElementType
 from onnxserve.core.errors import InvalidInput, quoted
 from onnxserve.core.tensors import COPY_SPEEDUP, INLINE_BYTES, MAX_RANK, Array, Stack
 from onnxserve.flow.codec import Codec, Decoded
@@ -104,6 +104,8 @@ class RestCodec(Codec):
         else:
             wire = read_request(request.message, memoryview(request.body)[_json_length(request) :])
         request.id = wire.id
+        if request.message is not _RAW_REQUEST:
+            request.parameters = request.message.get("parameters")
         return rules.decode(wire, info, _write_replies, _stack)
 
 
@@ -165,7 +167,7 @@ def _read_raw_request(body: bytes, info: ModelInfo) -> InferRequest:
     declared = (None,) if tensor.shape is None else tensor.shape
     shape = [size if isinstance(size, int) else 1 for size in declared]
     variable_axes = [axis for axis, size in enumerate(declared) if not isinstance(size, int)]
-    if tensor.element is STRING:
+    if tensor.element.family == "string":
         body = rules.LENGTH_PREFIX.pack(len(body)) + body
     elif len(set(variable_axes) - {0}) > 1:  # Beside another, a variable axis 0 is a batch of 1.
         raise InvalidInput(f"a raw request cannot tell the sizes of {spec.label}, {spec.type}")

@@ -6,7 +6,7 @@ import { count, shortened } from "./format.js";
 const MAX_NAMES = 12;
 const MAX_UNFOLDED_CHARACTERS = 200;
 
-export function details({ signature, session, batching, placement, takes, text, image, properties, state }) {
+export function details({ kind, signature, session, batching, placement, takes, text, image, properties, state }) {
   const running = {
     Providers: session.execution_providers.join(", "),
     Batching: [
@@ -21,6 +21,16 @@ export function details({ signature, session, batching, placement, takes, text, 
     Threads: `${session.intra_op_num_threads} for each run`,
   };
   if (state) running.State = state.states.map(({ input, output }) => `${input}, from ${output}`).join("; ") || "Controls only";
+  if (kind !== "graph") {
+    delete running.Providers;
+    delete running.Threads;
+    running.Pool = `Python code in ${count(session.sessions, "process", "processes")}, ${count(session.concurrency, "run")} at once`;
+  }
+  if (kind === "ensemble") {
+    delete running.Pool;
+    running.Batching = batching.reason;
+    running.Steps = session.steps.map((step, at) => element("div", {}, `${at + 1}. ${step.model}, version ${step.version}`));
+  }
   const { task, origins, reason, ...settings } = takes === "image" ? image : text;
   if (!task) running.Task = [element("strong", {}, "None"), element("div", { class: "quiet" }, reason)];
   const own = Object.entries(properties).map(([key, value]) => [key, folded(value)]);

@@ -1,0 +1,128 @@
+import base64
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import numpy as np
+import pytest
+
+from support import stubs, v2
+from support.folders import ADMIN, write
+from support.pipelines import answer, put_code, scaling
+from support.refusals import refused
+from support.server import run_cli, wait_until
+
+
+def load(server, name):
+    return server.http.post(f"/v2/repository/models/{name}/load", headers=ADMIN)
+
+
+def start(server, model, first, timeout_s=60):
+    request = v2.grpc_request(model, {"x": np.float32([[first, 0, 0]])})
+    return stubs.InferenceStub(server.channel).ModelInfer.future(request, timeout=timeout_s)
+
+
+@pytest.mark.parametrize(
+    ("case", "status", "message"),
+    [
+        (-1, 400, "no negative ones"),
+        (-2, 500, "the model's code raised ValueError; the log has the traceback"),
+        (-3, 500, "the model's code raised SystemExit; the log has the traceback"),
+        (-4, 500, "predict's output 'y' has type float64; expected float32"),
+        (-5, 500, "predict's output 'y' has shape [1, 2]; expected [batch, 3]"),
+        (-6, 500, "predict returned 'z'; its outputs are 'y'"),
+        (-9, 500, "the calls form a cycle: 'moody' calls 'moody'"),
+        (-10, 500, "unknown model 'absent'"),
+        (-12, 500, "step 2 (model 'moody'): the calls form a cycle"),
+    ],
+)
+def test_each_failure_is_one_requests_own(pipelines, case, status, message):
+    found_status, found = answer(pipelines, "moody", case)
+    assert found_status == status and message in found and "secret" not in found
+    assert answer(pipelines, "moody") == 11
+    if case == -2:
+        wait_until(lambda: "ValueError: a secret" in pipelines.errors())
+
+
+def test_plain_code_calls_a_model_with_plain_numbers(pipelines):
+    assert answer(pipelines, "moody", -11) == 2
+
+
+def test_a_crash_fails_what_had_begun_and_runs_nothing_twice(pipelines, repository):
+    calls = [start(pipelines, "moody", first) for first in (-7, 701, 702)]
+    assert "the model's process ended (SIGSEGV)" in calls[0].exception().details()
+    assert [v2.grpc_outputs(each.result())["y"][0, 0] for each in calls[1:]] == [711, 712]
+    runs = (repository.parent / "runs").read_text().split()
+    assert [runs.count(each) for each in ("-7", "701", "702")] == [1, 1, 1]
+
+
+@pytest.mark.full
+def test_an_endless_loop_ends_with_its_process(pipelines):
+    assert start(pipelines, "moody", -8, 0.3).code() == grpc.StatusCode.DEADLINE_EXCEEDED
+    assert answer(pipelines, "six") == 6
+    assert answer(pipelines, "moody") == 11
+    assert "ended (stuck run)" in pipelines.errors()
+
+
+def test_cancellation_and_versions_reach_through_steps_and_calls(pipelines, repository):
+    gate = repository.parent / "gate"
+    call = start(pipelines, "around_gated", 1)
+    wait_until(gate.with_suffix(".reached").exists)
+    call.cancel()
+    wait_until(gate.with_suffix(".cancelled").exists)
+    gate.with_suffix(".reached").unlink()
+    with ThreadPoolExecutor() as threads:
+        early = threads.submit(answer, pipelines, "around_gated")
+        wait_until(gate.with_suffix(".reached").exists)
+        write(repository / "changing/2/model.onnx", scaling(7))
+        load(pipelines, "changing").raise_for_status()
+        gate.touch()
+        assert early.result() == 1
+    assert answer(pipelines, "around_gated") == 49
+
+
+def test_bytes_go_in_and_out(pipelines):
+    sent = {"instances": [{"b64": base64.b64encode(b"\xff\x00").decode()}]}
+    reply = pipelines.http.post("/v1/models/files:predict", json=sent).json()
+    assert reply == {"predictions": [{"back": {"b64": "AP8="}, "hex": "ff00"}]}
+    files = [np.array([b"\xff%d" % at], object) for at in range(10, 40)]
+    requests = [v2.grpc_request("files", {"file": each}, ["back"], raw=False) for each in files]
+    replies = stubs.InferenceStub(pipelines.channel).ModelStreamInfer(iter(requests), timeout=60)
+    found = {each.infer_response.raw_output_contents[0][4:] for each in replies}
+    assert found == {each[0][::-1] for each in files}
+
+
+def test_tritons_errors_have_their_status_and_what_is_missing_is_named(pipelines):
+    client = v2.V2Grpc(pipelines, raw=True)
+    with refused(400, "bad text"):
+        client.infer("triton", {"text": np.array([["bad"]], object)})
+    with refused(500, "has no MetricFamily"):
+        client.infer("triton", {"text": np.array([["metric"]], object)})
+
+
+def test_a_changed_neighbour_reloads_it_and_a_bad_change_does_not(pipelines, repository):
+    code = "from k import K\ndef predict(inputs, models): return {'y': inputs['x'] * K}"
+    put_code(repository / "edited", code, pool={"concurrency": 2})
+    write(repository / "edited/k.py", "K = 2")
+    load(pipelines, "edited").raise_for_status()
+    assert pipelines.http.get("/v1/models/edited/metadata").json()["session"]["sessions"] == 2
+    write(repository / "edited/k.py", "K = 1 / 0")
+    assert "raised ZeroDivisionError in k.py, line 1" in load(pipelines, "edited").text
+    assert answer(pipelines, "edited") == 2
+    write(repository / "edited/k.py", "K = 3")
+    wait_until(lambda: answer(pipelines, "edited") == 3)
+
+
+def test_a_stray_script_is_not_run_and_no_upload_joins_code(pipelines):
+    assert answer(pipelines, "stray") == 5
+    reply = pipelines.http.put("/v1/models/triton/versions/2", content=scaling(1), headers=ADMIN)
+    assert reply.status_code == 400 and "only graphs are uploaded" in reply.text
+
+
+def test_nothing_runs_it_without_the_flag(tmp_path):
+    code = f"open({str(tmp_path / 'ran')!r}, 'w')\ndef predict(i, m): return {{'y': i['x']}}"
+    put_code(tmp_path / "m", code)
+    result = run_cli("check", tmp_path / "m")
+    assert "FAILED  m: it is Python code, which runs only with --allow-python" in result.stdout
+    assert not (tmp_path / "ran").exists()
+    shown = run_cli("inspect", tmp_path / "m", "--allow-python").stdout
+    assert "kind    python" in shown and "this works" in shown
