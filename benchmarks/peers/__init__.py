@@ -36,7 +36,10 @@ _GPU_RUNTIME = "onnxruntime-gpu[cuda,cudnn]"
 def pip_triton(
     models: Models, scratch: Path, provider: str = "cpu", cores: Sequence[int] = (SERVER_CORE,)
 ) -> Started:
-    """With `cuda` it has two instances, as onnxserve has two lanes."""
+    """With `cuda` it has two instances, as onnxserve has two lanes.
+
+    It also serves whatever lies in `triton/models` under `scratch`.
+    """
     name, runtime = (
         ("triton-gpu", _GPU_RUNTIME) if provider == "cuda" else ("triton", "onnxruntime")
     )

@@ -1,5 +1,6 @@
 import base64
 import io
+import re
 import shutil
 
 import numpy as np
@@ -10,29 +11,14 @@ from support import stubs, v2, zoo
 from support.clients import CLIENTS
 from support.folders import ADMIN, index, reason, write
 from support.metrics import metric
-from support.pipelines import ROW, answer, post, put_chain, put_config, scaling
-from support.server import wait_until
+from support.pipelines import ROW, answer, in_one_stream, post, put_chain, put_config, scaling
+from support.server import ROOT, wait_until
 
 X = np.float32([[1, 2, 3], [4, 5, 6]])
 
 
 def load(server, name, verb="load"):
     return server.http.post(f"/v2/repository/models/{name}/{verb}", headers=ADMIN)
-
-
-def in_one_stream(server, model, firsts):
-    """They arrive together, and so go as groups. Each gives its first number, or its error."""
-    requests = [
-        v2.grpc_request(model, {"x": np.float32([[first, 0, 0]])}, id=str(at))
-        for at, first in enumerate(firsts)
-    ]
-    replies = stubs.InferenceStub(server.channel).ModelStreamInfer(iter(requests), timeout=60)
-    found = {
-        int(each.infer_response.id): each.error_message
-        or v2.grpc_outputs(each.infer_response)["y"][0, 0]
-        for each in replies
-    }
-    return [found[at] for at in range(len(firsts))]
 
 
 @pytest.mark.parametrize("dialect", CLIENTS)
@@ -152,3 +138,15 @@ def test_a_sequence_reaches_a_member_with_state_and_outlasts_its_update(pipeline
     assert [step("a", 1, start="1"), step("a", 2), step("a", -4), step("a", 1)] == [11, 13, 400, 14]
     put_sum(2, "Sub")
     assert [step("b", -20, start="1"), step("a", 1, end="1")] == [30, 15]
+
+
+def test_the_manuals_example(pipelines, repository):
+    page = (ROOT / "docs/pipelines.md").read_text()
+    for path, text in re.findall(r"^# models/(\S+)\n(.*?)^```", page, re.M | re.S):
+        write(repository / path, text)
+    for suffix in ("onnx", "yaml"):
+        shutil.copy(ROOT / f"server/onnxserve/demo/iris.{suffix}", repository)
+    for name in ("iris", "tidy", "flower"):
+        load(pipelines, name).raise_for_status()
+    body, path = re.search(r"curl -d '(.*)' localhost:8001(\S+)", page).groups()
+    assert f"The reply is `{pipelines.http.post(path, content=body).text}`" in page

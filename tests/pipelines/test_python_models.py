@@ -7,7 +7,7 @@ import pytest
 
 from support import stubs, v2
 from support.folders import ADMIN, write
-from support.pipelines import answer, put_code, scaling
+from support.pipelines import answer, in_one_stream, put_code, scaling
 from support.refusals import refused
 from support.server import run_cli, wait_until
 
@@ -48,9 +48,8 @@ def test_plain_code_calls_a_model_with_plain_numbers(pipelines):
 
 
 def test_a_crash_fails_what_had_begun_and_runs_nothing_twice(pipelines, repository):
-    calls = [start(pipelines, "moody", first) for first in (-7, 701, 702)]
-    assert "the model's process ended (SIGSEGV)" in calls[0].exception().details()
-    assert [v2.grpc_outputs(each.result())["y"][0, 0] for each in calls[1:]] == [711, 712]
+    error, *others = in_one_stream(pipelines, "moody", [-7, 701, 702])
+    assert "the model's process ended (SIGSEGV)" in error and others == [711, 712]
     runs = (repository.parent / "runs").read_text().split()
     assert [runs.count(each) for each in ("-7", "701", "702")] == [1, 1, 1]
 

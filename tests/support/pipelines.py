@@ -3,6 +3,9 @@
 import json
 import textwrap
 
+import numpy as np
+
+from support import stubs, v2, zoo
 from support.folders import write
 
 ROW = "float32[batch, 3]"
@@ -29,8 +32,6 @@ def put_code(folder, code, **config):
 
 
 def scaling(factor):
-    from support import zoo
-
     graph = f"g (float[n, 3] x) => (float[n, 3] y) <float k = {{{factor}}}> {{ y = Mul(x, k) }}"
     return zoo.from_text(graph).SerializeToString()
 
@@ -45,3 +46,18 @@ def answer(server, model, first=1):
     if reply.is_success:
         return reply.json()["outputs"][0][0]
     return reply.status_code, reply.json()["error"]
+
+
+def in_one_stream(server, model, firsts):
+    """They arrive together, and so go as groups. Each gives its first number, or its error."""
+    requests = [
+        v2.grpc_request(model, {"x": np.float32([[first, 0, 0]])}, id=str(at))
+        for at, first in enumerate(firsts)
+    ]
+    replies = stubs.InferenceStub(server.channel).ModelStreamInfer(iter(requests), timeout=60)
+    found = {
+        int(each.infer_response.id): each.error_message
+        or v2.grpc_outputs(each.infer_response)["y"][0, 0]
+        for each in replies
+    }
+    return [found[at] for at in range(len(firsts))]

@@ -1,0 +1,4 @@
+inputs:
+  logits: float32[1, frames, 32]
+outputs:
+  text: string[1]
