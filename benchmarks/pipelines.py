@@ -34,7 +34,12 @@ _ENSEMBLE = """platform: "ensemble" ensemble_scheduling {
   step {model_name: "second" model_version: -1
     input_map {key: "x" value: "between"} output_map {key: "y" value: "y"}}}
 """
-_TRITON_STEP = """import triton_python_backend_utils as triton
+_TRITON_STEP = """import os, sys
+
+if "PEER_PACKAGES" in os.environ:  # Triton's interpreter must find the numpy that it was built for.
+    sys.path.insert(0, os.environ["PEER_PACKAGES"])
+import numpy
+import triton_python_backend_utils as triton
 
 class TritonPythonModel:
     def execute(self, requests):
