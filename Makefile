@@ -78,6 +78,8 @@ bench: .venv/dev.stamp
 	$(BIN)/python benchmarks/placement.py
 	$(BIN)/python benchmarks/batching.py
 	$(BIN)/python benchmarks/tasks.py
+	$(BIN)/python benchmarks/pipelines.py
+	$(BIN)/python benchmarks/streams.py
 	$(BIN)/python benchmarks/lifecycle.py
 	$(BIN)/python benchmarks/overload.py
 	$(BIN)/python benchmarks/admission.py
