@@ -52,7 +52,9 @@ def test_the_reference_is_current():
 
 def test_the_topics_give_each_flag_its_true_default():
     topics = (page for page in PAGES if page.name != "reference.md")
-    rows = re.findall(r"^\| `--([\w-]+)` \|([^|]*)\|", "".join(p.read_text() for p in topics), re.M)
+    text = "".join(page.read_text() for page in topics)
+    # A table of two columns has no defaults, and may be of another command's flags.
+    rows = re.findall(r"^\| `--([\w-]+)` \|([^|\n]*)\|.*\|$", text, re.M)
     flags = {flag.name: flag for flag in flags_of(Settings)}
     assert rows
     for name, default in rows:

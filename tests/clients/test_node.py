@@ -16,6 +16,7 @@ from support.colour_models import colour_scores, mood_scores, picture
 from support.folders import write
 from support.programs import program, run
 from support.reference import run_directly
+from support.sequences import put_total
 from support.server import ROOT, wait_until
 from support.text_models import TABLE, ids_of, unit
 
@@ -129,3 +130,7 @@ def test_a_users_code_is_type_checked(node_project):
 
 def test_the_lock_file_names_no_registry():
     assert '"resolved"' not in (ROOT / "clients/node/package-lock.json").read_text()
+
+
+def test_sequences(check, start_server, tmp_path):
+    check("sequences", start_server(put_total(tmp_path / "total")))

@@ -40,6 +40,17 @@ const cases = {
     assert.equal(y.data.byteLength, 8 * 2 ** 20);
   },
 
+  async sequences({ client }) {
+    const x = tensor(Int32Array.of(5), [1, 1]);
+    const add = async (sequence) => (await client.predict("total", { x }, { sequence })).y.data[0];
+    assert.equal(await add({ id: 7, start: true }), 5);
+    assert.equal(await add({ id: "7", number: 2 }), 10);
+    await assert.rejects(add({ id: 7, number: 2 }), { code: "FAILED_PRECONDITION" });
+    for (const id of ["7 ", "", "é", 2 ** 53, undefined]) await assert.rejects(add({ id }), TypeError);
+    assert.equal(await add({ id: 7, end: true }), 15);
+    await assert.rejects(add({ id: 7 }), { code: "INVALID_ARGUMENT", message: /has ended/ });
+  },
+
   async refusals({ client }) {
     const echo = (x, options) => client.predict("echo_float", { x }, options);
     const double = tensor(Float64Array.of(1));

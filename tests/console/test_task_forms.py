@@ -1,4 +1,4 @@
-"""The console's forms for pictures and text, in Chromium."""
+"""The console's forms for pictures, text and sequences, in Chromium."""
 
 import base64
 import io
@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 from support import zoo
 from support.console import KEY, bar_widths, press, region, run_copied, send
 from support.folders import write
+from support.sequences import put_total
 from support.server import Server
 from support.text_models import BARE_EXPORT, SCORER, TABLE, ids_of, put_text_model, unit
 
@@ -49,6 +50,7 @@ ODD_FILE = "it's a $cat; é.png"
 @pytest.fixture(scope="module")
 def guarded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
+    put_total(folder / "total")
     for name, graph, task, labels, more in (
         ("colours", COLOURS, "image-classification", "[red, green, blue]", ", activation: none"),
         ("vectors", COLOURS, "image-embeddings", "", ""),
@@ -237,3 +239,23 @@ def test_sentences_are_compared_and_passages_ranked(page, visit):
     page.get_by_label("Passages").fill("b\nd d\na")
     send(page)
     expect(labels(page)).to_have_text(["d d", "b", "a"])
+
+
+def test_requests_to_a_model_with_state_are_the_steps_of_a_sequence(page, visit):
+    def add(value, next_step):
+        send(page, {"instances": [[value]]})
+        expect(page.get_by_text(f"is step {next_step} of")).to_be_visible()
+        return json.loads(region(page, "Reply").inner_text())["predictions"]
+
+    visit("total")
+    assert [add(5, 2), add(6, 3)] == [[[5]], [[11]]]
+    for language in ("Python", "curl"):
+        assert run_copied(page, language) == {"predictions": [[6]]}
+    held = []
+    page.route("**/*:predict", lambda route: held.append(route), times=1)
+    press(page, "Send")
+    expect(page.get_by_label("Outcome")).to_contain_text("Waiting")
+    press(page, "New sequence")
+    held[0].continue_()
+    expect(page.get_by_label("Outcome")).to_contain_text("HTTP 200")
+    assert add(1, 2) == [[1]]

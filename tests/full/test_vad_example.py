@@ -1,6 +1,5 @@
 """examples/vad through tritonclient, against Silero's own library."""
 
-import os
 import shutil
 import sys
 import wave
@@ -11,7 +10,7 @@ import pytest
 from support.programs import run, uv
 from support.server import ROOT
 
-pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.timeout(900)
 
 LIBRARY = """
 import sys, wave, numpy, torch, silero_vad
@@ -45,24 +44,31 @@ def write_voice(path):
         file.writeframes((6000 * buzz + 50 * noise).astype("<i2").tobytes())
 
 
-def check_example(start_server, folder, client_python, library_python, program):
-    write_voice(sound := folder / "voice.wav")
-    example = shutil.copytree(ROOT / "examples/vad", folder / "vad")
-    shutil.copy(folder / "silero/silero_vad/data/silero_vad.onnx", example / "model.onnx")
-    server = start_server(f"vad={example}")
-    printed = run(client_python, example / "detect.py", sound, server.grpc_address)
-    expected = run(library_python, "-c", program, sound, cwd=folder / "silero").split()
-    assert printed.split()[1::2] == expected
-    assert len(set(expected)) > 70
-    assert server.http.get("/v1/models/vad/metadata").json()["batching"]["safe"]
-
-
-@pytest.mark.parametrize("program", [BY_HAND, LIBRARY], ids=["by-hand", "library"])
-def test_it_gives_the_same_bits(start_server, beside_tritonclient, tmp_path, program):
-    other = os.environ.get("PYTHON_WITH_TORCH") if program == LIBRARY else sys.executable
-    if not other:
-        pytest.skip("set PYTHON_WITH_TORCH to a Python that has torch and this onnxruntime")
-    python = beside_tritonclient / "python"
+@pytest.fixture
+def check_example(start_server, beside_tritonclient, tmp_path):
+    python, sound = beside_tritonclient / "python", tmp_path / "voice.wav"
     options = ("--python", python, "--no-deps", "--target", tmp_path / "silero")
     uv("pip", "install", *options, "silero-vad==6.3")
-    check_example(start_server, tmp_path, python, other, program)
+    write_voice(sound)
+    example = shutil.copytree(ROOT / "examples/vad", tmp_path / "vad")
+    shutil.copy(tmp_path / "silero/silero_vad/data/silero_vad.onnx", example / "model.onnx")
+    server = start_server(f"vad={example}")
+
+    def check(other_python, program):
+        printed = run(python, example / "detect.py", sound, server.grpc_address)
+        expected = run(other_python, "-c", program, sound, cwd=tmp_path / "silero").split()
+        assert printed.split()[1::2] == expected
+        assert len(set(expected)) > 70
+        assert server.http.get("/v1/models/vad/metadata").json()["batching"]["safe"]
+
+    return check
+
+
+@pytest.mark.full
+def test_it_gives_the_bits_of_onnxruntime(check_example):
+    check_example(sys.executable, BY_HAND)
+
+
+@pytest.mark.reference
+def test_it_gives_the_bits_of_the_library(check_example):
+    check_example(ROOT / "build/reference/bin/python", LIBRARY)

@@ -16,6 +16,7 @@ from support import v2, zoo
 from support.clients import CLIENTS
 from support.folders import write
 from support.refusals import refused
+from support.sequences import put_total, step
 from support.server import COMMAND, FREE_PORTS, wait_until
 from support.stubs import InferenceStub
 
@@ -174,6 +175,15 @@ def test_spans_continue_the_callers_trace(start_server, tmp_path, receiver):
         ]
         assert times == sorted(times)
         assert abs(times[0] - whole.start_time_unix_nano) < 10**9
+
+
+def test_a_steps_span_names_its_sequence(start_server, tmp_path, receiver):
+    server = start_server(put_total(tmp_path / "total"), "--tracing", env=receiver.env)
+    assert step(server, "total", {"x": [[2]]}, 7, start=True) == [[2]]
+    server.process.terminate()
+    assert server.process.wait(timeout=20) == 0
+    attributes = {each.key: each.value.string_value for each in receiver.spans[-1].attributes}
+    assert attributes["onnxserve.sequence_id"] == "7"
 
 
 def test_with_nothing_configured_it_connects_to_nothing(start_server, receiver):

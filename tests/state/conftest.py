@@ -18,6 +18,10 @@ DIVIDE = """g (int64[1] a, int64[1] b, int64[1] s) => (int64[1] y, int64[1] sn) 
     y = Div(a, b)
     sn = Add(s, y)
 }"""
+WIDE = """g (float[1] x, float[n] s) => (float[1] y, float[n] sn) {
+    sn = Add(s, x)
+    y = ReduceMax(sn)
+}"""
 CONTROLLED = """
 g (int32[b, 1] x, int32[b, 1] total, float[b, 1] START, int32[b, 1] END, bool[b, 1] READY,
    uint64[b, 1] ID) => (int32[b, 1] y, int32[b, 1] totalN, float[b, 1] start, int32[b, 1] end,
@@ -67,6 +71,11 @@ def models(tmp_path_factory):
     zoo.save(zoo.from_text(CONTROLLED), folder / "triton/1/model.onnx")
     write(folder / "triton/config.pbtxt", PBTXT)
     write(folder / "triton/initial_state/hundred", (100).to_bytes(4, "little"))
+    zoo.save(zoo.from_text(WIDE), folder / "wide.onnx")
+    write(
+        folder / "wide.yaml",
+        "state: {s: {output: sn, shape: [2000000]}}\nqueue: {max_bytes: 20MiB}\nbatching: off",
+    )
     return folder
 
 

@@ -1,15 +1,21 @@
 """Models with state, through two workers."""
 
+import http.server
+import json
+import re
+import threading
+from pathlib import Path
+
 import numpy as np
 import pytest
-from onnxserve_client import Client, Conflict, SequenceStep
+from onnxserve_client import Client, Conflict, SequenceStep, Unavailable
 
 from support import sequences, tensorproto, v2
 from support.folders import write
 from support.metrics import metric
 from support.refusals import refused
 from support.sequences import METADATA, headers, message, new_id, step, streamed
-from support.server import wait_until
+from support.server import run_cli, wait_until
 from support.stubs import InferenceStub, PredictionStub, v2_pb
 
 NEEDS_START = "must specify the START flag on the first request of the sequence"
@@ -23,6 +29,7 @@ def arrays(value, width=1, at=0):
     return {"x": np.full((1, width), value, np.float32), "at": np.int64([[at]])}
 
 
+@pytest.mark.grpc
 def test_a_sequence_goes_on_in_every_dialect(stateful):
     own = new_id()
     assert fold(stateful, 1, own, start=True) == 1
@@ -43,6 +50,7 @@ def test_a_sequence_goes_on_in_every_dialect(stateful):
         fold(stateful, 1, own)
 
 
+@pytest.mark.grpc
 @pytest.mark.parametrize("widths", [(1,), (1, 2, 5_000, 1, 600_000, 3)])
 def test_steps_run_in_order_whatever_their_size_and_a_failed_one_changes_nothing(stateful, widths):
     ids, sent, expected = [new_id() for _ in range(20 if len(widths) == 1 else 2)], [], []
@@ -56,6 +64,16 @@ def test_steps_run_in_order_whatever_their_size_and_a_failed_one_changes_nothing
             expected.append(None if fails else totals[own])
     replies = streamed(stateful, sent)
     assert [None if isinstance(each, str) else each["y"].item() for each in replies] == expected
+
+
+@pytest.mark.grpc
+def test_steps_that_a_streams_metadata_names_run_in_order_too(stateful):
+    own, widths = new_id(), (600_000, 1, 50_000, 1)
+    sent = [message("fold", arrays(0), own, start=True)]
+    sent += [v2.grpc_request("fold", arrays(n, width)) for n, width in enumerate(widths, 1)]
+    sent += [message("fold", arrays(0), own, end=True)]
+    replies = streamed(stateful, sent, headers(own).items())
+    assert [each["y"].item() for each in replies] == [0, 1, 4, 11, 26, 52]
 
 
 def test_sequences_are_merged_along_axis_1(stateful):
@@ -142,6 +160,25 @@ def test_limits_and_expiry(stateful):
         step(stateful, "grow", {"x": [7]}, 1)
 
 
+def test_a_sequence_can_end_when_there_is_no_room_for_more_state(stateful):
+    step(stateful, "grow", {"x": [1] * 100}, 1, start=True)
+    assert step(stateful, "grow", {"x": [2]}, 1, end=True) == [1] * 100 + [2]
+    assert metric(stateful.http, "onnxserve_sequence_state_bytes", model="grow") == 0
+
+
+def test_large_states_take_no_memory_before_the_queue_has_admitted_them(stateful):
+    def peak_bytes():
+        texts = [Path(f"/proc/{p.pid}/status").read_text() for p in stateful.model_processes()]
+        return sum(int(re.search(r"VmHWM:\s*(\d+)", text)[1]) for text in texts) * 1024
+
+    before = peak_bytes()
+    sent = [message("wide", {"x": np.float32([n])}, new_id(), True, True) for n in range(100)]
+    replies = streamed(stateful, sent)
+    answered = {n: each["y"].item() for n, each in enumerate(replies) if not isinstance(each, str)}
+    assert answered and list(answered) == list(answered.values())
+    assert peak_bytes() - before < 200e6  # All the states would take 800 MB.
+
+
 def test_a_sequence_belongs_to_its_key_whichever_others_come_and_go(stateful, keys):
     own = new_id()
     fold(stateful, 1, own, start=True)
@@ -163,6 +200,18 @@ def test_descriptions(stateful):
     assert config.sequence_batching.control_input[1].control[0].int32_false_true == [3, 4]
     assert config.sequence_batching.state[0].output_name == "totalN"
     assert "h  float32[2, batch, 1] at first, then from hn" in stateful.output()
+
+
+def test_examples_work_for_a_model_that_takes_the_id_as_a_number(stateful, models):
+    example = stateful.http.get("/v1/models/triton/metadata").json()["example"]
+    reply = stateful.http.post(example["path"], content=example["body"], headers=example["headers"])
+    assert reply.json()["predictions"][0]["y"] == [101]
+    (inspected,) = json.loads(run_cli("inspect", "--json", models / "triton").stdout)
+    assert inspected["example"]["works"] and inspected["state"]["states"][0]["input"] == "total"
+    paths = stateful.http.get("/openapi.json").json()["paths"]
+    for path in ("/v1/models/{name}:predict", "/v2/models/{name}/infer"):
+        names = {each["name"] for each in paths[path]["post"]["parameters"]}
+        assert names == {"name", *headers(1, True, True, 1)}
 
 
 def test_a_crash_loses_the_sequences_and_says_so(stateful):
@@ -214,3 +263,21 @@ def test_the_python_client(stateful, transport):
         with pytest.raises(Conflict):
             send(number=3)
         assert send(end=True, number=2)["y"] == 102
+
+
+@pytest.mark.parametrize(("number", "sent_count"), [(None, 1), (2, 2)])
+def test_after_a_proxys_503_the_python_client_repeats_only_a_numbered_step(number, sent_count):
+    seen = []
+
+    class Proxy(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            seen.append(self.rfile.read(int(self.headers["content-length"])))
+            self.send_error(503)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        client = Client(f"http://127.0.0.1:{proxy.server_port}", retries=1)
+        with client, pytest.raises(Unavailable):
+            client.predict("fold", arrays(1), sequence=SequenceStep(1, number=number))
+        proxy.shutdown()
+    assert len(seen) == sent_count

@@ -195,8 +195,13 @@ export class Client {
 
 function sequenceHeaders(step?: SequenceStep): Record<string, string> {
   if (!step) return {};
+  // Otherwise two ids could become one: a header loses its outer spaces, and a large number its last digits.
+  const { id } = step;
+  if (!(typeof id === "string" ? /^[!-~]([ -~]*[!-~])?$/.test(id) : Number.isSafeInteger(id))) {
+    throw new TypeError("a sequence id must be a safe integer, or printable ASCII with no space at either end");
+  }
   return {
-    "x-sequence-id": String(step.id ?? ""),
+    "x-sequence-id": String(id),
     "x-sequence-start": String(step.start ?? false),
     "x-sequence-end": String(step.end ?? false),
     "x-sequence-step": String(step.number ?? 0),

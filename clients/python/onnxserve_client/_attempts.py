@@ -30,8 +30,11 @@ class Attempts:
     def expired(self) -> DeadlineExceeded:
         return DeadlineExceeded(f"no answer within {self._timeout_s:.3g} seconds")
 
-    def pause_after(self, refusal: Unavailable) -> float:
+    def pause_after(self, refusal: Unavailable, is_repeatable: bool) -> float:
         """Seconds to wait before the next attempt. Raises the refusal if there can be none."""
+        # The server's own refusals say when to return. A proxy's may come after the call has run.
+        if refusal.retry_after_s is None and not is_repeatable:
+            raise refusal
         # The random part keeps callers that were refused together from returning together.
         pause_s = (refusal.retry_after_s or 0) + self._backoff_s * random.uniform(0.5, 1)
         if self._retries_left <= 0 or time.monotonic() + pause_s >= self._deadline:

@@ -30,6 +30,7 @@ class Call(Generic[T]):
     read: Callable[[bytes], T]
     content_type: str = "application/x-protobuf"
     headers: Mapping[str, str] = field(default_factory=dict)
+    is_repeatable: bool = True  # A step of a sequence that has no number would count twice.
 
     def result(self, reply: bytes) -> T:
         try:
@@ -52,7 +53,9 @@ def predict(
     write_inputs(request, inputs)
     path = f"{_SERVICE}/Predict" if is_grpc else f"{_model_path(model, version)}:predict"
     headers = sequence.headers() if sequence else {}
-    return Call(path, request.SerializeToString(), _read_prediction, headers=headers)
+    is_repeatable = sequence is None or bool(sequence.number)
+    body = request.SerializeToString()
+    return Call(path, body, _read_prediction, headers=headers, is_repeatable=is_repeatable)
 
 
 def metadata(is_grpc: bool, model: str, version: int | None) -> Call[_metadata.ModelMetadata]:

@@ -120,7 +120,7 @@ class Client(_BaseClient[GrpcTransport | RestTransport]):
             try:
                 return call.result(self._transport.send(call, attempts))
             except Unavailable as refusal:
-                time.sleep(attempts.pause_after(refusal))
+                time.sleep(attempts.pause_after(refusal, call.is_repeatable))
 
 
 class AsyncClient(_BaseClient[AsyncGrpcTransport | AsyncRestTransport]):
@@ -191,4 +191,4 @@ class AsyncClient(_BaseClient[AsyncGrpcTransport | AsyncRestTransport]):
             try:
                 return call.result(await self._transport.send(call, attempts))
             except Unavailable as refusal:
-                await asyncio.sleep(attempts.pause_after(refusal))
+                await asyncio.sleep(attempts.pause_after(refusal, call.is_repeatable))

@@ -7,8 +7,13 @@ from onnxserve.core.errors import InvalidInput
 
 ID_HEADER, START_HEADER = b"x-sequence-id", b"x-sequence-start"
 END_HEADER, NUMBER_HEADER = b"x-sequence-end", b"x-sequence-step"
-# With these, a request is a whole sequence. They are for examples.
-ONE_STEP_HEADERS = {"x-sequence-id": "try", "x-sequence-start": "true", "x-sequence-end": "true"}
+# With these, an example is a whole sequence. Its id suits a model that takes it as an int32, and
+# is far from those that callers count up to.
+ONE_STEP_HEADERS = {
+    "x-sequence-id": "2147483647",
+    "x-sequence-start": "true",
+    "x-sequence-end": "true",
+}
 ONE_STEP_OPTIONS = [word for pair in ONE_STEP_HEADERS.items() for word in ("-H", ": ".join(pair))]
 _MAX_ID_CHARACTERS = 128  # As in Triton.
 

@@ -111,8 +111,8 @@ class Codec:
     def peek(self, request: Request) -> bool:
         """Whether a body that is too large for a group names a sequence. It never raises.
 
-        If so, it sets the request's `sequence_fields` and model. That is for formats in which a
-        caller may send several requests in order without waiting.
+        If so, it sets the request's model, and any `sequence_fields`. That is for formats in
+        which a caller may send several requests in order without waiting.
         """
         return False
 

@@ -9,6 +9,7 @@ import orjson
 from onnxserve.codecs.error_bodies import plain_error_body
 from onnxserve.control.messages import State, VersionStatus
 from onnxserve.control.public_text import public_reason, without_paths
+from onnxserve.core.sequences import ONE_STEP_HEADERS
 from onnxserve.flow.request import Reply
 from onnxserve.models.info import ModelInfo
 from onnxserve.routes.model_paths import model_of, model_paths
@@ -84,6 +85,7 @@ def _metadata_body(info: ModelInfo) -> dict[str, Any]:
     inputs = [value_info(spec) for spec in info.signature.inputs.values()]
     outputs = [value_info(spec) for spec in info.signature.outputs.values()]
     example = info.public_example
+    example_headers = {"headers": ONE_STEP_HEADERS} if info.has_state else {}
     serving_default = {
         "inputs": _tensorflow_tensors(inputs),
         "outputs": _tensorflow_tensors(outputs),
@@ -113,7 +115,7 @@ def _metadata_body(info: ModelInfo) -> dict[str, Any]:
         "takes": _TAKEN_KINDS.get(info.task.takes),
         "text": _settings(info, "text"),
         "image": _settings(info, "pictures"),
-        "example": example and {"path": example[0], "body": example[1]},
+        "example": example and {"path": example[0], "body": example[1], **example_headers},
     }
 
 

@@ -22,6 +22,8 @@ from onnxserve.scheduling.sequence_table import HeldState, OpenSequence, Sequenc
 from onnxserve.scheduling.state_layout import StateLayout
 
 _WARM_UP_KEY = (b"", "1")
+# Stacking copies states before the queue has admitted them, and a tiny request may have a vast one.
+_MAX_STACKED_STATE_BYTES = 64 * 1024
 
 
 class SequenceScheduler(Scheduler):
@@ -59,10 +61,10 @@ class SequenceScheduler(Scheduler):
             turns = [self._turn(step, state_rows, now_ns) for step in sequence_steps]
         jobs, stop = [], 0
         # Neighbours go on together if they have their turns, and their states are alike.
-        for shapes, alike in itertools.groupby(turns, _shapes_of):
+        for likeness, alike in itertools.groupby(turns, _likeness):
             states = list(alike)
             places = slice(stop, stop := stop + len(states))
-            if shapes is None:
+            if likeness is None:
                 for place, outcome in enumerate(states, places.start):
                     own = inputs if stacks is None else _member_of(stacks, place)
                     job = Job(members[place : place + 1], own, names, rows, 0, deadline, on_ran)
@@ -71,8 +73,9 @@ class SequenceScheduler(Scheduler):
                     jobs.append(job)
                 continue
             steps, own_stacks = sequence_steps[places], None
-            if stacks is None:
-                first = layout.filled(inputs, steps[0], states[0].arrays)
+            if stacks is None or len(states) == 1:
+                own = inputs if stacks is None else _member_of(stacks, places.start)
+                first = layout.filled(own, steps[0], states[0].arrays)
             else:
                 own_stacks = {name: stack[places] for name, stack in stacks.items()}
                 own_stacks |= layout.stacked(steps, [state.arrays for state in states])
@@ -210,8 +213,11 @@ def _held(arrays: Sequence[Array]) -> HeldState:
     return HeldState(arrays, [array.shape for array in arrays], sum(map(size_bytes, arrays)))
 
 
-def _shapes_of(turn: object) -> Sequence[tuple[int, ...]] | None:
-    return turn.shapes if type(turn) is HeldState else None
+def _likeness(turn: object) -> object:
+    """Equal for states that may be stacked, and None for a step that has no turn."""
+    if type(turn) is not HeldState:
+        return None
+    return turn.shapes if turn.size_bytes <= _MAX_STACKED_STATE_BYTES else object()
 
 
 def _member_of(stacks: Mapping[str, Array], place: int) -> dict[str, Value]:

@@ -40,6 +40,9 @@ class HeldState(NamedTuple):
     size_bytes: int
 
 
+_NO_STATE = HeldState((), (), 0)
+
+
 class OpenSequence:
     __slots__ = (
         *("began_ns", "key", "next_state", "rows", "state"),
@@ -113,6 +116,8 @@ class SequenceTable:
     def set_aside(self, sequence: OpenSequence, state: HeldState) -> None:
         """Raises if it does not fit."""
         held = sequence.state
+        if sequence.step and sequence.step.is_end:  # Ending is how callers make room.
+            state = _NO_STATE
         if sequence.next_state or not held or state.size_bytes > held.size_bytes:
             self.require_room(state.size_bytes)
             if state.size_bytes - sequence.size_bytes > self._free_bytes:

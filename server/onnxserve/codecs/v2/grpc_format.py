@@ -16,6 +16,7 @@ from onnxserve.codecs.v2.request import InferRequest, WantedOutput, WireInput
 from onnxserve.core import tensors
 from onnxserve.core.element_types import BY_NAME, BYTES, STRING, ElementType
 from onnxserve.core.errors import InvalidInput, quoted
+from onnxserve.core.sequences import ID_HEADER
 from onnxserve.core.tensors import Array, Stack
 from onnxserve.flow.codec import Codec, Decoded
 from onnxserve.flow.request import Reply, Request
@@ -79,7 +80,7 @@ class GrpcCodec(Codec):
             return False
         request.id = message.id
         request.model_name, request.model_version = message.model_name, message.model_version
-        return request.sequence_fields is not None
+        return request.sequence_fields is not None or ID_HEADER in request.headers
 
     def split(self, request: Request) -> Hashable:
         message, _ = request.message

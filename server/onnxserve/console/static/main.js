@@ -98,7 +98,7 @@ function render({ server, versions, model, notice, metadata }) {
 
   // Calls to the newest version name none, so that copied code follows updates.
   const target = model && { name: model.name, version: model.isNewest ? "" : model.version };
-  const inputs = [server, target, metadata?.signature, metadata?.example, metadata?.task, metadata?.image.threshold];
+  const inputs = [server, target, metadata?.signature, metadata?.example, metadata?.has_state, metadata?.task, metadata?.image.threshold];
   show(byId("try"), inputs, () => {
     cancelRequest();
     return metadata && tryPanel(server, target, metadata);

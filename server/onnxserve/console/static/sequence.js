@@ -3,7 +3,7 @@
 import { element } from "./dom.js";
 
 /** A request with these is a whole sequence, so copied code can be run any number of times. */
-export const ONE_STEP = { "x-sequence-id": "try", "x-sequence-start": "true", "x-sequence-end": "true" };
+export const ONE_STEP = { "x-sequence-id": "2147483647", "x-sequence-start": "true", "x-sequence-end": "true" };
 
 export function sequenceBar() {
   const place = element("span", { class: "quiet" });
@@ -11,7 +11,8 @@ export function sequenceBar() {
   let id, count;
 
   function begin() {
-    id = `console-${crypto.getRandomValues(new Uint32Array(2)).join("-")}`;
+    // A model may take the id as an int32. This is far from those that callers count up to.
+    id = 2 ** 30 + (crypto.getRandomValues(new Uint32Array(1))[0] % (2 ** 30 - 1));
     count = 0;
     advance();
   }
@@ -20,8 +21,13 @@ export function sequenceBar() {
     place.textContent = `The model keeps state. The next request is step ${++count} of a sequence.`;
   }
 
-  const headers = () => ({ "x-sequence-id": id, "x-sequence-start": count === 1, "x-sequence-step": count });
+  /** A reply may come after a new sequence has begun, and then says nothing about that. */
+  function nextStep() {
+    const headers = { "x-sequence-id": id, "x-sequence-start": count === 1, "x-sequence-step": count };
+    return { headers, noteCounted: () => headers["x-sequence-id"] === id && advance() };
+  }
+
   again.onclick = begin;
   begin();
-  return { node: element("div", { class: "bar" }, place, again), headers, advance };
+  return { node: element("div", { class: "bar" }, place, again), nextStep };
 }

@@ -66,8 +66,9 @@ export function tryPanel(server, target, metadata) {
     reply.replaceChildren();
     try {
       const call = await form.call();
-      const { status, text, ms } = await send(call.path, call.file ?? call.body, signal, sequence?.headers());
-      if (status === 200) sequence?.advance();
+      const step = sequence?.nextStep();
+      const { status, text, ms } = await send(call.path, call.file ?? call.body, signal, step?.headers);
+      if (status === 200) step?.noteCounted();
       const parts = status === 200 ? await goodReply(call, text) : badReply(call, messageOf(text));
       if (signal.aborted) return;
       const size = bytes(new Blob([text]).size);

@@ -51,5 +51,6 @@ def _operation(route: HttpRoute) -> dict[str, Any]:
         for name, regex in PATH_PARAMETERS.items()
         if f"{{{name}}}" in route.path
     ]
+    headers = route.openapi.get("parameters", ())
     name = re.sub(r"\W", "_", f"{method}{route.path}_{method}")
-    return {"operationId": name, **route.openapi, "parameters": parameters}
+    return {"operationId": name, **route.openapi, "parameters": [*parameters, *headers]}

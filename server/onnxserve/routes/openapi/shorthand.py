@@ -18,13 +18,23 @@ _ERRORS = {
     403: "Management is off, or the key is not the admin token; or another site calls",
     404: "No such model, version or route",
     405: "The route does not take this method",
-    409: "The model or version is not what the request expects",
+    409: "The model, its version or a sequence's next step is not what the request expects",
     413: "Over a size or memory limit",
     500: "The server's fault; its log has the detail",
     503: "Not ready; try again after `Retry-After` seconds",
     504: "The time ran out",
     507: "The disk has no room for an upload or a load",
 }
+
+SEQUENCE_HEADERS = [
+    {"name": f"x-sequence-{name}", "in": "header", "description": meaning, "schema": schema}
+    for name, schema, meaning in (
+        ("id", STRING, "Names the sequence. A model with state needs it, and others refuse it"),
+        ("start", BOOLEAN, "Begins the sequence, with a fresh state"),
+        ("end", BOOLEAN, "Frees the sequence's state after this step"),
+        ("step", INTEGER, "The step's number, from 1. Any other than the next is refused"),
+    )
+]
 
 
 def array(items: Schema) -> Schema:

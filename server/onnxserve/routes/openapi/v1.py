@@ -6,6 +6,7 @@ from onnxserve.routes.openapi.shorthand import (
     BYTES,
     INTEGER,
     OBJECT,
+    SEQUENCE_HEADERS,
     STRING,
     Schema,
     array,
@@ -70,7 +71,7 @@ PREDICT = operation(
         },
     )
     | _PROTOBUF,
-)
+) | {"parameters": SEQUENCE_HEADERS}
 MODEL_NAMES = operation(
     "Models",
     "The models that are ready",

@@ -7,6 +7,7 @@ from onnxserve.routes.openapi.shorthand import (
     BYTES,
     INTEGER,
     OBJECT,
+    SEQUENCE_HEADERS,
     STRING,
     array,
     by_name,
@@ -55,7 +56,7 @@ INFER = operation(
         },
     )
     | {"application/octet-stream": BYTES},
-)
+) | {"parameters": SEQUENCE_HEADERS}
 SERVER_METADATA = operation(
     _TAG,
     "The server's name, version and extensions",

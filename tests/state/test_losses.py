@@ -1,0 +1,77 @@
+"""Sequences that a worker's end or an update takes away."""
+
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from support import zoo
+from support.folders import QUICK_POLL, write
+from support.metrics import metric
+from support.refusals import refused
+from support.sequences import headers, put_total, step
+from support.server import Server, wait_until
+
+# Its reply takes a while to write as JSON.
+LONG = """g (int64[1] size, float[1] s) => (float[n] y, float[1] sn) <float[1] third = {0.3333}> {
+    sn = Add(s, third)
+    y = Expand(sn, size)
+}"""
+CLOSED = "onnxserve_sequences_closed_total"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("losses")
+    put_total(folder / "total")
+    zoo.save(zoo.from_text(LONG), folder / "long/1/model.onnx")
+    write(folder / "long/config.yaml", "{state: {s: sn}, sequences: {drain_timeout_s: 0.1}}")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def losing(folder):
+    with Server(folder, "--workers=1", "--access-log", QUICK_POLL) as running:
+        yield running
+
+
+def test_a_workers_end_loses_only_the_sequence_that_it_was_answering(losing):
+    for own in (1, 2):
+        step(losing, "long", {"size": [1]}, own, start=True)
+    (worker,) = losing.workers()
+    before = worker.memory_info().rss
+    with ThreadPoolExecutor(1) as thread:
+        call = thread.submit(step, losing, "long", {"size": [10_000_000]}, 1)
+        wait_until(lambda: worker.memory_info().rss > before + 20e6, pause_s=0.001)
+        worker.send_signal(signal.SIGKILL)
+        with pytest.raises(httpx.TransportError):
+            call.result()
+    wait_until(lambda: losing.http.get("/v1/models/long/metadata").is_success, pause_s=0.1)
+    with refused(400, "it was lost, because a worker ended"):
+        step(losing, "long", {"size": [1]}, 1)
+    assert step(losing, "long", {"size": [1]}, 2, end=True) == pytest.approx([0.6666])
+    assert metric(losing.http, CLOSED, model="long", cause="lost") == 1
+
+
+def test_an_old_version_goes_when_its_time_to_drain_is_up(losing, folder):
+    lost = metric(losing.http, CLOSED, model="long", cause="lost")
+    step(losing, "long", {"size": [1]}, 3, start=True)
+    zoo.save(zoo.from_text(LONG), folder / "long/2/model.onnx")
+    wait_until(lambda: metric(losing.http, CLOSED, model="long", cause="lost") > lost, 60, 0.2)
+    with refused(400, "must specify the START flag"):
+        step(losing, "long", {"size": [1]}, 3)
+    assert metric(losing.http, "onnxserve_sequences", model="long") == 0
+    assert metric(losing.http, "onnxserve_sequence_state_bytes", model="long") == 0
+
+
+def test_the_access_log_names_a_sequence_that_is_refused(losing):
+    own = 'a "b" {c}'
+    losing.http.post("/v1/models/total:predict", json={"inputs": [[1]]}, headers=headers(own))
+
+    def logged():
+        lines = [json.loads(line) for line in losing.errors().split("\n")[:-1]]
+        return [line["status"] for line in lines if line.get("sequence_id") == own]
+
+    assert wait_until(logged) == [400]
