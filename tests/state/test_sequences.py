@@ -119,6 +119,10 @@ def test_numbered_steps_never_count_twice(stateful):
     with refused(409, "comes too early"):
         fold(stateful, 1, own, number=4)
     assert fold(stateful, 1, own, number=3, end=True) == 7
+    with refused(409, "has counted already, and ended it"):
+        fold(stateful, 1, own, number=3, end=True)
+    with refused(400, NEEDS_START, "it has ended"):
+        fold(stateful, 1, own, number=4, end=True)
 
 
 def test_refusals(stateful):

@@ -31,6 +31,7 @@ _UNKNOWN = (
     "the server does not hold it, so it did not begin here with this key, or it has since ended, "
     "expired or been lost in a restart"
 )
+_ENDED = "it has ended, at step {}"
 _WORKER_ENDED = "it was lost, because a worker ended just as it was answering one of its requests"
 
 
@@ -94,7 +95,7 @@ class SequenceTable:
                 raise Unavailable("the model has just been replaced; start the sequence again")
             sequence = sequence or self._new(step.key, now_ns)
         elif sequence is None:
-            raise self._not_open(step.key)
+            raise self._not_open(step)
         elif step.number and step.number != sequence.step_count + 1:
             raise self._out_of_turn(step, sequence.step_count)
         elif rows != sequence.rows:
@@ -149,7 +150,7 @@ class SequenceTable:
         if counts is None:
             self._close(sequence, "lost", _WORKER_ENDED)
         elif step.is_end:
-            self._close(sequence, "ended", f"it has ended, at step {sequence.step_count}")
+            self._close(sequence, "ended", _ENDED.format(sequence.step_count))
 
     def start_times_ns(self, keys: Sequence[SequenceKey]) -> list[int]:
         """Of those that are open or remembered; 0 for the others."""
@@ -236,9 +237,13 @@ class SequenceTable:
         for sequence in idle:
             self._expire(sequence)
 
-    def _not_open(self, key: SequenceKey) -> InvalidInput:
-        """It begins in Triton's words, which clients look for."""
-        _, reason = self._gone.get(key, (0, _UNKNOWN))
+    def _not_open(self, step: SequenceStep) -> InvalidInput | Conflict:
+        """In Triton's words, which clients look for, unless the last step has been sent again."""
+        _, reason = self._gone.get(key := step.key, (0, _UNKNOWN))
+        if step.is_end and reason == _ENDED.format(step.number):
+            return Conflict(
+                f"step {step.number} of sequence {quoted(key[1])} has counted already, and ended it"
+            )
         if self._crashed_at is not None and key not in self._gone:
             reason = (
                 f"the server does not hold it, and {time.monotonic() - self._crashed_at:.0f} "
