@@ -21,6 +21,8 @@ def test_every_route_is_described_and_its_examples_work(server):
         assert operation["summary"].lower() != method, path
         reply = operation["responses"]["200"].get("content", {}).get("application/json")
         assert reply is None or reply.get("examples") or reply.get("example"), path
+        if "{label}" in path:
+            continue  # tests/releases has a model with labels.
         if path in ("/score", "/invocations") or operation.get("tags") in NEEDING_MORE:
             continue  # They need a default model, an admin token or a model with a task.
         content = operation.get("requestBody", {}).get("content", {}).get("application/json", {})

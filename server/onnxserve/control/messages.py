@@ -10,6 +10,7 @@ from onnxserve.config.settings import Settings
 
 STUCK_RUN = "stuck run"
 GPU_LOST = "CUDA error"
+SHADOW = "shadow"  # As the cause of a placement.
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,11 +51,22 @@ class State(enum.Enum):
 
 
 @dataclass(frozen=True, slots=True)
+class Role:
+    """What the release in force gives one version."""
+
+    share: float = 0  # Of the requests that name no version, against the others' shares.
+    labels: tuple[str, ...] = ()
+    is_shadow: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class VersionStatus:
     name: str
     version: int
     state: State
     reason: str = ""  # A ready version has one if its update failed, or is waiting.
+    role: Role | None = None  # Without a release, the highest ready version takes the traffic.
+    warning: str = ""  # Of the requests that it cannot take, and the version before it could.
 
 
 # From the supervisor.

@@ -6,6 +6,11 @@ from onnxserve.core.errors import quoted
 
 # A request with this header is answered only by a model that has the fingerprint which it gives.
 FINGERPRINT_HEADER = b"x-model-fingerprint"
+# Requests with the same value get the same version of a model whose traffic is split.
+ROUTING_KEY_HEADER = b"x-routing-key"
+VERSION_HEADER = b"x-model-version"
+# It starts with a letter, so that it can stand wherever a version can.
+LABEL_PATTERN = "[A-Za-z][A-Za-z0-9_.-]{0,62}"
 DEFAULT_MODEL = "default"
 _MAX_NAME_BYTES = 200
 _MAX_VERSION_DIGITS = 18

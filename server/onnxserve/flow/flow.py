@@ -24,6 +24,7 @@ from onnxserve.flow.group import Group
 from onnxserve.flow.offload import run_sized
 from onnxserve.flow.request import Request
 from onnxserve.flow.sequences import Sequences, require_fit
+from onnxserve.flow.splits import divide
 from onnxserve.flow.turns import Turns
 from onnxserve.models.model import Model
 from onnxserve.models.registry import Registry
@@ -173,6 +174,10 @@ class Flow:
         first, group = requests[0], None
         first.codec = first.route_codec
         try:
+            if form and self._registry.routings and (parts := divide(requests, self._registry))[1:]:
+                for part in parts:
+                    self._take(part, form)
+                return
             first.codec.parse(first)
             if form is None and not self._may_go_on(first):
                 return
@@ -192,8 +197,13 @@ class Flow:
         return not is_step or self._sequences.lets_pass(request)
 
     def _model_for(self, request: Request) -> Model:
-        holder = request.sequence_holder
-        return holder or self._registry.find(request.model_name, request.model_version)
+        if holder := request.sequence_holder:
+            return holder
+        version = request.pinned_version or request.model_version
+        if not version and self._registry.routings:
+            divide([request], self._registry)
+            version = request.drawn_version
+        return self._registry.find(request.model_name, version)
 
     def _take_after_pause(self, requests: list[Request], form: Hashable) -> None:
         """Under a backlog they would wait anyway, and taken together they cost the runs less."""
@@ -207,8 +217,7 @@ class Flow:
         group, deadline = None, self._deadline([request])
         try:
             if request.model_name and not self._registry.has_rivals:
-                model = self._registry.find(request.model_name, request.model_version)
-                model.scheduler.check_room(deadline)
+                self._model_for(request).scheduler.check_room(deadline)
             async with request.permit.turn_to_parse(work_bytes):
                 if time.monotonic_ns() > deadline.at_ns:
                     raise deadline_passed(deadline.timeout_s)

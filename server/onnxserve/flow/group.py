@@ -64,9 +64,9 @@ class Group:
         self._jobs: list[Job] = []
         self._tasks: list[asyncio.Future[Any]] = []
         model.begin_lease()
-        on_abandon = self._on_abandon
+        on_abandon, version = self._on_abandon, model.info.version
         for request in requests:
-            request.on_abandon = on_abandon
+            request.on_abandon, request.served_version = on_abandon, version
 
     def hold(self, task: asyncio.Future[Any] | None) -> None:
         """The task is cancelled if every caller leaves."""

@@ -35,10 +35,13 @@ class Request:
     model_name = model_version = ""  # Empty leaves the choice to the server.
     timeout_s: float | None = None  # What the transport's own deadline leaves.
     watch: Watch | None = None
+    served_version: int | None = None  # For the transport, once the request has reached a model.
 
     # The rest is the flow's and the codec's.
     route_codec: "Codec"  # With which it starts again, since parsing may hand it over to another.
     received_ns: int
+    drawn_version = ""  # Where the model's traffic is split.
+    pinned_version = ""  # Only a shadow's copy of a request has one.
     id: str  # The caller's own, where its dialect has one.
     parameters: Mapping[str, Any] | None = None  # Likewise. Of a group, only the first has them.
     message: Any  # What the codec has parsed, until it is decoded.

@@ -3,19 +3,24 @@
 from collections.abc import Mapping
 
 from onnxserve.models.model import Model
+from onnxserve.models.routing import Routing
 
 
 class Lineup:
     """None of its models is closed while it is held. For the event loop only."""
 
-    def __init__(self, ready: Mapping[str, Mapping[int, Model]]) -> None:
-        self._ready = ready
+    def __init__(
+        self, ready: Mapping[str, Mapping[int, Model]], routings: Mapping[str, Routing]
+    ) -> None:
+        self._ready, self._routings = ready, routings
         self._holder_count = 0
         self._leased: list[Model] = []
 
     def get(self, name: str, version: int | None) -> Model | None:
-        """Without a version, the highest."""
+        """Without a version, the one with the most traffic; and without a release, the highest."""
         versions = self._ready.get(name, {})
+        if version is None and (routing := self._routings.get(name)):
+            return versions.get(int(next(iter(routing.shares), -1)))
         return versions.get(max(versions, default=0) if version is None else version)
 
     def hold(self) -> None:

@@ -1,13 +1,15 @@
 """The versions that this worker serves, and which one a request means."""
 
+import dataclasses
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from onnxserve.control.messages import State, VersionStatus
+from onnxserve.control.messages import SHADOW, State, VersionStatus
 from onnxserve.core.errors import ModelNotFound, Unavailable, quoted, quoted_list
 from onnxserve.core.names import DEFAULT_MODEL, parse_version
 from onnxserve.models.lineup import Lineup
 from onnxserve.models.model import Model
+from onnxserve.models.routing import Routing, routings_of
 from onnxserve.telemetry.statistics import ModelStatistics, StatisticsByVersion
 
 
@@ -22,16 +24,18 @@ class Registry:
         self.has_rivals = False  # Some sequence may lie on another build than a request means.
         self._holders: dict[str, list[Model]] = {}
         self._ready: dict[str, dict[int, Model]] = {}
-        self.lineup = Lineup(self._ready)
+        self.routings: dict[str, Routing] = {}  # Of the models that have a release.
+        self.lineup = Lineup(self._ready, self.routings)
         self._statuses: dict[str, dict[int, VersionStatus]] = {}
         self._statistics: StatisticsByVersion = {}
         self._reported_counts: dict[tuple[str, int], int] = {}
 
-    def replace(self, serving: Iterable[Model], statuses: Iterable[VersionStatus]) -> None:
+    def replace(self, serving: Iterable[Model], statuses: Sequence[VersionStatus]) -> None:
         """In one step, so a request finds either the old set or the new."""
         self._ready, self._statuses, self._has_snapshot = {}, {}, True
         self.lineup.retire()
-        self.lineup = Lineup(self._ready)
+        self.routings = routings_of(statuses)
+        self.lineup = Lineup(self._ready, self.routings)
         for model in serving:
             name, version = model.info.name, model.info.version
             self._ready.setdefault(name, {})[version] = model
@@ -43,7 +47,7 @@ class Registry:
             if status.state is State.READY and status.version not in self._ready.get(
                 status.name, ()
             ):
-                status = VersionStatus(status.name, status.version, State.LOADING)
+                status = dataclasses.replace(status, state=State.LOADING, reason="")
             self._statuses.setdefault(status.name, {})[status.version] = status
 
     def set_state_holders(self, loaded: Iterable[Model]) -> None:
@@ -67,13 +71,28 @@ class Registry:
 
         Raises as `find` does for a model that is not served at all.
         """
-        name = self.find(name, "").info.name
-        holders, ready = self._holders.get(name, []), self._ready[name]
-        number: int | None = max(ready)
-        if version and not self._any_name_matches:
+        meant: Model | None
+        name = (meant := self.find(name, "")).info.name
+        holders, routing = self._holders.get(name, []), self.routings.get(name)
+        if routing and (not version or version in routing.labels):
+            # The label or the shares may have moved since the sequence began.
+            holders = [each for each in holders if each.info.placement.cause != SHADOW]
+            meant = None if version or routing.is_split else meant
+        elif version and not self._any_name_matches:
             number = parse_version(version)
             holders = [each for each in holders if each.info.version == number]
-        return () if holders == [ready.get(number or 0)] else tuple(holders)
+            meant = self._ready[name].get(number or 0)
+        return () if holders == [meant] else tuple(holders)
+
+    def routing_of(self, name: str) -> Routing | None:
+        """Raises ModelNotFound if no name is given, and one is needed."""
+        return None if self._any_name_matches else self.routings.get(name or self._unnamed_model())
+
+    def version_with(self, routing: Routing, fingerprint: str) -> str:
+        """Among those that share the traffic. Empty if none has that fingerprint."""
+        ready = self._ready.get(routing.name, {})
+        found = {str(at) for at, model in ready.items() if model.info.fingerprint == fingerprint}
+        return next((version for version in routing.shares if version in found), "")
 
     def ready_names(self) -> list[str]:
         return sorted(self._ready)
@@ -101,10 +120,15 @@ class Registry:
         return +Counter(depths)
 
     def find(self, name: str, version: str) -> Model:
-        """Empty text leaves the choice to the server. Raises ModelNotFound or Unavailable."""
-        if not version and (ready := self._ready.get(name)):
+        """Raises ModelNotFound or Unavailable.
+
+        `version` may be a label. Without one, it is the version that gets the most traffic.
+        """
+        if not version and (ready := self._ready.get(name)) and name not in self.routings:
             return ready[max(ready)]
         statuses = self.statuses(name, version)
+        if statuses[0].role and len(statuses) > 1:
+            statuses = [max(statuses, key=lambda each: each.role.share if each.role else 0)]
         for status in statuses:
             if status.state is State.READY:
                 return self._ready[status.name][status.version]
@@ -129,11 +153,14 @@ class Registry:
             raise ModelNotFound(f"unknown model {quoted(name)}; the models are {choices}")
         if not version:
             return [versions[number] for number in sorted(versions, reverse=True)]
-        number = parse_version(version)
+        labels = self.routings[name].labels if name in self.routings else {}
+        number = parse_version(labels.get(version, version))
         if number is None or number not in versions:
+            what = "version or label" if version[0].isalpha() else "version"
             raise ModelNotFound(
-                f"model {quoted(name)} has no version {quoted(version)}; "
+                f"model {quoted(name)} has no {what} {quoted(version)}; "
                 f"its versions are {quoted_list([str(each) for each in sorted(versions)])}"
+                + (f", and its labels {quoted_list(sorted(labels))}" if labels else "")
             )
         return [versions[number]]
 

@@ -24,8 +24,11 @@ class HttpRequest(Protocol):
     method: str
     path: str
     body: bytes
-    model_name: str  # The path's `{name}` and `{version}`; empty where it has none.
+    model_name: str  # The path's `{name}`, and `{version}` or `{label}`; empty where it has none.
     model_version: str
+
+    @property
+    def headers(self) -> Mapping[bytes, bytes]: ...
 
     def upload(self) -> AsyncIterator[bytes]:
         """In place of `body`, where the route is an upload."""
@@ -33,7 +36,7 @@ class HttpRequest(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class HttpRoute:
-    """In `path`, `{name}` stands for a model name and `{version}` for digits."""
+    """In `path`, `{name}` stands for a model name, `{version}` for digits, `{label}` for a label."""
 
     method: str
     path: str
@@ -63,6 +66,7 @@ class GrpcCall:
     request_id: str
     permit: Permit  # For a unary call's request and reply.
     watch: Watch | None
+    served_version: int | None = None  # Of a unary inference call that has reached a model.
 
 
 @dataclass(frozen=True, slots=True)

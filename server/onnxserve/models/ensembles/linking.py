@@ -25,6 +25,7 @@ from onnxserve.models.lineup import Lineup
 from onnxserve.models.loader import Loader, as_load_failure
 from onnxserve.models.model import Model
 from onnxserve.models.public_signature import public_signature
+from onnxserve.models.routing import Routing, routings_of
 
 _BATCHING = "each step is merged with the other requests of its model"
 
@@ -86,7 +87,7 @@ class Ensembles:
         serving = [self.loaded[it.serial] for it in wanted.serving if it.serial in self.loaded]
         if not serving:
             return (), wanted.statuses
-        self._link_all(serving, others)
+        self._link_all(serving, others, routings_of(wanted.statuses))
         # A new worker may only not have come to a member yet.
         is_complete, own = len(serving) + len(others) == len(wanted.serving), {}
         for each in serving:
@@ -101,16 +102,18 @@ class Ensembles:
             if each is None or (each.model and status.state is State.READY):
                 return status
             state = State.READY if each.model else State.FAILED if is_complete else State.LOADING
-            return VersionStatus(status.name, status.version, state, each.problem)
+            return dataclasses.replace(status, state=state, reason=each.problem)
 
         return [each.model for each in serving if each.model], list(map(as_here, wanted.statuses))
 
-    def _link_all(self, serving: Sequence[_Ensemble], others: Sequence[Model]) -> None:
+    def _link_all(
+        self, serving: Sequence[_Ensemble], others: Sequence[Model], routings: dict[str, Routing]
+    ) -> None:
         """Those that are members of others come first."""
         ready: dict[str, dict[int, Model]] = defaultdict(dict)
         for model in others:
             ready[model.info.name][model.info.version] = model
-        unlinked, lineup = defaultdict(list), Lineup(ready)
+        unlinked, lineup = defaultdict(list), Lineup(ready, routings)
         for each in serving:
             unlinked[each.build.name].append(each)
 

@@ -12,7 +12,7 @@ from onnxserve.flow.request import Reply
 from onnxserve.transports.endpoints import HttpRequest, HttpRoute
 from onnxserve.transports.http.router import PATH_PARAMETERS
 
-_EXAMPLES = {"name": "iris", "version": "1"}
+_EXAMPLES = {"name": "iris", "version": "1", "label": "stable"}
 _OWN_OPERATION = {
     "summary": "This document",
     "responses": {

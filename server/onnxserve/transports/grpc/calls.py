@@ -131,6 +131,7 @@ class Calls:
             outcome = await request.ended
         finally:
             request.abandon()
+            call.served_version = request.served_version
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
@@ -237,6 +238,10 @@ def id_metadata(call: GrpcCall) -> list[tuple[bytes, bytes]]:
     if client_id and client_id.isascii() and client_id.decode().isprintable():
         metadata.append((b"x-ms-client-request-id", client_id))
     return metadata
+
+
+def version_trailers(call: GrpcCall) -> list[tuple[str, str]]:
+    return [] if call.served_version is None else [("x-model-version", str(call.served_version))]
 
 
 def _drop_oldest(arriving: dict[asyncio.Task[object], float]) -> None:

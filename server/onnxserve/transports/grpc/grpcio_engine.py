@@ -15,7 +15,12 @@ from onnxserve.config.settings import Settings
 from onnxserve.control.messages import TlsFiles
 from onnxserve.core.errors import StartupFailed
 from onnxserve.transports.endpoints import GrpcCall, GrpcMethod, StreamMethod, UnaryMethod
-from onnxserve.transports.grpc.calls import MAX_CALLS_PER_CONNECTION, Calls, id_metadata
+from onnxserve.transports.grpc.calls import (
+    MAX_CALLS_PER_CONNECTION,
+    Calls,
+    id_metadata,
+    version_trailers,
+)
 from onnxserve.transports.statuses import refusal_for
 
 _INT_MAX = 2**31 - 1
@@ -113,9 +118,11 @@ class _MethodTable(grpc.GenericRpcHandler):  # type: ignore[misc]
                     with contextlib.suppress(grpc.aio.BaseError):  # The caller has gone already.
                         ids = [(name.decode(), text.decode()) for name, text in id_metadata(call)]
                         await context.send_initial_metadata(ids)
-                return await self._calls.unary(method, call, context.read)
+                reply = await self._calls.unary(method, call, context.read)
+                context.set_trailing_metadata(version_trailers(call))
+                return reply
             except Exception as error:
-                _fail(context, error, call.request_id)
+                _fail(context, error, call)
                 return b""
             finally:
                 if call.permit.held_bytes:  # The reply is sent after this returns.
@@ -131,7 +138,7 @@ class _MethodTable(grpc.GenericRpcHandler):  # type: ignore[misc]
             except grpc.aio.BaseError:
                 pass  # A write fails when the caller has gone.
             except Exception as error:
-                _fail(context, error, call.request_id)
+                _fail(context, error, call)
 
         return grpc.stream_stream_rpc_method_handler(handle)
 
@@ -143,8 +150,8 @@ class _MethodTable(grpc.GenericRpcHandler):  # type: ignore[misc]
         return self._calls.new_call(method, headers, context.time_remaining(), context.peer)
 
 
-def _fail(context: grpc.aio.ServicerContext, error: Exception, request_id: str) -> None:
-    refusal = refusal_for(error, request_id)
+def _fail(context: grpc.aio.ServicerContext, error: Exception, call: GrpcCall) -> None:
+    refusal = refusal_for(error, call.request_id)
     context.set_code(grpc.StatusCode[refusal.grpc_code])
-    context.set_trailing_metadata(refusal.grpc_trailers())
+    context.set_trailing_metadata(refusal.grpc_trailers() + version_trailers(call))
     context.set_details(refusal.message)

@@ -4,6 +4,7 @@ import asyncio
 import time
 
 from onnxserve.core.errors import DeadlineExceeded, InvalidInput, outcome_of
+from onnxserve.core.names import VERSION_HEADER
 from onnxserve.flow.offload import is_vast, joined
 from onnxserve.flow.permit import FREE_BYTES
 from onnxserve.flow.request import Reply, Request
@@ -19,7 +20,7 @@ _HEADERS = (
     (b"content-type", b"application/grpc"),
     (b"grpc-accept-encoding", b"identity,deflate,gzip"),
 )
-_OK = ((b"grpc-status", b"0"),)
+_OK = (b"grpc-status", b"0")
 _NEVER = float("inf")
 
 
@@ -39,6 +40,10 @@ def _framed(message: bytes) -> tuple[bytes, ...]:
     return (prefix + message,) if len(message) <= FREE_BYTES else (prefix, message)
 
 
+def _version_trailers(call: GrpcCall) -> Fields:
+    return () if call.served_version is None else ((VERSION_HEADER, b"%d" % call.served_version),)
+
+
 def end_in_failure(
     connection: Connection, stream_id: int, headers: Fields | None, call: GrpcCall, error: Exception
 ) -> None:
@@ -46,6 +51,7 @@ def end_in_failure(
     refusal = refusal_for(error, call.request_id)
     trailers = status_trailers(refusal.grpc_code, refusal.message)
     trailers += [(name.encode(), value.encode()) for name, value in refusal.grpc_trailers()]
+    trailers += _version_trailers(call)
     if headers is _HEADERS:
         refuse_at_once(connection, stream_id, trailers)
     else:
@@ -113,10 +119,12 @@ class InferenceCall(Request):
     def answer(self, reply: Reply) -> None:
         self._end("success")
         headers = first_headers(self._method, self._call)
-        self._connection.send(self._stream_id, headers, _framed(reply.body), _OK)
+        trailers = _OK, (VERSION_HEADER, b"%d" % (self.served_version or 0))
+        self._connection.send(self._stream_id, headers, _framed(reply.body), trailers)
 
     def refuse(self, error: Exception) -> None:
         self._end(outcome_of(error))
+        self._call.served_version = self.served_version
         headers = first_headers(self._method, self._call)
         end_in_failure(self._connection, self._stream_id, headers, self._call, error)
 
@@ -221,7 +229,8 @@ class TaskCall:
         except Exception as error:
             self.fail(error)
         else:
-            self._connection.send(self._stream_id, self._headers, pieces, _OK)
+            trailers = _OK, *_version_trailers(self._call)
+            self._connection.send(self._stream_id, self._headers, pieces, trailers)
             self.on_close()
 
     async def _read(self) -> bytes | None:

@@ -105,6 +105,8 @@ class Exchange(Request):
             own_outcome = "success" if reply.status < 400 else "refused"
             self.watch.end(self._outcome or own_outcome, reply.status)
             self.watch = None
+        if self.served_version is not None:
+            lines += b"x-model-version: %d\r\n" % self.served_version
         if route.sends_request_id:
             lines += b"x-ms-request-id: %b\r\n" % self._request_id.encode()
             # The parser lets no line break or other control character into a header's value.

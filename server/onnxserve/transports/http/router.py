@@ -8,11 +8,12 @@ from urllib.parse import unquote
 
 import httptools
 
+from onnxserve.core.names import LABEL_PATTERN
 from onnxserve.flow.codec import Codec
 from onnxserve.flow.request import Reply
 from onnxserve.transports.endpoints import HttpFallback, HttpRequest, HttpRoute
 
-PATH_PARAMETERS = {"name": "[^/:]+", "version": "[0-9]+"}
+PATH_PARAMETERS = {"name": "[^/:]+", "version": "[0-9]+", "label": LABEL_PATTERN}
 MAX_REMEMBERED_BYTES = 512
 
 
@@ -21,7 +22,7 @@ class Target(NamedTuple):
     method: str
     path: str
     name: str  # Those in the path; empty where it has none.
-    version: str
+    version: str  # Or the label.
     query: bytes
     host: bytes  # With its port, if the target is in absolute form.
 
@@ -51,7 +52,8 @@ class Router:
         for pattern, route in self._patterns:
             if route.method == method and (match := pattern.fullmatch(path)):
                 parameters = match.groupdict()
-                return route, parameters.get("name", ""), parameters.get("version", "")
+                version = parameters.get("version") or parameters.get("label", "")
+                return route, parameters.get("name", ""), version
         return None
 
     def _refusal_route(self, path: str) -> HttpRoute:
