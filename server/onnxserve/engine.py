@@ -112,9 +112,13 @@ class Engine:
         lost = control.MustRestart(serial, control.GPU_LOST)
         self._loop.call_soon_threadsafe(self._owner.report, lost)
 
-    def want(self, wanted: control.Wanted) -> None:
-        self.reconciler.want(replace(wanted, statuses=public_statuses(wanted.statuses)))
-        self.service.set_ready(wanted.is_ready)
+    def want(self, changes: control.Changes) -> None:
+        entries = {
+            name: entry._replace(statuses=public_statuses(entry.statuses))
+            for name, entry in changes.entries.items()
+        }
+        self.reconciler.want(replace(changes, entries=entries))
+        self.service.set_ready(changes.is_ready)
 
     def changed_statistics(self) -> WorkerStatistics:
         """Without the models that have not changed since the last call."""

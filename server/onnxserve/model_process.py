@@ -54,7 +54,6 @@ class ModelProcess:
         self._registry = Registry(any_name_matches=False, default_name=None)
         self._links: list[WorkerLink] = []
         self._told_verdicts: dict[int, BatchingVerdict] = {}
-        self._draining: list[int] = []
         threads = RunThreads(board)
         loader = Loader(
             PoolOpener(start.resources.cpu_budget),
@@ -95,8 +94,7 @@ class ModelProcess:
         self._channel.send(control.Accepting())
 
     def _hear(self, message: object) -> None:
-        if isinstance(message, control.Wanted):
-            self._draining = [build.serial for build in message.draining]
+        if isinstance(message, control.Changes):
             self._reconciler.want(message)
         elif isinstance(message, control.NewLink):
             socket_fd, memory_fd = self._channel.take_files()
@@ -142,7 +140,7 @@ class ModelProcess:
         self._python.forget_lost_links()
         for link in self._links:
             link.tensors.give_back()
-        for serial in self._draining:
+        for serial in self._reconciler.draining_serials():
             scheduler = self._find_scheduler(serial)
             if not isinstance(scheduler, SequenceScheduler) or scheduler.sequences.drain():
                 self._channel.send(control.Drained(serial))

@@ -106,7 +106,7 @@ class Worker:
             self._tls = tls
 
     async def _answer(self, question: object) -> object:
-        if isinstance(question, control.Wanted):
+        if isinstance(question, control.Changes):
             self.engine.want(question)
             return None
         statistics = self.engine.changed_statistics()

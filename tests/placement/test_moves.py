@@ -19,9 +19,8 @@ def test_a_worker_serves_a_moved_model_without_a_gap(tmp_path):
             former = engine.reconciler.loaded[1]
             build = control.Build(2, "only", 1, path, config, APART, moved_from=1)
             status = control.VersionStatus("only", 1, control.State.READY)
-            engine.want(
-                control.Wanted((build,), (), (status,), True, {2: (description_of(former),)})
-            )
+            entries = {"only": control.Entry((build,), (), (status,))}
+            engine.want(control.Changes(entries, True, {2: (description_of(former),)}))
             (moved,) = engine.reconciler.loaded.values()
             assert moved.info.placement == APART
             assert moved.info.task is former.info.task

@@ -20,14 +20,14 @@ async def serving(path, config, **settings):
     build = control.Build(1, "only", 1, path, config)
     status = control.VersionStatus("only", 1, control.State.READY)
     reconciling, free_bytes = asyncio.create_task(engine.reconciler.run()), engine.budget.free_bytes
-    engine.want(control.Wanted((build,), (), (status,), is_ready=True))
+    engine.want(control.Changes({"only": control.Entry((build,), (), (status,))}, is_ready=True))
     async with asyncio.timeout(60):
         await engine.reconciler.has_caught_up.wait()
         assert type(reports[-1]) is control.Loaded, reports
         yield engine
         assert engine.budget.free_bytes == free_bytes
         reconciling.cancel()
-        engine.want(control.Wanted((), (), (), is_ready=False))
+        engine.want(control.Changes({"only": control.NO_ENTRY}, is_ready=False))
         others = asyncio.all_tasks() - {asyncio.current_task(), reconciling}
         await asyncio.gather(*others)  # Closing the model is one of them.
 

@@ -4,6 +4,7 @@ import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from onnxserve.config.model_config import ModelConfig
 from onnxserve.config.settings import Settings
@@ -136,21 +137,30 @@ class Start:
     is_replacement: bool  # It then takes no traffic until it has the current models.
 
 
-@dataclass(frozen=True, slots=True)
-class Wanted:
-    """A whole snapshot, so that a new worker needs no history. Answered once it is in effect."""
+class Entry(NamedTuple):
+    """All that one process is told of one model. An empty one says that the model has gone."""
 
-    serving: tuple[Build, ...]
-    staged: tuple[Build, ...]  # To load and warm up, but not yet to serve.
-    statuses: tuple[VersionStatus, ...]
-    is_ready: bool
-    # Of builds in model processes, one from each. Only those that are new to this worker.
-    descriptions: Mapping[int, tuple[bytes, ...]] = field(default_factory=dict)
+    serving: tuple[Build, ...] = ()
+    staged: tuple[Build, ...] = ()  # To load and warm up, but not yet to serve.
+    statuses: tuple[VersionStatus, ...] = ()
     draining: tuple[Build, ...] = ()  # They serve only the sequences that began on them.
 
     @property
     def builds(self) -> tuple[Build, ...]:
         return (*self.serving, *self.staged, *self.draining)
+
+
+NO_ENTRY = Entry()
+
+
+@dataclass(frozen=True, slots=True)
+class Changes:
+    """The entries that have changed, or all of them for a new process. Answered once in effect."""
+
+    entries: Mapping[str, Entry]  # By the model's name.
+    is_ready: bool
+    # Of builds in model processes, one from each. Only those that are new to this worker.
+    descriptions: Mapping[int, tuple[bytes, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

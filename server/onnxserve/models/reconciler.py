@@ -1,9 +1,9 @@
-"""Makes what this process has loaded follow the supervisor's snapshots."""
+"""Makes what this process has loaded follow the supervisor's entries."""
 
 import asyncio
 import functools
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from onnxserve.config.pipelines import PYTHON
 from onnxserve.control import messages as control
@@ -38,20 +38,34 @@ class Reconciler:
         self._remote = remote
         self._report = report
         self._stuck_timeout_s = stuck_timeout_s
-        self._wanted = control.Wanted((), (), (), is_ready=False)
+        self._entries: dict[str, control.Entry] = {}
+        self._wanted: set[int] = set()  # The serials of all their builds.
         self.loaded: dict[int, Model] = {}
         self._failed: set[int] = set()
+        # By serial, in the order in which they are to load.
+        self._missing: dict[int, control.Build] = {}
+        self._missing_staged: dict[int, control.Build] = {}
         self._has_news = asyncio.Event()
         self._closing: set[asyncio.Task[None]] = set()
 
-    def want(self, wanted: control.Wanted) -> None:
+    def want(self, changes: control.Changes) -> None:
         """Takes effect at once for what is loaded. `run` loads the rest."""
-        before, self._wanted = self._wanted, wanted
+        known = [build for name in changes.entries for build in self._entry(name).builds]
+        for name, entry in changes.entries.items():
+            self._take_in(name, entry)
         if self._remote:
-            self._remote.follow(wanted)
-            self._take_over_moved(self._remote, before)
-        self._apply()
+            serving = [build for entry in changes.entries.values() for build in entry.serving]
+            self._remote.follow(self._wanted, serving, changes.descriptions)
+            self._take_over_moved(self._remote, serving, {build.serial for build in known})
+        self._registry.has_heard = True
+        self._apply(changes.entries)
+        for build in known:
+            if build.serial not in self._wanted:
+                self._drop(build.serial)
         self._has_news.set()
+
+    def draining_serials(self) -> list[int]:
+        return [build.serial for entry in self._entries.values() for build in entry.draining]
 
     async def run(self) -> None:
         """One load at a time: it bounds memory, and a crash then has one suspect."""
@@ -63,28 +77,56 @@ class Reconciler:
                     await self._load_ensemble(self._ensembles, build)
                 else:
                     await self._load(build)
+                self._strike_off(build)
+                self._apply([build.name])
+                if build.serial not in self._wanted:
+                    self._drop(build.serial)
 
-    def _take_over_moved(self, remote: RemoteModels, before: control.Wanted) -> None:
+    def _entry(self, name: str) -> control.Entry:
+        return self._entries.get(name, control.NO_ENTRY)
+
+    def _take_in(self, name: str, entry: control.Entry) -> None:
+        for build in self._entry(name).builds:
+            self._wanted.discard(build.serial)
+            self._strike_off(build)
+        self._entries[name] = entry
+        if entry == control.NO_ENTRY:
+            del self._entries[name]
+        for build in entry.builds:
+            self._wanted.add(build.serial)
+            if not (self._has_loaded(build) or build.serial in self._failed):
+                missing = self._missing_staged if self._is_staged(build) else self._missing
+                missing[build.serial] = build
+
+    def _has_loaded(self, build: control.Build) -> bool:
+        return build.serial in self.loaded or bool(
+            self._ensembles and build.serial in self._ensembles.loaded
+        )
+
+    def _is_staged(self, build: control.Build) -> bool:
+        return any(each.serial == build.serial for each in self._entry(build.name).staged)
+
+    def _strike_off(self, build: control.Build) -> None:
+        self._missing.pop(build.serial, None)
+        self._missing_staged.pop(build.serial, None)
+
+    def _take_over_moved(
+        self, remote: RemoteModels, serving: Iterable[control.Build], known_serials: set[int]
+    ) -> None:
         """A model that has just been moved out serves on without a gap, whatever else loads."""
-        known = {build.serial for build in (*before.serving, *before.staged)}
-        for build in self._wanted.serving:
+        for build in serving:
             former = self.loaded.get(build.moved_from)
-            if former and build.serial not in known and remote.can_load(build):
+            if former and build.serial not in known_serials and remote.can_load(build):
+                self._strike_off(build)
                 self._add(build, remote.stand_in(build, former.info.task), load_s=0)
 
     def _next_missing(self) -> control.Build | None:
-        for builds in ((*self._wanted.serving, *self._wanted.draining), self._wanted.staged):
-            for build in builds:
-                if build.serial in self.loaded or build.serial in self._failed:
-                    continue
-                if self._ensembles and build.serial in self._ensembles.loaded:
-                    continue
+        for builds in (self._missing, self._missing_staged):
+            for build in builds.values():
                 # No worker waits for a model process: its other models' callers would too.
                 if not build.placement.processes or (self._remote and self._remote.can_load(build)):
                     return build
-            if not self.has_caught_up.is_set():
-                self._apply()
-                self.has_caught_up.set()
+            self.has_caught_up.set()
         return None
 
     async def _load(self, build: control.Build) -> None:
@@ -105,21 +147,15 @@ class Reconciler:
             report_stuck = functools.partial(self._report, stuck)
             model.scheduler.stuck_watch = StuckWatch(self._stuck_timeout_s, report_stuck)
         self._add(build, model, time.monotonic() - began)
-        if self.has_caught_up.is_set() and all(
-            each.serial != build.serial for each in self._wanted.staged
-        ):
-            self._apply()
 
     async def _load_ensemble(self, ensembles: Ensembles, build: control.Build) -> None:
         """One that serves already is ready whenever its members are, so it is not tried out."""
         began = time.monotonic()
         try:
             await ensembles.load(build)
-            if any(each.serial == build.serial for each in self._wanted.staged):
+            if self._is_staged(build):
                 model = await ensembles.try_out(build)
                 self._announce(build, model, time.monotonic() - began, b"")
-            elif self.has_caught_up.is_set():
-                self._apply()
         except LoadFailed as error:
             self._note_failure(build, error)
 
@@ -129,8 +165,6 @@ class Reconciler:
 
     def _add(self, build: control.Build, model: Model, load_s: float) -> None:
         self.loaded[build.serial] = model
-        if model.info.state:
-            self._registry.set_state_holders(self.loaded.values())
         self._announce(build, model, load_s, description_of(model))
 
     def _announce(
@@ -148,23 +182,36 @@ class Reconciler:
             )
         )
 
-    def _apply(self) -> None:
-        wanted = self._wanted
-        serving = [
-            self.loaded[each.serial] for each in wanted.serving if each.serial in self.loaded
-        ]
-        statuses: Sequence[control.VersionStatus] = wanted.statuses
+    def _apply(self, names: Iterable[str]) -> None:
+        """To those models, and to the ensembles that run them."""
+        ensembles = self._ensembles
+        for name in ensembles.with_users(names) if ensembles else names:
+            entry = self._entry(name)
+            serving = self._models(entry.serving)
+            statuses: Sequence[control.VersionStatus] = entry.statuses
+            if ensembles and any(build.config.ensemble for build in entry.serving):
+                linked, statuses = ensembles.follow(entry, self._is_complete(name))
+                serving += linked
+            self._registry.update(name, serving, statuses, self._models(entry.builds))
+
+    def _models(self, builds: Iterable[control.Build]) -> list[Model]:
+        return [self.loaded[each.serial] for each in builds if each.serial in self.loaded]
+
+    def _is_complete(self, name: str, users: tuple[str, ...] = ()) -> bool:
+        """Whether all that is to serve of it, and of an ensemble's members, is loaded here."""
+        builds = self._entry(name).serving
+        members = {step.model for build in builds for step in build.config.ensemble}
+        return all(map(self._has_loaded, builds)) and all(
+            self._is_complete(member, (*users, name)) for member in members.difference(users)
+        )
+
+    def _drop(self, serial: int) -> None:
+        self._failed.discard(serial)
         if self._ensembles:
-            linked, statuses = self._ensembles.follow(wanted, serving)
-            serving += linked
-        self._registry.replace(serving, statuses)
-        serials = {build.serial for build in wanted.builds}
-        self._failed &= serials
-        for serial in self.loaded.keys() - serials:
-            task = asyncio.create_task(self._close(self.loaded.pop(serial)))
-            self._closing.add(task)
+            self._ensembles.drop(serial)
+        if model := self.loaded.pop(serial, None):
+            self._closing.add(task := asyncio.create_task(self._close(model)))
             task.add_done_callback(self._closing.discard)
-        self._registry.set_state_holders(self.loaded.values())
 
     async def _close(self, model: Model) -> None:
         await model.close()

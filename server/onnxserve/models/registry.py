@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
+from typing import TypeVar
 
 from onnxserve.control.messages import SHADOW, State, VersionStatus
 from onnxserve.core.errors import ModelNotFound, Unavailable, quoted, quoted_list
@@ -12,6 +13,8 @@ from onnxserve.models.model import Model
 from onnxserve.models.routing import Routing, routings_of
 from onnxserve.telemetry.statistics import ModelStatistics, StatisticsByVersion
 
+Items = TypeVar("Items", bound=Sized)
+
 
 class Registry:
     """For the event loop only."""
@@ -19,52 +22,61 @@ class Registry:
     def __init__(self, any_name_matches: bool, default_name: str | None) -> None:
         self._default_name = default_name
         self._any_name_matches = any_name_matches
-        self._has_snapshot = False
+        self.has_heard = False  # From the supervisor, of which models there are.
         self.has_state = False  # Some build holds sequences.
         self.has_rivals = False  # Some sequence may lie on another build than a request means.
         self._holders: dict[str, list[Model]] = {}
+        self._names_with_rivals: set[str] = set()
         self._ready: dict[str, dict[int, Model]] = {}
         self.routings: dict[str, Routing] = {}  # Of the models that have a release.
         self.lineup = Lineup(self._ready, self.routings)
+        self._older_lineups: list[Lineup] = []
         self._statuses: dict[str, dict[int, VersionStatus]] = {}
         self._statistics: StatisticsByVersion = {}
         self._reported_counts: dict[tuple[str, int], int] = {}
 
-    def replace(self, serving: Iterable[Model], statuses: Sequence[VersionStatus]) -> None:
-        """In one step, so a request finds either the old set or the new."""
-        self._ready, self._statuses, self._has_snapshot = {}, {}, True
-        self.lineup.retire()
-        self.routings = routings_of(statuses)
-        self.lineup = Lineup(self._ready, self.routings)
-        for model in serving:
-            name, version = model.info.name, model.info.version
-            self._ready.setdefault(name, {})[version] = model
+    def update(
+        self,
+        name: str,
+        serving: Iterable[Model],
+        statuses: Sequence[VersionStatus],
+        loaded: Iterable[Model],
+    ) -> None:
+        """All of one model in one step, so a request finds either the old versions or the new.
+
+        `loaded` also has builds that drain, and staged ones, which another worker may serve first.
+        """
+        ready = {model.info.version: model for model in serving}
+        if name in self._ready and (self._ready[name] != ready or name in self.routings):
+            self._keep_for_lineups(name)
+        self.routings.pop(name, None)
+        self.routings |= routings_of(statuses)
+        holders = [model for model in loaded if model.info.state]
+        for model in (*ready.values(), *holders):
             # Counts belong to the version, and so outlive a reload.
             model.scheduler.statistics = self._statistics.setdefault(
-                (name, version), ModelStatistics()
+                (name, model.info.version), ModelStatistics()
             )
-        for status in statuses:
-            if status.state is State.READY and status.version not in self._ready.get(
-                status.name, ()
-            ):
-                status = dataclasses.replace(status, state=State.LOADING, reason="")
-            self._statuses.setdefault(status.name, {})[status.version] = status
+        own = {
+            each.version: each
+            if each.state is not State.READY or each.version in ready
+            else dataclasses.replace(each, state=State.LOADING, reason="")
+            for each in statuses
+        }
+        _set_unless_empty(self._ready, name, ready)
+        _set_unless_empty(self._statuses, name, own)
+        _set_unless_empty(self._holders, name, holders)
+        self._names_with_rivals.discard(name)
+        if holders and (len(holders) > 1 or holders != list(ready.values())):
+            self._names_with_rivals.add(name)
+        self.has_state, self.has_rivals = bool(self._holders), bool(self._names_with_rivals)
 
-    def set_state_holders(self, loaded: Iterable[Model]) -> None:
-        """With builds that are draining, and staged ones, which another worker may serve first."""
-        self._holders = {}
-        for model in loaded:
-            if model.info.state:
-                name, version = model.info.name, model.info.version
-                self._holders.setdefault(name, []).append(model)
-                model.scheduler.statistics = self._statistics.setdefault(
-                    (name, version), ModelStatistics()
-                )
-        self.has_state = bool(self._holders)
-        self.has_rivals = any(
-            holders != list(self._ready.get(name, {}).values()) or len(holders) > 1
-            for name, holders in self._holders.items()
-        )
+    def _keep_for_lineups(self, name: str) -> None:
+        lineups = (*self._older_lineups, self.lineup)
+        self._older_lineups = [each for each in lineups if each.holder_count]
+        self.lineup = Lineup(self._ready, self.routings)
+        for lineup in self._older_lineups:
+            lineup.keep(name)
 
     def rival_holders(self, name: str, version: str) -> tuple[Model, ...]:
         """The builds on which such a request's sequence may lie; none if `find` gives the only one.
@@ -142,7 +154,7 @@ class Registry:
 
     def statuses(self, name: str, version: str) -> list[VersionStatus]:
         """Of the one version or of all, highest first. Raises ModelNotFound."""
-        if not self._has_snapshot:
+        if not self.has_heard:
             raise Unavailable("the server is starting")
         if self._any_name_matches:
             name, version = DEFAULT_MODEL, ""
@@ -176,3 +188,10 @@ class Registry:
             f"the request names no model, and none is called '{DEFAULT_MODEL}'; "
             f"name one of {quoted_list(sorted(self._statuses))}"
         )
+
+
+def _set_unless_empty(by_name: dict[str, Items], name: str, items: Items) -> None:
+    if items:
+        by_name[name] = items
+    else:
+        by_name.pop(name, None)

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 from onnxserve.config.pipelines import PYTHON
@@ -49,17 +49,23 @@ class RemoteModels:
         self._links = links
         self._load_task = load_task
         self._report = report
-        self._wanted: set[int] = set()
+        self._wanted: Container[int] = ()
         self._descriptions: dict[int, Sequence[bytes]] = {}  # One from each of a build's processes.
-        self._open: dict[int, tuple[ModelInfo, RemoteScheduler]] = {}
+        # With the serial that each began with. One may still be closing when its build comes back.
+        self._open: dict[RemoteScheduler, tuple[int, ModelInfo]] = {}
 
-    def follow(self, wanted: control.Wanted) -> None:
-        self._wanted = {build.serial for build in wanted.builds}
-        self._descriptions |= wanted.descriptions
-        moved = {build.moved_from: build for build in wanted.serving if build.placement.processes}
-        for serial, (info, scheduler) in self._open.items():
-            if serial in wanted.descriptions:
-                _update(info, scheduler, list(map(pickle.loads, wanted.descriptions[serial])))
+    def follow(
+        self,
+        wanted_serials: Container[int],
+        newly_serving: Iterable[control.Build],
+        descriptions: Mapping[int, Sequence[bytes]],
+    ) -> None:
+        self._wanted = wanted_serials
+        self._descriptions |= descriptions
+        moved = {build.moved_from: build for build in newly_serving if build.placement.processes}
+        for scheduler, (serial, info) in self._open.items():
+            if serial in descriptions:
+                _update(info, scheduler, list(map(pickle.loads, descriptions[serial])))
             if build := moved.get(scheduler.serial):
                 scheduler.move_to(list(build.placement.processes), build.serial)
             if scheduler.serial not in self._wanted:
@@ -95,11 +101,11 @@ class RemoteModels:
         else:
             scheduler = RemoteScheduler(*where, info.config.queue.max_requests)
         _update(info, scheduler, parts)
-        self._open[build.serial] = (info, scheduler)
+        self._open[scheduler] = (build.serial, info)
 
         async def close() -> None:
             scheduler.close()
-            del self._open[build.serial]
+            del self._open[scheduler]
             self._release_unused()
 
         info = dataclasses.replace(info, task=task or info.task)
@@ -109,9 +115,10 @@ class RemoteModels:
         return model
 
     def _release_unused(self) -> None:
-        for serial in self._descriptions.keys() - self._wanted - self._open.keys():
-            del self._descriptions[serial]
-            self._report(control.Released(serial))
+        for serial in self._descriptions.keys() - (serial for serial, _ in self._open.values()):
+            if serial not in self._wanted:
+                del self._descriptions[serial]
+                self._report(control.Released(serial))
 
 
 def _update(info: ModelInfo, scheduler: RemoteScheduler, parts: Sequence[_Description]) -> None:

@@ -103,7 +103,8 @@ class ChildProcess:
         return run_board.runs_on(self._board)
 
     def serials_in_use(self) -> set[int]:
-        return {run.serial for run in self.runs()} | self.described.keys()
+        running = (run.serial for run in self.runs())
+        return {*running, *self.described, self.loading_serial or 0}
 
     def loop_thread(self) -> int:
         return self._board[run_board.THREAD]

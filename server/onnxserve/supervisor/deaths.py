@@ -9,16 +9,21 @@ from onnxserve.supervisor.blame import blame
 from onnxserve.supervisor.child_process import ChildProcess
 from onnxserve.telemetry.process_memory import private_memory_bytes
 
+_MIN_NAMES_TO_TIDY = 1024
+
 
 class Plan(Protocol):
     """What the processes are to serve."""
 
-    def snapshot(self) -> control.Wanted: ...
+    def names(self) -> Iterable[str]: ...
+    def builds_of(self, name: str) -> tuple[control.Build, ...]: ...
+    def entry(self, name: str, worker_pid: int) -> control.Entry: ...
+    def is_ready(self) -> bool: ...
     def build_failed(self, serial: int, failure: LoadFailed) -> None: ...
     def note_crash(self, suspects: Collection[str], cause: str, is_of_load: bool) -> None: ...
     def note_linked(self, linked: control.Linked) -> None: ...
     def has_lost_copy(self, serial: int) -> bool: ...
-    def collect_loads(self, serials: Iterable[int]) -> None: ...
+    def collect_loads(self, serials: Iterable[int] | None = None) -> None: ...
     async def restore_copies(self) -> None: ...
 
 
@@ -27,12 +32,19 @@ class Deaths:
         self._plan = plan
         self._doubted_loads: set[int] = set()
         self.names: dict[int, str] = {}  # By serial, for the builds that a process may be running.
+        self._tidy_from = _MIN_NAMES_TO_TIDY
 
-    def keep_names(self, wanted: control.Wanted, processes: Iterable[ChildProcess]) -> None:
-        in_use = {serial for each in processes for serial in each.serials_in_use()}
-        self.names = {serial: self.names[serial] for serial in in_use & self.names.keys()} | {
-            build.serial: build.name for build in (*wanted.serving, *wanted.staged)
-        }
+    def keep_names(
+        self, builds: Iterable[control.Build], processes: Iterable[ChildProcess]
+    ) -> None:
+        """Of these too. Those of builds that have gone are dropped now and then."""
+        self.names |= {build.serial: build.name for build in builds}
+        if len(self.names) >= self._tidy_from:
+            planned = (build for name in self._plan.names() for build in self._plan.builds_of(name))
+            in_use = {build.serial for build in planned}
+            in_use.update(*(each.serials_in_use() for each in processes))
+            self.names = {serial: self.names[serial] for serial in in_use & self.names.keys()}
+            self._tidy_from = 2 * len(self.names) + _MIN_NAMES_TO_TIDY
 
     def names_of(self, serials: Iterable[int | None]) -> list[str]:
         return sorted({self.names.get(serial, "?") for serial in serials if serial})

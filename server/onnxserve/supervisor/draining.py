@@ -9,7 +9,8 @@ from onnxserve.supervisor.ledger import Ledger
 
 
 class Draining:
-    def __init__(self, ledger: Ledger, on_change: Callable[[], None]) -> None:
+    def __init__(self, ledger: Ledger, on_change: Callable[[str], None]) -> None:
+        """`on_change` takes the name of a model."""
         self._ledger = ledger
         self._on_change = on_change
         self._held: dict[int, tuple[control.Build, ChildProcess]] = {}  # By serial.
@@ -25,14 +26,14 @@ class Draining:
     def note_drained(self, serial: int, process: ChildProcess) -> None:
         async def release() -> None:
             await self._ledger.refresh([process])  # Or its last sequences would count as lost.
-            if self._held.pop(serial, None):
-                self._on_change()
+            if held := self._held.pop(serial, None):
+                self._on_change(held[0].name)
 
         self._releasing.add(task := asyncio.create_task(release()))
         task.add_done_callback(self._releasing.discard)
 
     def note_end(self, process: ChildProcess) -> None:
-        left = {serial: held for serial, held in self._held.items() if held[1] is not process}
-        if len(left) < len(self._held):
-            self._held = left
-            self._on_change()
+        for serial, (build, own) in list(self._held.items()):
+            if own is process:
+                del self._held[serial]
+                self._on_change(build.name)

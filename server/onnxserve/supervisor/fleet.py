@@ -1,8 +1,9 @@
-"""Keeps the wanted number of workers alive, and all of them on the newest snapshot."""
+"""Keeps the wanted number of workers alive, and tells each of them what has changed."""
 
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -22,10 +23,18 @@ _STEADY_LIFE_S = 10.0
 _FIRST_BACKOFF_S = 0.1
 _MAX_BACKOFF_S = 1.0
 _MAX_START_BACKOFF_S = 30.0
-# A snapshot lists every model, so with many of them it is sent less often.
-_SNAPSHOT_PAUSE_PER_MODEL_S = 1e-4
 # A worker that is stuck cannot enforce its own limit on draining.
 KILL_MARGIN_S = 2.0
+
+
+@dataclasses.dataclass(slots=True)
+class _Knowledge:
+    """What one worker has been told."""
+
+    stale_names: dict[str, None]  # Of the models whose entries may have changed since.
+    entries: dict[str, control.Entry] = dataclasses.field(default_factory=dict)
+    is_ready: bool | None = None
+    applied_revision: int = 0
 
 
 class Fleet:
@@ -42,7 +51,8 @@ class Fleet:
         self._is_stopping = False
         self._has_started = False
         self._wanted_revision = 0
-        self._applied_revisions: dict[ChildProcess, int] = {}
+        self._knowledge: dict[ChildProcess, _Knowledge] = {}
+        self._unplaced_names: dict[str, None] = {}  # Model processes have yet to follow these.
         self._tasks = asyncio.TaskGroup()
 
     async def run(
@@ -67,7 +77,14 @@ class Fleet:
     def children(self) -> list[ChildProcess]:
         return [*self.workers, *self.model_processes.processes()]
 
-    def plan_changed(self) -> None:
+    def plan_changed(self, name: str) -> None:
+        """For that model."""
+        self._unplaced_names[name] = None
+        for knowledge in self._knowledge.values():
+            knowledge.stale_names[name] = None
+        self.readiness_changed()
+
+    def readiness_changed(self) -> None:
         self._wanted_revision += 1
         self.notify()
 
@@ -90,7 +107,9 @@ class Fleet:
         revision = self._wanted_revision
         await self.wait_until(
             lambda: all(
-                self._applied_revisions[w] >= revision for w in self._staying() if w.is_accepting
+                self._knowledge[each].applied_revision >= revision
+                for each in self._staying()
+                if each.is_accepting
             )
         )
 
@@ -140,7 +159,7 @@ class Fleet:
 
     async def _wait_for_departure(self, worker: ChildProcess) -> None:
         await self.wait_until(lambda: worker.is_leaving)
-        self._plan.collect_loads(self._deaths.names)  # It may have been the only one still loading.
+        self._plan.collect_loads()  # It may have been the only one still loading.
 
     async def _spawn(self, is_replacement: bool) -> ChildProcess | None:
         start = dataclasses.replace(self._start, is_replacement=is_replacement)
@@ -153,7 +172,7 @@ class Fleet:
         self.workers.append(worker)
         worker.on_crashed_thread = lambda: self._deaths.note_crashed_thread(worker)
         worker.channel.send(self._start.credentials)  # They may have changed meanwhile.
-        self._applied_revisions[worker] = 0
+        self._knowledge[worker] = _Knowledge(dict.fromkeys(self._plan.names()))
         if self._is_stopping:
             worker.kill()
         return worker
@@ -166,44 +185,60 @@ class Fleet:
         was_expected = self._is_stopping or (worker.is_leaving and ending == "exit status 0")
         worker.is_leaving = True
         self.workers.remove(worker)
-        del self._applied_revisions[worker]
+        del self._knowledge[worker]
         self._ledger.close_account(worker)
         if not was_expected:
             self._report_death(worker, ending)
-        self.plan_changed()  # It holds no build of a model process any more.
+        for name in self._deaths.names_of(worker.described):
+            self.plan_changed(name)  # It holds no build of a model process any more.
+        self.notify()
 
-    def _take_snapshot(self) -> control.Wanted:
-        """Model processes follow it at once."""
-        wanted = self._plan.snapshot()
-        held = {serial for worker in self.workers for serial in worker.described}
-        self._deaths.keep_names(wanted, self.children())
-        self.model_processes.follow((*wanted.serving, *wanted.staged), held)
-        return dataclasses.replace(wanted, draining=self.model_processes.draining.builds())
+    def _place_changes(self) -> None:
+        """Model processes follow them at once."""
+        names, self._unplaced_names = self._unplaced_names, {}
+        changed = {name: self._plan.builds_of(name) for name in names}
+        self._deaths.keep_names(itertools.chain(*changed.values()), self.children())
+        self.model_processes.follow(changed)
 
     async def _keep_models_placed(self) -> None:
-        """Also while no worker asks for a snapshot."""
+        """Also while no worker asks for changes."""
         while True:
-            revision, wanted = self._wanted_revision, self._take_snapshot()
-            await asyncio.sleep(len(wanted.statuses) * _SNAPSHOT_PAUSE_PER_MODEL_S)
-            while self._wanted_revision == revision:
-                await self._progress.wait()
+            await self.wait_until(lambda: self._unplaced_names)
+            self._place_changes()
 
     async def _keep_updated(self, worker: ChildProcess) -> None:
+        knowledge = self._knowledge[worker]
         with contextlib.suppress(Unavailable):  # It has died, which `_follow` deals with.
             while True:
-                await self.wait_until(
-                    lambda: self._applied_revisions[worker] < self._wanted_revision
-                )
-                revision, wanted = self._wanted_revision, self._take_snapshot()
-                builds = {build.serial: build for build in wanted.builds}
-                worker.loaded = {
-                    each: worker.loaded[each] for each in builds.keys() & worker.loaded
-                }
-                news = self.model_processes.news_for(worker, builds.values())
-                await worker.channel.ask(dataclasses.replace(wanted, descriptions=news))
-                self._applied_revisions[worker] = revision
+                await self.wait_until(lambda: knowledge.applied_revision < self._wanted_revision)
+                self._place_changes()
+                revision = self._wanted_revision
+                if changes := self._changes_for(worker, knowledge):
+                    await worker.channel.ask(changes)
+                knowledge.applied_revision = revision
                 self.notify()
-                await asyncio.sleep(len(wanted.statuses) * _SNAPSHOT_PAUSE_PER_MODEL_S)
+
+    def _changes_for(self, worker: ChildProcess, knowledge: _Knowledge) -> control.Changes | None:
+        names, knowledge.stale_names = knowledge.stale_names, {}
+        draining = self.model_processes.draining.builds()
+        entries, builds = {}, list[control.Build]()
+        for name in names:
+            entry = self._plan.entry(name, worker.pid)
+            if own := tuple(build for build in draining if build.name == name):
+                entry = entry._replace(draining=own)
+            builds += entry.builds
+            before = knowledge.entries.pop(name, control.NO_ENTRY)
+            if entry != control.NO_ENTRY:
+                knowledge.entries[name] = entry
+            if entry != before:
+                entries[name] = entry
+                for serial in _serials(before) - _serials(entry):
+                    worker.loaded.pop(serial, None)
+        descriptions = self.model_processes.news_for(worker, builds)
+        was_ready, knowledge.is_ready = knowledge.is_ready, self._plan.is_ready()
+        if entries or descriptions or knowledge.is_ready != was_ready:
+            return control.Changes(entries, knowledge.is_ready, descriptions)
+        return None
 
     def _hear(self, worker: ChildProcess, message: object) -> None:
         is_first, worker.last_heard_at = worker.last_heard_at is None, time.monotonic()
@@ -218,7 +253,9 @@ class Fleet:
                 worker.loading_serial = serial
                 return
             case control.Loaded(serial):
-                worker.loaded[serial] = message
+                told = self._knowledge[worker].entries.get(self._deaths.names.get(serial, ""))
+                if told and serial in _serials(told):
+                    worker.loaded[serial] = message
                 self._deaths.note_loaded(worker, serial)
                 self._plan.collect_loads([serial])
             case control.NotLoaded():
@@ -234,8 +271,8 @@ class Fleet:
             case control.Linked():
                 self._plan.note_linked(message)
             case control.Released(serial):
-                del worker.described[serial]
-                self.plan_changed()
+                worker.described.pop(serial, None)
+                self.plan_changed(*self._deaths.names_of([serial]))
             case control.Leaving() if not worker.is_leaving:
                 self._replace(worker)
             case control.CannotStart(reason):
@@ -291,3 +328,7 @@ class Fleet:
         if not self._has_started:
             raise StartupFailed(reason)
         log.error(reason)
+
+
+def _serials(entry: control.Entry) -> set[int]:
+    return {build.serial for build in entry.builds}

@@ -7,7 +7,7 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from onnxserve.config.gpus import on_one_gpu
 from onnxserve.config.pipelines import PYTHON
@@ -48,7 +48,7 @@ class _Host:
     load_times_s: dict[int, float] = dataclasses.field(default_factory=dict)
     process: ChildProcess | None = None
     runs_code: bool = False
-    told: control.Wanted | None = None
+    told: dict[str, control.Entry] = dataclasses.field(default_factory=dict)
     is_recovering: bool = False  # From an end that was not asked for, until the next has its links.
     link_fault: str | None = None  # It has been logged.
 
@@ -63,15 +63,17 @@ class ModelProcesses:
         start: control.StartModels,
         ledger: Ledger,
         workers: Sequence[ChildProcess],
-        on_described: Callable[[], None],
+        on_described: Callable[[str], None],
     ) -> None:
-        """`workers` is the fleet's own list, which changes."""
+        """`workers` is the fleet's own list, which changes. `on_described` takes a model's name."""
         self._settings = settings
         self._start = start
         self._ledger = ledger
         self._on_described = on_described
         self.draining = Draining(ledger, on_described)
         self._hosts: dict[str, _Host] = {}
+        self._planned: dict[str, list[control.Build]] = {}  # By model.
+        self._kept_names: set[str] = set()  # Of the models that any host keeps.
         self._workers = workers
         self._keeping: set[asyncio.Task[None]] = set()
         self._starting = asyncio.Semaphore(start.resources.cpu_budget)
@@ -100,15 +102,25 @@ class ModelProcesses:
     def load_time_s(self, serial: int) -> float:
         return max((host.load_times_s.get(serial, 0) for host in self._hosts.values()), default=0)
 
-    def follow(self, planned: Iterable[control.Build], held_serials: Collection[int]) -> None:
-        planned = list(planned)
+    def follow(self, changed: Mapping[str, Iterable[control.Build]]) -> None:
+        """Takes all the builds, wherever they run, of each model that has changed."""
+        is_affected = not self._kept_names.isdisjoint(changed)
+        for name, builds in changed.items():
+            self._planned.pop(name, None)
+            if own := [build for build in builds if build.placement.processes]:
+                self._planned[name], is_affected = own, True
+        if is_affected:
+            self._place([build for own in self._planned.values() for build in own])
+
+    def _place(self, planned: Sequence[control.Build]) -> None:
         serials = {build.serial for build in planned}
         for host in self._hosts.values():
             if host.process and host.process.is_accepting:
                 left = (host.planned.keys() - serials) & host.descriptions.keys()
                 self.draining.add(map(host.planned.__getitem__, left), host.process)
             host.planned = {}
-        held_serials = {*held_serials, *(build.serial for build in self.draining.builds())}
+        held_serials = {serial for worker in self._workers for serial in worker.described}
+        held_serials.update(build.serial for build in self.draining.builds())
         for build in planned:
             for name in build.placement.processes:
                 if name not in self._hosts:
@@ -125,6 +137,7 @@ class ModelProcesses:
                 for serial in by_serial.keys() - host.kept.keys():
                     del by_serial[serial]
             self._tell(host)
+        self._kept_names = {name for host in self._hosts.values() for name in host.model_names()}
         self.link()
 
     def link(self) -> None:
@@ -183,15 +196,23 @@ class ModelProcesses:
         if not host.kept:
             _end(host)
             return
-        # It takes traffic once it has what workers know of already.
-        builds = [_as_placed(build, host.name) for _, build in sorted(host.kept.items())]
-        serving = tuple(build for build in builds if build.serial in host.descriptions)
-        staged = tuple(build for build in builds if build.serial not in host.descriptions)
-        draining = tuple(build for build in self.draining.builds() if build.serial in host.kept)
-        wanted = control.Wanted(serving, staged, (), is_ready=True, draining=draining)
-        if wanted != host.told:
-            host.told = wanted
-            process.channel.send(wanted)
+        draining = {build.serial for build in self.draining.builds()}
+        entries: dict[str, control.Entry] = {}
+        for serial, build in sorted(host.kept.items()):
+            own, entry = (_as_placed(build, host.name),), entries.get(build.name, control.NO_ENTRY)
+            # It takes traffic once it has what workers know of already.
+            if serial in host.descriptions:
+                entry = entry._replace(serving=entry.serving + own)
+            else:
+                entry = entry._replace(staged=entry.staged + own)
+            entries[build.name] = entry._replace(
+                draining=entry.draining + own * (serial in draining)
+            )
+        news = dict.fromkeys(host.told.keys() - entries.keys(), control.NO_ENTRY)
+        news |= {name: entry for name, entry in entries.items() if entry != host.told.get(name)}
+        if news:
+            host.told = entries
+            process.channel.send(control.Changes(news, is_ready=True))
 
     async def _keep(self, host: _Host) -> None:
         deaths, backoff_s = 0, 0.0
@@ -236,7 +257,7 @@ class ModelProcesses:
             except OSError as error:
                 self._cannot_start(host, error.strerror or "")
                 return None
-            host.process, host.told, host.kept = process, None, dict(host.planned)
+            host.process, host.told, host.kept = process, {}, dict(host.planned)
             self._tell(host)
             listening = asyncio.create_task(listen())
             ending = asyncio.create_task(process.end_descendants())
@@ -276,7 +297,8 @@ class ModelProcesses:
     def _describe(self, host: _Host, serial: int, description: bytes) -> None:
         host.descriptions[serial] = description
         self._tell(host)
-        self._on_described()
+        if build := host.kept.get(serial):
+            self._on_described(build.name)
 
     def _bury(self, host: _Host, process: ChildProcess, ending: str) -> None:
         cause, runs = process.killed_for or ending, process.runs()

@@ -1,7 +1,7 @@
 """Owns the wanted state, and takes each model through the policy's steps.
 
 A build is first staged: every worker loads and warms it up beside what it serves. Only then does
-a snapshot make it serve, and drop the build that it replaces, in one step.
+its model's entry make it serve, and drop the build that it replaces, in one step.
 """
 
 import asyncio
@@ -53,6 +53,8 @@ class Rollout:
         self._disk = ThreadPoolExecutor(1, thread_name_prefix="disk")
         self._serials = itertools.count(1)
         self._staged: dict[int, tuple[control.Build, asyncio.Future[control.Loaded]]] = {}
+        self._staged_by_name: dict[str, dict[int, control.Build]] = {}
+        self._ready_names: set[str] = set()
         self._converging: dict[str, asyncio.Task[None]] = {}
         self._retries: dict[str, tuple[asyncio.TimerHandle, float]] = {}  # With the delay.
         # By model and version. They outlast a model's removal, which is how some updates begin.
@@ -71,6 +73,7 @@ class Rollout:
             if record.listing is not listings.get(name):
                 record.set_listing(listings.get(name))
                 self._note_removal(record)
+                self.publish(name)
                 self.converge(record)
             elif record.next_step():  # Its files changed under an earlier attempt.
                 self.converge(record)
@@ -84,7 +87,7 @@ class Rollout:
         matched = self._matched[record.name]
         if version in record.keys or len(matched[version].stamps) == 1:
             del matched[version]
-        self._fleet.plan_changed()
+        self.publish(record.name)
         log.info("model '%s' version %d is unloaded", record.name, version)
 
     async def settled(self, name: str | None = None) -> None:
@@ -95,7 +98,7 @@ class Rollout:
 
     async def begin_serving(self) -> None:
         self.has_settled = True
-        self._fleet.plan_changed()
+        self._fleet.readiness_changed()
         await self._fleet.in_effect()
 
     async def try_out(self, name: str, version: int, path: Path, config: ModelConfig) -> None:
@@ -111,18 +114,38 @@ class Rollout:
         for served in self._all_served():
             self._move_if_misplaced(served)
 
-    def collect_loads(self, serials: Iterable[int]) -> None:
-        for serial in self._staged.keys() & serials:
+    def collect_loads(self, serials: Iterable[int] | None = None) -> None:
+        """Of those builds, or of all."""
+        for serial in self._staged.keys() & (self._staged if serials is None else serials):
             _, loaded = self._staged[serial]
             if not loaded.done() and (report := self._fleet.loaded_everywhere(serial)):
                 loaded.set_result(report)
 
-    def snapshot(self) -> control.Wanted:
-        serving = tuple(served.build for served in self._all_served())
-        statuses = tuple(status for record in self.records.values() for status in record.statuses())
-        staged = tuple(build for build, _ in self._staged.values())
-        is_any_ready = any(status.state is control.State.READY for status in statuses)
-        return control.Wanted(serving, staged, statuses, self.has_settled and is_any_ready)
+    def publish(self, name: str) -> None:
+        """Call it whenever a model's builds or statuses have changed."""
+        record = self.records.get(name)
+        self._ready_names.discard(name)
+        if record and record.ready_versions():
+            self._ready_names.add(name)
+        self._fleet.plan_changed(name)
+
+    def names(self) -> Iterable[str]:
+        return {**self.records, **self._staged_by_name}
+
+    def builds_of(self, name: str) -> tuple[control.Build, ...]:
+        return (*self._serving_builds(name), *self._staged_by_name.get(name, {}).values())
+
+    def entry(self, name: str, worker_pid: int) -> control.Entry:
+        record, staged = self.records.get(name), self._staged_by_name.get(name, {})
+        statuses = tuple(record.statuses()) if record else ()
+        return control.Entry(self._serving_builds(name), tuple(staged.values()), statuses)
+
+    def is_ready(self) -> bool:
+        return self.has_settled and bool(self._ready_names)
+
+    def _serving_builds(self, name: str) -> tuple[control.Build, ...]:
+        record = self.records.get(name)
+        return tuple(served.build for served in record.serving.values()) if record else ()
 
     def build_failed(self, serial: int, failure: LoadFailed) -> None:
         if serial in self._staged and not (loaded := self._staged[serial][1]).done():
@@ -134,7 +157,7 @@ class Rollout:
                 del record.serving[served.build.version]
                 if served.copy.is_whole() and served.key in record.keys.values():
                     record.failures[served.key] = failure
-                self._fleet.plan_changed()
+                self.publish(record.name)
                 self.converge(record)
 
     def note_linked(self, linked: control.Linked) -> None:
@@ -155,7 +178,7 @@ class Rollout:
                 )
             else:
                 log.info("model '%s' version %d is ready", build.name, build.version)
-            self._fleet.plan_changed()
+            self.publish(record.name)
             self._retry_ensembles()
 
     def has_lost_copy(self, serial: int) -> bool:
@@ -206,7 +229,7 @@ class Rollout:
         record = self.records.get(build.name)
         if record and record.serving.get(build.version) is served:
             record.serving[build.version] = dataclasses.replace(served, build=build)
-            self._fleet.plan_changed()
+            self.publish(record.name)
 
     def _note_removal(self, record: ModelRecord) -> None:
         if record.listing is not None:
@@ -263,7 +286,7 @@ class Rollout:
             del self._converging[record.name]
             record.retrying.clear()
             self._plan_retry(record)
-            self._fleet.plan_changed()
+            self.publish(record.name)
         if self.has_settled:
             for problem in record.problems():
                 outcome = "; what was serving serves on" if record.serving else ""
@@ -281,7 +304,7 @@ class Rollout:
         key, listed = record.keys[version], record.listing.versions[version]
         files, config = listed.files, listed.config
         record.loading_version, copy = version, None
-        self._fleet.plan_changed()
+        self.publish(record.name)
         member_serials = members.member_serials(config, self.records)
         try:
             if listed.problem:
@@ -336,9 +359,12 @@ class Rollout:
     ) -> Iterator[tuple[control.Build, asyncio.Future[control.Loaded]]]:
         build = control.Build(next(self._serials), name, version, path, config, placement)
         self._staged[build.serial] = (build, asyncio.get_running_loop().create_future())
-        self._fleet.plan_changed()
+        self._staged_by_name.setdefault(name, {})[build.serial] = build
+        self.publish(name)
         try:
             yield self._staged[build.serial]
         finally:
-            del self._staged[build.serial]
-            self._fleet.plan_changed()
+            del self._staged[build.serial], self._staged_by_name[name][build.serial]
+            if not self._staged_by_name[name]:
+                del self._staged_by_name[name]
+            self.publish(name)

@@ -121,7 +121,7 @@ class Supervisor:
         rollout = self._rollout
         while True:
             await rollout.look(is_trusted=lambda _: True)
-            self._fleet.plan_changed()  # The first snapshot, even if it is empty.
+            self._fleet.readiness_changed()  # Workers hear of the models even if there are none.
             await rollout.settled()
             if not any(record.next_step() for record in rollout.records.values()):
                 return

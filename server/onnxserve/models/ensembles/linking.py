@@ -21,11 +21,9 @@ from onnxserve.models.ensembles.plan import Plan
 from onnxserve.models.ensembles.queue import EnsembleQueue
 from onnxserve.models.fingerprint import folder_fingerprint, joined_fingerprint
 from onnxserve.models.info import Task
-from onnxserve.models.lineup import Lineup
 from onnxserve.models.loader import Loader, as_load_failure
 from onnxserve.models.model import Model
 from onnxserve.models.public_signature import public_signature
-from onnxserve.models.routing import Routing, routings_of
 
 _BATCHING = "each step is merged with the other requests of its model"
 
@@ -46,6 +44,7 @@ class _Ensemble:
 class Ensembles:
     def __init__(self, calling: Calling, loader: Loader, report: Callable[[object], None]) -> None:
         self.loaded: dict[int, _Ensemble] = {}
+        self._users: dict[str, dict[int, str]] = defaultdict(dict)  # By member, then by serial.
         self._calling = calling
         self._loader = loader
         self._report = report
@@ -61,11 +60,35 @@ class Ensembles:
             )
             own = await asyncio.to_thread(folder_fingerprint, build, build.path.parent)
         self.loaded[build.serial] = _Ensemble(build, declared, task, own)
+        for step in build.config.ensemble:
+            self._users[step.model][build.serial] = build.name
+
+    def drop(self, serial: int) -> None:
+        if ensemble := self.loaded.pop(serial, None):
+            self._unlink(ensemble)
+            for member in {step.model for step in ensemble.build.config.ensemble}:
+                del self._users[member][serial]
+                if not self._users[member]:
+                    del self._users[member]
+
+    def with_users(self, names: Iterable[str]) -> Iterable[str]:
+        """Those models and the ensembles that run them, each after its own members."""
+        seen, users_first = set(), []
+
+        def visit(name: str) -> None:
+            if name not in seen:
+                seen.add(name)
+                for user in self._users.get(name, {}).values():
+                    visit(user)
+                users_first.append(name)
+
+        for name in names:
+            visit(name)
+        return reversed(users_first)
 
     async def try_out(self, build: Build) -> Model:
         """A new one must fit the members that serve, and run its samples. Raises LoadFailed."""
-        ensemble, lineup = self.loaded[build.serial], self._calling.registry.lineup
-        self._link(ensemble, [lineup.get(it.model, it.version) for it in build.config.ensemble])
+        self._link(ensemble := self.loaded[build.serial])
         if (model := ensemble.model) is None:
             raise LoadFailed(ensemble.problem)
         model.begin_lease()
@@ -78,58 +101,32 @@ class Ensembles:
         return model
 
     def follow(
-        self, wanted: control.Wanted, others: Sequence[Model]
+        self, entry: control.Entry, is_complete: bool
     ) -> tuple[Sequence[Model], Sequence[VersionStatus]]:
-        """The ensembles that can serve beside those models, and the statuses that then hold."""
-        serials = {build.serial for build in (*wanted.serving, *wanted.staged)}
-        for serial in self.loaded.keys() - serials:
-            self._unlink(self.loaded.pop(serial))
-        serving = [self.loaded[it.serial] for it in wanted.serving if it.serial in self.loaded]
-        if not serving:
-            return (), wanted.statuses
-        self._link_all(serving, others, routings_of(wanted.statuses))
-        # A new worker may only not have come to a member yet.
-        is_complete, own = len(serving) + len(others) == len(wanted.serving), {}
+        """Its ensembles that fit the registry's models, and the statuses that then hold.
+
+        Unless it `is_complete`, this worker may only not have come to a member yet.
+        """
+        serving = [self.loaded[it.serial] for it in entry.serving if it.serial in self.loaded]
+        own = {each.build.version: each for each in serving}
         for each in serving:
-            build = each.build
-            own[build.name, build.version] = each
+            self._link(each)
             if is_complete and each.problem != each.told_problem:
                 each.told_problem = each.problem
-                self._report(control.Linked(build.serial, each.problem))
+                self._report(control.Linked(each.build.serial, each.problem))
 
         def as_here(status: VersionStatus) -> VersionStatus:
-            each = own.get((status.name, status.version))
+            each = own.get(status.version)
             if each is None or (each.model and status.state is State.READY):
                 return status
             state = State.READY if each.model else State.FAILED if is_complete else State.LOADING
             return dataclasses.replace(status, state=state, reason=each.problem)
 
-        return [each.model for each in serving if each.model], list(map(as_here, wanted.statuses))
+        return [each.model for each in serving if each.model], list(map(as_here, entry.statuses))
 
-    def _link_all(
-        self, serving: Sequence[_Ensemble], others: Sequence[Model], routings: dict[str, Routing]
-    ) -> None:
-        """Those that are members of others come first."""
-        ready: dict[str, dict[int, Model]] = defaultdict(dict)
-        for model in others:
-            ready[model.info.name][model.info.version] = model
-        unlinked, lineup = defaultdict(list), Lineup(ready, routings)
-        for each in serving:
-            unlinked[each.build.name].append(each)
-
-        def link(name: str) -> None:
-            for ensemble in unlinked.pop(name, ()):
-                steps = ensemble.build.config.ensemble
-                for step in steps:
-                    link(step.model)
-                self._link(ensemble, [lineup.get(step.model, step.version) for step in steps])
-                if ensemble.model:
-                    ready[name][ensemble.build.version] = ensemble.model
-
-        for name in list(unlinked):
-            link(name)
-
-    def _link(self, ensemble: _Ensemble, members: Sequence[Model | None]) -> None:
+    def _link(self, ensemble: _Ensemble) -> None:
+        lineup = self._calling.registry.lineup
+        members = [lineup.get(step.model, step.version) for step in ensemble.build.config.ensemble]
         if members == ensemble.members:
             return
         self._unlink(ensemble)
