@@ -84,6 +84,13 @@ groups:
         annotations:
           summary: "The log of {{ $labels.instance }} is not being read or cannot be written, and lines are lost"
 
+      # A request that is too large for a line is no fault of the disk.
+      - alert: OnnxservePayloadLinesDropped
+        expr: sum by (instance) (increase(onnxserve_payload_lines_total{outcome=~"backlog|error"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The disk of the payload log of {{ $labels.instance }} is full or too slow, and lines are lost"
+
       # A cause's series begins at 1, which increase() does not see.
       - alert: OnnxserveWorkerRestarted
         expr: >-

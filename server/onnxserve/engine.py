@@ -3,11 +3,13 @@
 import asyncio
 import functools
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from onnxserve.codecs.payload_lines import payload_line
 from onnxserve.codecs.plain_json.config_values import CONFIG_VALUES
 from onnxserve.codecs.v2.grpc_format import GrpcCodec
 from onnxserve.config.settings import Settings
@@ -16,6 +18,7 @@ from onnxserve.control import messages as control
 from onnxserve.control.public_text import public_statuses
 from onnxserve.flow.decoders import Decoders
 from onnxserve.flow.flow import Flow
+from onnxserve.flow.payloads import PayloadLog
 from onnxserve.flow.permit import Budget
 from onnxserve.flow.turns import Turns
 from onnxserve.models.calls import Calling
@@ -44,12 +47,13 @@ from onnxserve.scheduling.run_threads import RunThreads
 from onnxserve.tasks.image.handed_on import decode_pictures
 from onnxserve.tasks.loading import load_task
 from onnxserve.telemetry.observer import Observer
+from onnxserve.telemetry.payload_files import PayloadFiles
 from onnxserve.telemetry.statistics import WorkerStatistics
 from onnxserve.transports.access import Gate
 from onnxserve.transports.endpoints import GrpcMethod
 from onnxserve.transports.grpc.calls import Calls
 from onnxserve.transports.http.exchange import HttpApp
-from onnxserve.transports.http.router import Router
+from onnxserve.transports.http.root_path import RootedRouter
 from onnxserve.transports.sites import SiteCheck
 
 if TYPE_CHECKING:
@@ -79,7 +83,7 @@ class Engine:
         self.gate = Gate(settings.api_keys, settings.admin_tokens)
         self._registry = Registry(settings.any_name_matches, settings.default_model)
         self.memory = RunMemory(resources.run_memory_bytes)
-        self.observer = Observer(settings.has_access_log, _tracer(settings))
+        self.observer = _observer(settings)
         self.service = Service(self._registry, settings, self._ask, owner.upload_folder)
         budget_bytes = settings.buffer_bytes_within(resources.memory_bytes)
         self.budget = Budget(budget_bytes)
@@ -127,6 +131,7 @@ class Engine:
             self.observer.refused,
             self._registry.queue_depths(),
             time.process_time(),
+            payload_lines=self.observer.payloads.counts() if self.observer.payloads else Counter(),
         )
 
     def http_app(self, address: str, grpc_port: int) -> HttpApp:
@@ -144,7 +149,8 @@ class Engine:
             *probe_routes(service, settings.has_triton_metrics),
             *console_routes(service, settings, grpc_port),
         ]
-        router = Router(with_document(routes), [v2_fallback(), unknown_route_fallback()])
+        root, fallbacks = settings.root_path, [v2_fallback(), unknown_route_fallback()]
+        router = RootedRouter(with_document(routes, root), fallbacks, root)
         sites = SiteCheck(settings, address)
         return HttpApp(router, self.flow, settings, self.budget, self.gate, sites, self.observer)
 
@@ -167,6 +173,15 @@ class Engine:
         """Any caller may list the repository. Whoever loads or uploads is told the whole reason."""
         answer = await self._owner.ask(question)
         return public_statuses(answer) if isinstance(question, control.ListRepository) else answer
+
+
+def _observer(settings: Settings) -> Observer:
+    tracer, payloads = _tracer(settings), None
+    if settings.payload_log:
+        files = PayloadFiles(settings.payload_log, settings.max_payload_log_bytes)
+        payloads = PayloadLog(files, settings.payload_log_rate, payload_line)
+    proxies = [network for listed in settings.trusted_proxies for network in listed]
+    return Observer(settings.has_access_log, tracer, payloads, proxies)
 
 
 def _tracer(settings: Settings) -> "Tracer | None":

@@ -33,6 +33,8 @@ tests:
       - {series: 'onnxserve_credentials_unusable{instance="b", kind="tls"}', values: 0x28 1x2}
       - {series: 'onnxserve_dropped_log_lines_total{instance="a"}', values: 0x25 9x5}
       - {series: 'onnxserve_dropped_log_lines_total{instance="b"}', values: 0x5 9x25}
+      - {series: 'onnxserve_payload_lines_total{instance="a", outcome="backlog"}', values: 0x25 9x5}
+      - {series: 'onnxserve_payload_lines_total{instance="b", outcome="too_large"}', values: 0x25 9x5}
       - {series: 'onnxserve_worker_restarts_total{instance="a", cause="first"}', values: _x25 1x5}
       - {series: 'onnxserve_worker_restarts_total{instance="a", cause="again"}', values: 1x25 2x5}
       - {series: 'onnxserve_worker_restarts_total{instance="a", cause="long ago"}', values: 1x30}
@@ -56,6 +58,7 @@ tests:
           - {value: 1, labels: '{alertname="OnnxserveSourcesUnusable", instance="a"}'}
           - {value: 1, labels: '{alertname="OnnxserveCredentialsUnusable", instance="a"}'}
           - {value: 1, labels: '{alertname="OnnxserveLogLinesDropped", instance="a"}'}
+          - {value: 1, labels: '{alertname="OnnxservePayloadLinesDropped", instance="a"}'}
       - expr: ALERTS{alertname="OnnxserveModelRemoved"}
         eval_time: 90m
         exp_samples: []

@@ -25,6 +25,7 @@ from onnxserve.supervisor.credentials import CredentialFiles
 from onnxserve.supervisor.ports import claim_ports, host_and_port
 from onnxserve.supervisor.supervisor import Supervisor
 from onnxserve.telemetry.logs import configure_logging
+from onnxserve.telemetry.payload_files import PayloadFiles
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +58,8 @@ def run(arguments: argparse.Namespace) -> NoReturn:
     check_guard_variables(settings, arguments, os.environ)
     configure_logging(settings.log_level, settings.log_format)
     credentials = CredentialFiles(settings)
+    if settings.payload_log:
+        PayloadFiles(settings.payload_log, settings.max_payload_log_bytes).require_usable()
     settings = _within_open_file_limit(settings)
     catalog = Catalog(resolve_sources(settings), settings)
     ports = claim_ports(settings)

@@ -48,6 +48,7 @@ def run_trial(arguments: argparse.Namespace, examine: Callable[[Trial], bool]) -
         key_files=(),
         has_access_log=False,
         has_tracing=False,
+        payload_log=None,
         log_format="text",
     )
     if not (settings.sources or settings.repositories or settings.model_path or settings.demo):

@@ -1,5 +1,6 @@
 """The server's settings, each with its flag. They are frozen once they have been read."""
 
+import ipaddress
 import json
 import re
 from dataclasses import dataclass, field
@@ -58,6 +59,11 @@ def _seconds(value: Any) -> float:
     return float(str(value).removesuffix("s"))
 
 
+def _networks(text: str) -> tuple[Any, ...]:
+    listed = ["0.0.0.0/0,::/0" if each.strip() == "*" else each for each in str(text).split(",")]
+    return tuple(ipaddress.ip_network(each.strip()) for each in ",".join(listed).split(","))
+
+
 # fmt: off
 Switch = Annotated[bool, Expected(
     "true or false", lambda value: _SWITCH_WORDS.get(str(value).lower()), metavar="")]
@@ -66,6 +72,8 @@ AnyPath = Annotated[Path, Expected("a path", metavar="FOLDER")]
 # An empty path would mean the current folder.
 File = Annotated[Path, Expected(
     "the path of a file", lambda path: path if str(path).strip() else None, metavar="FILE")]
+_Folder = Annotated[Path, Expected(
+    "the path of a folder", lambda path: path if str(path).strip() else None, metavar="FOLDER")]
 Port = Annotated[int, whole_number(0, 65535, "PORT")]
 Count = Annotated[int, whole_number(1, 2**63 - 1)]
 CountOrAuto = Annotated[int | None, Expected(
@@ -82,6 +90,13 @@ Version = Annotated[int, Expected(
 Route = Annotated[str, Expected(
     "a path that starts with /, of letters, digits and ._/:@~-",
     holds=re.compile(r"/[\w./:@~-]*").fullmatch, metavar="PATH")]
+_Prefix = Annotated[str, Expected(
+    "a path such as /ml, of letters, digits and ._:@~-", lambda path: str(path).removesuffix("/"),
+    holds=re.compile(r"(/(?!\.\.?(/|$))[\w.:@~-]+)*", re.ASCII).fullmatch, metavar="PATH")]
+_Networks = Annotated[Any, Expected(
+    "addresses or networks such as 127.0.0.1,10.0.0.0/8; or *", _networks, metavar="ADDRESSES")]
+_Share = Annotated[float, Expected(
+    "a number from 0 to 1", bounds={"ge": 0, "le": 1}, metavar="SHARE")]
 # A port is dropped: whoever has a name has all of its ports.
 Host = Annotated[str, Expected(
     "a name such as models.example.com or *.example.com, with no scheme; or *",
@@ -139,6 +154,10 @@ class Settings:
     workers: CountOrAuto = _network(1, "server processes; auto is one for each core")  # As None.
     max_connection_age_s: Seconds = _network(
         0.0, "ask clients to reconnect after this long; 0 is never")
+    root_path: _Prefix = _network("", "the prefix under which a proxy offers the REST port")
+    trusted_proxies: tuple[_Networks, ...] = _network(
+        (), "believe X-Forwarded-For from these addresses or networks, or from * (any)",
+        "forwarded-allow-ips")
 
     api_keys: tuple[Secret, ...] = _access((), "require this bearer key", "api-key", is_secret=True)
     api_key_file: SecretsFile = _access(None, "the same, with one key on each line")
@@ -186,6 +205,9 @@ class Settings:
     has_triton_metrics: Switch = _logs(False, "add Triton's nv_inference_* names to /metrics")
     has_tracing: Switch = _logs(
         False, "send OpenTelemetry spans to OTEL_EXPORTER_OTLP_ENDPOINT; needs the extra `tracing`")
+    payload_log: _Folder | None = _logs(None, "write requests and replies here, as JSON lines")
+    payload_log_rate: _Share = _logs(1.0, "the share of requests that it takes")
+    max_payload_log_bytes: Size = _logs(_GIB, "past this, its oldest files are deleted")
 
     is_container: Switch = _hosting(
         False, "follow the conventions of the image, SageMaker, Vertex AI and Azure ML")

@@ -11,6 +11,8 @@ ROUTING_KEY_HEADER = b"x-routing-key"
 VERSION_HEADER = b"x-model-version"
 # It starts with a letter, so that it can stand wherever a version can.
 LABEL_PATTERN = "[A-Za-z][A-Za-z0-9_.-]{0,62}"
+# The id that a caller or a proxy has given a request. The server's own is another.
+REQUEST_ID_HEADER = b"x-request-id"
 DEFAULT_MODEL = "default"
 _MAX_NAME_BYTES = 200
 _MAX_VERSION_DIGITS = 18

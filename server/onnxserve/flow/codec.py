@@ -92,6 +92,7 @@ class Codec:
     max_values: int
 
     dialect = ""  # For metrics.
+    reads_query = False
 
     def error_body(self, status: int, message: str) -> bytes | None:
         """Where it is not the route's."""

@@ -249,7 +249,7 @@ class Flow:
             model.scheduler.check_room(deadline, may_be_brief=True)
         return Group(
             *(model, requests, deadline, self._max_output_bytes),
-            *(self._decoders, self._take_alone, self._sequences),
+            *(self._decoders, self._take_alone, self._sequences, self._observer.payloads),
         )
 
     def _deadline(self, requests: Sequence[Request]) -> Deadline:

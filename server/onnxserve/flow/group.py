@@ -18,6 +18,7 @@ from onnxserve.core.tensors import INLINE_BYTES, Stack, total_bytes
 from onnxserve.flow.codec import Decoded, DecodedWork, Encode
 from onnxserve.flow.decoders import Decoders
 from onnxserve.flow.offload import run_sized
+from onnxserve.flow.payloads import PayloadLog
 from onnxserve.flow.permit import FREE_BYTES
 from onnxserve.flow.request import Reply, Request
 from onnxserve.flow.sequences import Sequences
@@ -39,7 +40,7 @@ class Group:
     __slots__ = (
         *("_began_ns", "_deadline", "_decoded_ns", "_dialect", "_encode", "_jobs", "_max_bytes"),
         *("_open_count", "_take_alone", "_tasks", "_timeout_advice", "_decoders", "model"),
-        "_sequences",
+        *("_sequences", "_samples"),
     )
 
     _encode: Encode
@@ -53,6 +54,7 @@ class Group:
         decoders: Decoders,
         take_alone: Callable[[Sequence[Request]], None],
         sequences: Sequences,
+        payloads: PayloadLog | None = None,
     ) -> None:
         self.model = model
         self._dialect = requests[0].codec.dialect
@@ -63,6 +65,7 @@ class Group:
         self._open_count = len(requests)
         self._jobs: list[Job] = []
         self._tasks: list[asyncio.Future[Any]] = []
+        self._samples = payloads.sample(requests, model.info) if payloads else None
         model.begin_lease()
         on_abandon, version = self._on_abandon, model.info.version
         for request in requests:
@@ -102,6 +105,8 @@ class Group:
             stacks = decoded.stack(requests, form)
             for request in requests:
                 request.values = None
+        if self._samples:
+            self._samples.note_inputs(requests, decoded.inputs, stacks)
         deadline = self._shortened(requests[-1], decoded) if decoded.timeout_s else self._deadline
         self._encode, self._decoded_ns = decoded.encode, time.monotonic_ns()
         steps: Any = [each.sequence_step for each in requests] if requests[0].sequence_step else ()
@@ -164,6 +169,8 @@ class Group:
                 return
             size_bytes = total_bytes(outputs)
             self._check_size(size_bytes)  # If several are over it, each is judged alone.
+            if self._samples:
+                self._samples.note_outputs(requests, outputs, size_bytes)
             if size_bytes > INLINE_BYTES:
                 self._start(requests, self._encode_large(runs, requests, outputs, size_bytes))
                 return
@@ -255,6 +262,8 @@ class Group:
         if due and due[0][0].sequence_step:
             for request, _ in due:
                 self._sequences.end(request, self.model)
+        if self._samples:
+            self._samples.note_replies(due)
         self._close(len(due))
         # In a loop of their own, since each write leaves the CPU's caches cold for other work.
         for request, reply in due:
@@ -276,6 +285,8 @@ class Group:
         # One whose run did not finish ends in the queue.
         decoded_ns = (self._decoded_ns,) if self._decoded_ns else ()
         self._tell_watch(request, (self._began_ns, *decoded_ns, now_ns))
+        if self._samples:
+            self._samples.note_failure(request, error)
         self._sequences.end(request, None)
         self._close(1)
 
@@ -289,3 +300,5 @@ class Group:
         self._open_count -= count
         if count and not self._open_count:
             self.model.end_lease()
+            if self._samples:
+                self._samples.close()

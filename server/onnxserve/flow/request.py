@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnxserve.core.sequences import SequenceFields, SequenceStep
 from onnxserve.flow.permit import Permit
@@ -23,6 +23,15 @@ class Reply:
     content_type: bytes | None = JSON_TYPE
     status: int = 200
     headers: Sequence[tuple[bytes, bytes]] = ()
+
+
+class Origin(NamedTuple):
+    """Where a request was sent, which its body and headers do not say."""
+
+    transport: str  # `http` or `grpc`.
+    path: str  # As it is written in a request.
+    request_id: str
+    query: bytes = b""  # Only where the route reads it.
 
 
 class Request:
@@ -61,6 +70,10 @@ class Request:
 
     def refuse(self, error: Exception) -> None:
         raise NotImplementedError
+
+    def origin(self) -> Origin | None:
+        """None for one that the server has made itself, which the payload log leaves out."""
+        return None
 
     def abandon(self) -> None:
         """The transport calls this when the caller has gone."""

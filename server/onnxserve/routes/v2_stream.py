@@ -13,7 +13,7 @@ from onnxserve.core.sequences import END_HEADER, NUMBER_HEADER, START_HEADER
 from onnxserve.flow.codec import Codec
 from onnxserve.flow.flow import Flow
 from onnxserve.flow.permit import Budget, Permit
-from onnxserve.flow.request import Reply, Request
+from onnxserve.flow.request import Origin, Reply, Request
 from onnxserve.schemas.generated import open_inference_pb2 as pb
 from onnxserve.schemas.wire import field_header
 from onnxserve.telemetry.observer import Observer
@@ -35,6 +35,10 @@ _FINAL_MARK = pb.ModelInferResponse(
 class _Message(Request):
     on_end: Callable[["_Message", bytes | Exception], None]
     size_bytes: int
+    call: GrpcCall
+
+    def origin(self) -> Origin:
+        return self.call.origin()
 
     def answer(self, reply: Reply) -> None:
         self.on_end(self, reply.body)
@@ -105,6 +109,7 @@ class _Stream:
             message = _Message(Permit(streams.budget), call.headers)
             message.codec, message.body, message.watch = streams.codec, payload, call.watch
             message.id, message.size_bytes, message.on_end = "", len(payload), self._end
+            message.call = call
             self._in_flight.add(message)
             self._request_bytes += len(payload)
             try:

@@ -145,6 +145,11 @@ def _state_families(statistics: ServerStatistics, depths: Samples) -> Iterator[I
         "Lines that standard output or error did not take.",
         [({}, statistics.totals.dropped_log_lines)],
     )
+    yield _counter(
+        "onnxserve_payload_lines_total",
+        "Lines of the payload log that were written, or why they were dropped.",
+        (({"outcome": word}, count) for word, count in statistics.totals.payload_lines.items()),
+    )
     cpu_s, resident_bytes = statistics.totals.cpu_s, statistics.resident_bytes
     yield _counter("process_cpu_seconds_total", "Of all the server's processes.", [({}, cpu_s)])
     yield _gauge("process_resident_memory_bytes", "Of them too.", [({}, resident_bytes)])

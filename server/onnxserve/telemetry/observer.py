@@ -3,12 +3,15 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from onnxserve.core.names import REQUEST_ID_HEADER
+from onnxserve.telemetry.forwarding import Network, Proxies
 from onnxserve.telemetry.logs import log_requests
 
 if TYPE_CHECKING:
+    from onnxserve.flow.payloads import PayloadLog
     from onnxserve.telemetry.traces import Trace, Tracer
 
 _MAX_LOGGED_CHARACTERS = 300
@@ -60,9 +63,17 @@ class Watch:
 class Observer:
     """For the event loop only."""
 
-    def __init__(self, has_access_log: bool, tracer: "Tracer | None") -> None:
+    def __init__(
+        self,
+        has_access_log: bool,
+        tracer: "Tracer | None",
+        payloads: "PayloadLog | None" = None,
+        trusted_proxies: Collection[Network] = (),
+    ) -> None:
         self.is_watching = has_access_log or tracer is not None
         self.refused: Counter[str] = Counter()  # Inference requests that reached no model.
+        self.payloads = payloads
+        self._proxies = Proxies(trusted_proxies)
         self._has_access_log = has_access_log
         self._tracer = tracer
         self._unlogged: list[dict[str, object]] = []
@@ -75,6 +86,8 @@ class Observer:
         That is a pattern such as `POST /v2/models/{name}/infer`, or a gRPC method's path.
         """
         fields: dict[str, object] = {"request_id": request_id}
+        if given_id := headers.get(REQUEST_ID_HEADER):
+            fields["x_request_id"] = given_id[:_MAX_LOGGED_CHARACTERS].decode("latin-1")
         if client_id := headers.get(b"x-ms-client-request-id"):
             fields["client_request_id"] = client_id[:_MAX_LOGGED_CHARACTERS].decode("latin-1")
         trace = None
@@ -83,7 +96,7 @@ class Observer:
             if trace.id:
                 fields["trace_id"] = trace.id
         if peer:
-            fields["peer"] = peer
+            fields["peer"] = self._proxies.caller(peer, headers)
         fields["path"] = path[:_MAX_LOGGED_CHARACTERS]
         return Watch(self, fields, trace)
 
@@ -97,6 +110,8 @@ class Observer:
     def close(self) -> None:
         """Blocks briefly, to send the last lines and spans."""
         self._write_log()
+        if self.payloads:
+            self.payloads.close()
         if self._tracer:
             self._tracer.close()
 

@@ -11,6 +11,9 @@ from onnxserve.control.messages import Placement, VersionStatus
 # The upper bounds of a histogram's buckets, from 50 microseconds to 100 seconds.
 BUCKET_BOUNDS_NS = [step * 10**power for power in range(3, 10) for step in (50, 100, 250)][:-1]
 
+# What becomes of a line of the payload log.
+PAYLOAD_OUTCOMES = ("written", "too_large", "backlog", "error")
+
 _EXACT_ROWS = 256
 _STAGES = ("succeeded", "failed", "decoding", "queueing", "running", "encoding")
 
@@ -151,6 +154,7 @@ class WorkerStatistics:
     queue_depths: Counter[Version] = field(default_factory=Counter)
     cpu_s: float = 0.0
     dropped_log_lines: int = 0
+    payload_lines: Counter[str] = field(default_factory=Counter)  # Empty while that log is off.
 
     def include(self, other: "WorkerStatistics") -> None:
         for version, statistics in other.models.items():
@@ -159,6 +163,7 @@ class WorkerStatistics:
         self.queue_depths.update(other.queue_depths)
         self.cpu_s += other.cpu_s
         self.dropped_log_lines += other.dropped_log_lines
+        self.payload_lines.update(other.payload_lines)
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,6 +24,7 @@ from onnxserve.core.errors import StartupFailed, quoted, quoted_list
 
 _STAGES = ("decode", "queue", "run", "encode")
 _FLUSH_LIMIT_S = 2.0
+_MAX_ID_CHARACTERS = 300
 # Outcomes that are the caller's own doing leave a server's span unmarked.
 _OWN_FAULTS = ("error", "overloaded", "deadline")
 _EXPORTERS, _PROPAGATORS = "opentelemetry_traces_exporter", "opentelemetry_propagator"
@@ -91,12 +92,11 @@ class Tracer:
 
     def begin(self, route: str, request_id: str, headers: Mapping[bytes, bytes]) -> Trace:
         carrier = {key.decode("latin-1"): text.decode("latin-1") for key, text in headers.items()}
-        span = self._tracer.start_span(
-            route,
-            self._propagator.extract(carrier),
-            trace.SpanKind.SERVER,
-            {"onnxserve.request_id": request_id},
-        )
+        attributes = {"onnxserve.request_id": request_id}
+        if given_id := carrier.get("x-request-id"):
+            attributes["onnxserve.x_request_id"] = given_id[:_MAX_ID_CHARACTERS]
+        context = self._propagator.extract(carrier)
+        span = self._tracer.start_span(route, context, trace.SpanKind.SERVER, attributes)
         return Trace(self._tracer, span)
 
     def close(self) -> None:

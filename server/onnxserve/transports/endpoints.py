@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias
 
 from onnxserve.flow.codec import Codec, ErrorBody
 from onnxserve.flow.permit import Permit
-from onnxserve.flow.request import Reply
+from onnxserve.flow.request import Origin, Reply
 from onnxserve.telemetry.observer import Watch
 
 
@@ -66,7 +66,11 @@ class GrpcCall:
     request_id: str
     permit: Permit  # For a unary call's request and reply.
     watch: Watch | None
+    path: str
     served_version: int | None = None  # Of a unary inference call that has reached a model.
+
+    def origin(self) -> Origin:
+        return Origin("grpc", self.path, self.request_id)
 
 
 @dataclass(frozen=True, slots=True)

@@ -39,6 +39,7 @@ _ACTIVATIONS = ("softmax", "sigmoid", "none")
 
 class TaskCodec(Codec):
     dialect = "task"
+    reads_query = True
 
     def work_bytes(self, request: Request) -> int:
         return 0 if is_file(request) else len(request.body)  # A file is only handed on.

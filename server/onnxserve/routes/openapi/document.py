@@ -25,13 +25,16 @@ _OWN_OPERATION = {
 }
 
 
-def with_document(others: Sequence[HttpRoute]) -> list[HttpRoute]:
+def with_document(others: Sequence[HttpRoute], root_path: str) -> list[HttpRoute]:
+    # Relative, so it holds whatever scheme and name a proxy is called by.
+    servers = {"servers": [{"url": root_path}]} if root_path else {}
+
     async def document(_: HttpRequest) -> Reply:
         paths: dict[str, dict[str, Any]] = {}
         for route in routes:
             paths.setdefault(route.path, {}).setdefault(route.method.lower(), _operation(route))
         info = {"title": "onnxserve", "version": __version__}
-        return Reply(orjson.dumps({"openapi": "3.1.0", "info": info, "paths": paths}))
+        return Reply(orjson.dumps({"openapi": "3.1.0", "info": info, **servers, "paths": paths}))
 
     own = HttpRoute("GET", "/openapi.json", document, tensorproto_error_body, _OWN_OPERATION)
     routes = [*others, own]

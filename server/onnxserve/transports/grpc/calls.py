@@ -8,10 +8,11 @@ from typing import TypeVar
 
 from onnxserve.config.settings import Settings
 from onnxserve.core.errors import DeadlineExceeded, InvalidInput, Unavailable, outcome_of
+from onnxserve.core.names import REQUEST_ID_HEADER
 from onnxserve.flow.codec import Codec
 from onnxserve.flow.flow import Flow
 from onnxserve.flow.permit import Budget, Permit
-from onnxserve.flow.request import Reply, Request
+from onnxserve.flow.request import Origin, Reply, Request
 from onnxserve.telemetry.observer import Observer
 from onnxserve.transports.access import Gate
 from onnxserve.transports.endpoints import (
@@ -37,7 +38,11 @@ _LONGEST_SWEEP_INTERVAL_S = 1.0
 
 
 class _AwaitedRequest(Request):
+    call: GrpcCall
     ended: asyncio.Future[bytes | Exception]
+
+    def origin(self) -> Origin:
+        return self.call.origin()
 
     def answer(self, reply: Reply) -> None:
         self._end(reply.body)
@@ -91,7 +96,7 @@ class Calls:
         if self._observer.is_watching:
             route = method.path[1:] if method.is_inference else ""
             watch = self._observer.watch(request_id, method.path, peer(), headers, route)
-        return GrpcCall(headers, timeout_s, request_id, Permit(self._budget), watch)
+        return GrpcCall(headers, timeout_s, request_id, Permit(self._budget), watch, method.path)
 
     def new_permit(self) -> Permit:
         return Permit(self._budget)
@@ -122,7 +127,7 @@ class Calls:
             return await method.handler(call, payload)
         request = _AwaitedRequest(call.permit, call.headers)
         request.codec, request.body, request.watch = method.handler, payload, call.watch
-        request.ended = asyncio.get_running_loop().create_future()
+        request.call, request.ended = call, asyncio.get_running_loop().create_future()
         if call.timeout_s is not None:
             request.timeout_s = call.timeout_s - (time.monotonic() - began)
         del payload  # The flow lets go of it once it is decoded.
@@ -233,10 +238,10 @@ def no_request() -> InvalidInput:
 
 def id_metadata(call: GrpcCall) -> list[tuple[bytes, bytes]]:
     metadata = [(b"x-ms-request-id", call.request_id.encode())]
-    client_id = call.headers.get(b"x-ms-client-request-id")
-    # gRPC allows nothing but printable ASCII there.
-    if client_id and client_id.isascii() and client_id.decode().isprintable():
-        metadata.append((b"x-ms-client-request-id", client_id))
+    for name in (b"x-ms-client-request-id", REQUEST_ID_HEADER):
+        # gRPC allows nothing but printable ASCII there.
+        if (given := call.headers.get(name)) and given.isascii() and given.decode().isprintable():
+            metadata.append((name, given))
     return metadata
 
 

@@ -5,9 +5,11 @@ before its message is read.
 """
 
 import contextlib
+import functools
 import logging
 import socket
 from collections.abc import Sequence
+from urllib.parse import unquote
 
 import grpc
 
@@ -147,7 +149,13 @@ class _MethodTable(grpc.GenericRpcHandler):  # type: ignore[misc]
             name.encode(): value if isinstance(value, bytes) else value.encode(errors="replace")
             for name, value in context.invocation_metadata()
         }
-        return self._calls.new_call(method, headers, context.time_remaining(), context.peer)
+        peer = functools.partial(_peer_address, context)
+        return self._calls.new_call(method, headers, context.time_remaining(), peer)
+
+
+def _peer_address(context: grpc.aio.ServicerContext) -> str:
+    """grpcio writes it as `ipv4:127.0.0.1:5000` or `ipv6:%5B::1%5D:5000`."""
+    return unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
 
 
 def _fail(context: grpc.aio.ServicerContext, error: Exception, call: GrpcCall) -> None:

@@ -7,7 +7,7 @@ from onnxserve.core.errors import DeadlineExceeded, InvalidInput, outcome_of
 from onnxserve.core.names import VERSION_HEADER
 from onnxserve.flow.offload import is_vast, joined
 from onnxserve.flow.permit import FREE_BYTES
-from onnxserve.flow.request import Reply, Request
+from onnxserve.flow.request import Origin, Reply, Request
 from onnxserve.transports.compression import decompressed
 from onnxserve.transports.endpoints import Access, GrpcCall, GrpcMethod, StreamMethod, UnaryMethod
 from onnxserve.transports.grpc.calls import Calls, end_watch, id_metadata, no_request, too_slow
@@ -127,6 +127,9 @@ class InferenceCall(Request):
         self._call.served_version = self.served_version
         headers = first_headers(self._method, self._call)
         end_in_failure(self._connection, self._stream_id, headers, self._call, error)
+
+    def origin(self) -> Origin:
+        return self._call.origin()
 
     def _submit(self, body: bytes, began: float) -> None:
         self.body = body

@@ -8,7 +8,8 @@ from onnxserve.transports.sites import SiteCheck
 _VARY = b"vary: origin\r\n"
 _ALLOWED = (
     b"access-control-allow-origin: %b\r\naccess-control-expose-headers: x-ms-request-id, "
-    b"x-ms-client-request-id, inference-header-content-length, retry-after, x-model-version, etag\r\n"
+    b"x-ms-client-request-id, inference-header-content-length, retry-after, x-model-version, "
+    b"x-request-id, etag\r\n"
 )
 
 

@@ -3,14 +3,16 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from urllib.parse import quote
 
 from onnxserve.config.settings import Settings
 from onnxserve.core.errors import InvalidInput, Unavailable, outcome_of, request_too_large
+from onnxserve.core.names import REQUEST_ID_HEADER
 from onnxserve.core.tensors import INLINE_BYTES
 from onnxserve.flow.codec import Codec
 from onnxserve.flow.flow import Flow
 from onnxserve.flow.permit import Budget, Permit
-from onnxserve.flow.request import Reply, Request
+from onnxserve.flow.request import Origin, Reply, Request
 from onnxserve.telemetry.observer import Observer
 from onnxserve.transports import compression
 from onnxserve.transports.access import Gate
@@ -75,7 +77,8 @@ class Exchange(Request):
             return
         if app.observer.is_watching:
             pattern = f"POST {route.path}" if isinstance(handler, Codec) else ""
-            target = f"{self.method} {self.path}"  # Without the query, where people put secrets.
+            # Without the query, where people put secrets.
+            target = f"{self.method} {app.settings.root_path}{self.path}"
             self.watch = app.observer.watch(self._request_id, target, peer, headers, pattern)
         try:
             if route.access is not _OPEN:
@@ -108,8 +111,10 @@ class Exchange(Request):
         if self.served_version is not None:
             lines += b"x-model-version: %d\r\n" % self.served_version
         if route.sends_request_id:
-            lines += b"x-ms-request-id: %b\r\n" % self._request_id.encode()
+            own_id = self._request_id.encode()
             # The parser lets no line break or other control character into a header's value.
+            given_id = headers.get(REQUEST_ID_HEADER) or own_id
+            lines += b"x-ms-request-id: %b\r\nx-request-id: %b\r\n" % (own_id, given_id)
             if headers.get(b"x-ms-client-request-id"):
                 lines += b"x-ms-client-request-id: %b\r\n" % headers[b"x-ms-client-request-id"]
         if self._app.settings.cors_origins:
@@ -121,6 +126,10 @@ class Exchange(Request):
         own = self.codec.error_body(status, message) if hasattr(self, "codec") else None
         self._outcome = outcome_of(error)
         self.answer(Reply(own or self._route.error_body(status, message), status=status))
+
+    def origin(self) -> Origin:
+        query = self.query if self.route_codec.reads_query else b""
+        return Origin("http", quote(self.path, safe="/:@"), self._request_id, query)
 
     def abandon(self) -> None:
         super().abandon()
