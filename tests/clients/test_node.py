@@ -14,6 +14,7 @@ from onnxserve.core.element_types import BY_NUMBER
 from support import zoo
 from support.colour_models import colour_scores, mood_scores, picture
 from support.folders import write
+from support.pipelines import put_code
 from support.programs import program, run
 from support.reference import run_directly
 from support.sequences import put_total
@@ -62,6 +63,14 @@ def test_onnxruntimes_answers(check, server):
     a, b = np.random.default_rng(0).standard_normal((2, 1, 3), np.float32)
     product = run_directly(zoo.MODELS["arithmetic"], {"a": a, "b": b})["product"]
     check("values", server, a=a[0].tolist(), b=b[0].tolist(), product=product.tobytes().hex())
+
+
+def test_bytes_that_are_no_text_come_back_whole(check, start_server, tmp_path):
+    files = {"file": "bytes[batch]"}
+    put_code(
+        tmp_path / "echo", "def predict(inputs, _): return inputs", inputs=files, outputs=files
+    )
+    check("bytes", start_server(tmp_path, "--allow-python"))
 
 
 def test_refusals_are_typed(check, server):

@@ -40,6 +40,11 @@ const cases = {
     assert.equal(y.data.byteLength, 8 * 2 ** 20);
   },
 
+  async bytes({ client }) {
+    const file = { type: "bytes", shape: [2], data: [Buffer.of(255, 0), Buffer.from("a")] };
+    assert.deepEqual(await client.predict("echo", { file }), { file });
+  },
+
   async sequences({ client }) {
     const x = tensor(Int32Array.of(5), [1, 1]);
     const add = async (sequence) => (await client.predict("total", { x }, { sequence })).y.data[0];

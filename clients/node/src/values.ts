@@ -1,5 +1,6 @@
 /** Typed arrays to and from protobuf. No value is ever cast. */
 
+import { isUtf8 } from "node:buffer";
 import { endianness } from "node:os";
 
 import type {
@@ -40,10 +41,13 @@ const ELEMENTS = {
 const STRING = 8;
 
 type NumericType = keyof typeof ELEMENTS;
-export type ElementType = NumericType | "string";
+/** The wire has one type for text and bytes: an output is `bytes` if any element is not UTF-8. */
+export type ElementType = NumericType | "string" | "bytes";
 type Data<T extends ElementType> = T extends NumericType
   ? (typeof ELEMENTS)[T][1]["prototype"]
-  : string[];
+  : T extends "bytes"
+    ? Uint8Array[]
+    : string[];
 
 /** Row-major. Checking `type` narrows `data`. */
 export type Tensor<T extends ElementType = ElementType> = {
@@ -67,7 +71,7 @@ type TypeOf<D> = { [T in PlainType]: D extends Data<T> ? T : never }[PlainType];
 const NUMERIC_TYPES = Object.keys(ELEMENTS) as NumericType[];
 
 /** The type is the array's own, and the shape is one axis unless given. */
-export function tensor<D extends Data<ElementType>>(
+export function tensor<D extends Data<NumericType | "string">>(
   data: D,
   shape?: number[],
 ): Tensor<TypeOf<D>>;
@@ -101,7 +105,11 @@ export function readValue(value: Value__Output): Value {
 
 export function readTensor(wire: TensorProto__Output): Tensor {
   const shape = wire.dims.map(Number);
-  if (wire.dataType === STRING) return { type: "string", shape, data: wire.stringData.map(String) };
+  if (wire.dataType === STRING) {
+    return wire.stringData.every((item) => isUtf8(item))
+      ? { type: "string", shape, data: wire.stringData.map(String) }
+      : { type: "bytes", shape, data: wire.stringData };
+  }
   const type = NUMERIC_TYPES.find((each) => ELEMENTS[each][0] === wire.dataType);
   if (!type) throw new TypeError(`an output has the unknown element type ${wire.dataType}`);
   const [, ArrayType, field] = ELEMENTS[type];
@@ -128,7 +136,7 @@ function writeTensor({ type, shape, data }: Tensor | EncodedFiles, name: string)
   if (!Array.isArray(shape) || !shape.every(Number.isSafeInteger)) {
     throw new TypeError(`the shape of input '${name}' must be a list of integers`);
   }
-  if (type === "string") {
+  if (type === "string" || type === "bytes") {
     if (!Array.isArray(data)) throw notATensor(name);
     const items: unknown[] = data;
     if (items.every((item) => item instanceof Uint8Array)) {
