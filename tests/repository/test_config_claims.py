@@ -332,7 +332,7 @@ def test_the_output_list_does_not_change_what_text_uses(tmp_path):
     async def served_with(text):
         async with engines.serving(path, read(tmp_path, text)[0]) as engine:
             info = engine.service.model_info("only", "")
-            return info.text.described()["output"], list(info.signature.outputs)
+            return info.task.described()["output"], list(info.signature.outputs)
 
     assert asyncio.run(served_with('output {name: "token_embeddings"}')) == (
         "sentence_embedding",

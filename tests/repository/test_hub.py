@@ -122,6 +122,13 @@ def test_trouble_is_not_taken_for_absence(hub, faults, words):
     assert result.returncode == 1 and words in result.stderr
 
 
+def test_no_code_from_the_hub_is_run(hub, tmp_path):
+    write(tmp_path / "org/code/model.py", f"open({str(tmp_path / 'ran')!r}, 'w')")
+    write(tmp_path / "org/code/config.pbtxt", 'backend: "python"')
+    result = run_cli("check", "hf://org/code/model.py", "--allow-python", env=hub.env)
+    assert "FAILED  code" in result.stdout and not (tmp_path / "ran").exists()
+
+
 def test_an_origin_that_is_closed_leaves_text_off_until_it_opens(hub):
     hub.faults = {"maker/m": 401}
     assert "text: {pooling: mean" in check(hub).stdout

@@ -4,10 +4,12 @@
 Each model multiplies its input by a number of its own.
 """
 
+import shutil
 from pathlib import Path
 
 import pytest
 
+from support.folders import catalog_of, write
 from support.refusals import checked
 from support.server import Server
 
@@ -62,3 +64,22 @@ def test_features_defaults_and_aliases(http):
 @pytest.mark.parametrize(("key", "status"), [("second-key", 200), ("# One on each line.", 401)])
 def test_the_key_file(http, key, status):
     assert http.get("/v1/models", headers={"authorization": f"Bearer {key}"}).status_code == status
+
+
+def test_scripts_beside_the_graphs_change_nothing(tmp_path):
+    models = shutil.copytree(RELEASED / "models", tmp_path / "models")
+    (models / "lone.onnx").unlink()  # Now only folders show that it is a repository.
+
+    def served():
+        return {
+            (name, number): (version.files.path, version.config.kind)
+            for name, listing in catalog_of(models, "--allow-python").scan().items()
+            for number, version in listing.versions.items()
+            if name != "2024"
+        }
+
+    before = served()
+    assert before.keys() >= FACTORS.keys() - {("lone", 1)}
+    for folder in [*filter(Path.is_dir, models.rglob("*")), models / "2024", models]:
+        write(folder / "model.py", "raise SystemExit")
+    assert served() == before

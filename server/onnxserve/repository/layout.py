@@ -66,8 +66,10 @@ def is_model_folder(folder: Path) -> bool:
     numbered = _numbered_folders(folder).values()
     if any(map(_onnx_files, numbered)):
         return True
-    if any(_is_there(each / CODE_FILE) for each in numbered) and not _onnx_files(folder):
-        return True
+    if any(_is_there(each / CODE_FILE) for each in numbered) and not any(
+        not each.is_folder or _may_hold_a_model(each) for each in places_in(folder)
+    ):
+        return True  # Beside other models, it is only a folder of a repository.
     return _is_hub_model_of_parts(folder)
 
 
