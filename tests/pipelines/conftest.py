@@ -29,6 +29,8 @@ def predict(inputs, models):
     if case == -10: return models["absent"](inputs)
     if case == -11: return models["double"]({"x": [[1, 2, 3]]})
     if case == -12: return models["around_moody"](inputs)
+    if case == -13: return {"y": list(x.astype(np.float64))}
+    if case == -14: return models["running_total"](inputs)
     x += OFFSET
     return {"y": x}
 """
@@ -66,6 +68,9 @@ class TritonPythonModel:
         text = pb_utils.get_input_tensor_by_name(request, "text").as_numpy()[0, 0].decode()
         if text == "bad":
             error = pb_utils.TritonError("bad text", pb_utils.TritonError.INVALID_ARG)
+            return pb_utils.InferenceResponse(error=error)
+        if text.startswith("code"):
+            error = pb_utils.TritonError("as asked", int(text[4:]))
             return pb_utils.InferenceResponse(error=error)
         if text == "metric":
             pb_utils.MetricFamily
@@ -114,6 +119,10 @@ def repository(tmp_path_factory):
         ],
     )
     put_code(root / "moody", MOODY, samples=[{"x": [[1, 2, 3]]}])
+    graph = """g (float[n, 3] x, float[n, 3] h) => (float[n, 3] y, float[n, 3] next) {
+        y = Add(h, x) next = Identity(y) }"""
+    zoo.save(zoo.from_text(graph), root / "running_total/model.onnx")
+    put_config(root / "running_total", state={"h": "next"})
     write(root / "moody/helper.py", "OFFSET = 10")
     put_code(root / "gated", GATED)
     write(root / "gated/gate.txt", "gate")
@@ -149,6 +158,7 @@ def repository(tmp_path_factory):
 @pytest.fixture(scope="package")
 def pipelines(repository):
     flags = ("--allow-python", "--poll-interval=0.3", WITH_ADMIN, "--stuck-timeout=4")
+    flags += ("--max-reply-bytes=1MiB",)
     with Server(repository, *flags, env={"RUNS": str(repository.parent / "runs")}) as server:
         assert "cannot load" not in server.errors()
         yield server

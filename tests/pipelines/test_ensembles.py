@@ -12,7 +12,7 @@ from support.clients import CLIENTS
 from support.folders import ADMIN, index, reason, write
 from support.metrics import metric
 from support.pipelines import ROW, answer, in_one_stream, post, put_chain, put_config, scaling
-from support.server import ROOT, wait_until
+from support.server import ROOT, run_cli, wait_until
 
 X = np.float32([[1, 2, 3], [4, 5, 6]])
 
@@ -68,6 +68,7 @@ def test_a_step_hands_on_encoded_pictures(pipelines):
         ([("double", "t", "y"), ("triple", "y", "t")], "its steps form a cycle"),
         ([("colour", "x", "y")], "takes float32[n, 3, 4, 4] for its input 'x'"),
         ([("arithmetic", "x", "y")], "names the output 'y'"),
+        ([("running_total", "x", "t"), ("running_total", "t", "y")], "the same model with state"),
         ([("bad", "x", "y")], "ensembles form a cycle: 'bad' runs 'bad'"),
     ],
 )
@@ -110,6 +111,36 @@ def test_tritons_form_is_served_and_described(pipelines):
     config = stubs.InferenceStub(pipelines.channel).ModelConfig(request).config
     assert config.platform == "ensemble"
     assert [each.model_name for each in config.ensemble_scheduling.step] == ["triton", "triple"]
+
+
+def test_tritons_batch_axis_is_added_and_dropped_between_steps(pipelines, repository):
+    tensors = "".join(
+        f'{side} {{ name: "{name}" data_type: TYPE_FP32 dims: [3] }}\n'
+        for side, name in (("input", "x"), ("output", "y"))
+    )
+    write(repository / "rows/1/model.onnx", scaling(2))
+    write(repository / "rows/config.pbtxt", f"{tensors} max_batch_size: 4")
+    flat = zoo.from_text("g (float[3] x) => (float[3] y) { y = Neg(x) }")
+    zoo.save(flat, repository / "flat/1/model.onnx")
+    write(repository / "flat/config.pbtxt", tensors)
+    steps = ", ".join(
+        f'{{ model_name: "{model}" input_map {{ key: "x" value: "{x}" }} '
+        f'output_map {{ key: "y" value: "{y}" }} }}'
+        for model, x, y in (("rows", "x", "a"), ("flat", "a", "b"), ("rows", "b", "y"))
+    )
+    config = f'{tensors} platform: "ensemble" ensemble_scheduling {{ step [{steps}] }}'
+    write(repository / "unbatched/config.pbtxt", config)
+    write(repository / "batched/config.pbtxt", f"{config} max_batch_size: 4")
+    for name in ("unbatched", "batched"):
+        load(pipelines, name).raise_for_status()
+    assert post(pipelines, "unbatched", [1, 2, 3]).json() == {"outputs": [-4, -8, -12]}
+    assert in_one_stream(pipelines, "batched", range(20)) == [-4 * each for each in range(20)]
+    refused = post(pipelines, "batched", X.tolist())
+    assert refused.status_code == 400 and "step 2 (model 'flat')" in refused.text
+
+
+def test_named_without_its_members_it_says_what_to_name(repository):
+    assert "name the folder that holds it and its" in run_cli("inspect", repository / "six").stderr
 
 
 def test_a_new_worker_has_them_all(pipelines):

@@ -1,13 +1,19 @@
+import asyncio
 import base64
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import grpc
 import numpy as np
 import pytest
 
-from support import stubs, v2
+from onnxserve.codecs.plain_json.codec import PlainCodec
+from onnxserve.config.model_config import ModelConfig
+from onnxserve.core.errors import InvalidInput
+from support import engines, stubs, v2, zoo
 from support.folders import ADMIN, write
-from support.pipelines import answer, in_one_stream, put_code, scaling
+from support.metrics import metric
+from support.pipelines import answer, in_one_stream, post, put_chain, put_code, scaling
 from support.refusals import refused
 from support.server import run_cli, wait_until
 
@@ -32,6 +38,8 @@ def start(server, model, first, timeout_s=60):
         (-6, 500, "predict returned 'z'; its outputs are 'y'"),
         (-9, 500, "the calls form a cycle: 'moody' calls 'moody'"),
         (-10, 500, "unknown model 'absent'"),
+        (-13, 500, "predict's output 'y' has type float64; expected float32"),
+        (-14, 500, "it keeps state, and calls from Python code carry no sequence"),
         (-12, 500, "step 2 (model 'moody'): the calls form a cycle"),
     ],
 )
@@ -60,6 +68,80 @@ def test_an_endless_loop_ends_with_its_process(pipelines):
     assert answer(pipelines, "six") == 6
     assert answer(pipelines, "moody") == 11
     assert "ended (stuck run)" in pipelines.errors()
+
+
+def test_outputs_that_are_too_large_together_are_not_made_again(pipelines, repository):
+    code = """
+        import os, numpy as np
+        def predict(inputs, models):
+            with open(os.environ["RUNS"], "a") as runs:
+                print(f"wide{inputs['x'][0, 0]:.0f}", file=runs)
+            return {"y": inputs["x"]}
+        """
+    put_code(repository / "noting", code)
+    graph = """g (float[n, 3] x) => (float[n, 150000] y) <int64[2] times = {1, 50000}> {
+        y = Tile(x, times) }"""
+    zoo.save(zoo.from_text(graph), repository / "widen/model.onnx")
+    put_chain(repository / "wide", "noting", "widen", outputs={"y": "float32[batch, 150000]"})
+    load(pipelines, "wide").raise_for_status()
+    assert in_one_stream(pipelines, "wide", range(12)) == [*range(12)]
+    runs = (repository.parent / "runs").read_text().split()
+    assert [runs.count(f"wide{each}") for each in range(12)] == [1] * 12
+
+
+def test_a_reply_that_cannot_be_written_does_not_run_the_code_again(tmp_path):
+    """The flow's part, which is the same for every kind of model."""
+    path = zoo.save(zoo.from_text("g (float[n] x) => (float[n] y) { y = Neg(x) }"), tmp_path / "m")
+
+    class Picky(PlainCodec):
+        def decode(self, request, info):
+            decoded = super().decode(request, info)
+            encode = decoded.encode
+
+            def picky(requests, outputs):
+                if (outputs["y"] == -3).any():
+                    raise InvalidInput("no threes")
+                return encode(requests, outputs)
+
+            decoded.encode = picky
+            return decoded
+
+    async def run():
+        async with engines.serving(path, ModelConfig()) as engine:
+            model, codec = engine._registry.find("only", ""), Picky(100)
+            with mock.patch.object(model, "add", wraps=model.add) as add:
+                calls = [engines.Call(engine, codec, {"inputs": [at]}) for at in range(1, 6)]
+                found = await asyncio.gather(*(each.ended for each in calls))
+            return found, sum(len(each.args[0]) for each in add.call_args_list)
+
+    found, run_count = asyncio.run(run())
+    assert str(found.pop(2)) == "no threes" and run_count == 5
+    assert found == [{"outputs": [-each]} for each in (1, 2, 4, 5)]
+
+
+def test_async_code_does_not_begin_for_a_caller_that_has_gone(pipelines, repository):
+    code = """
+        import os, pathlib, time
+        NOTES = pathlib.Path(os.environ["RUNS"]).parent
+        async def predict(inputs, models):
+            (NOTES / f"began{inputs['x'][0, 0]:.0f}").touch()
+            while not (NOTES / "unblocked").exists():
+                time.sleep(0.01)
+            return {"y": inputs["x"]}
+        """
+    put_code(repository / "blocking", code)
+    load(pipelines, "blocking").raise_for_status()
+    requests = [v2.grpc_request("blocking", {"x": np.float32([[at, 0, 0]])}) for at in range(8)]
+    stream = stubs.InferenceStub(pipelines.channel).ModelStreamInfer(iter(requests), timeout=60)
+    wait_until((repository.parent / "began0").exists)
+    stream.cancel()
+    labels = {"model": "blocking", "outcome": "cancelled"}
+    wait_until(lambda: metric(pipelines.http, "onnxserve_requests_total", **labels))
+    later = start(pipelines, "blocking", 9)
+    wait_until(lambda: metric(pipelines.http, "onnxserve_queue_depth", model="blocking") == 1)
+    (repository.parent / "unblocked").touch()
+    later.result()
+    assert sorted(each.name for each in repository.parent.glob("began*")) == ["began0", "began9"]
 
 
 def test_cancellation_and_versions_reach_through_steps_and_calls(pipelines, repository):
@@ -96,6 +178,28 @@ def test_tritons_errors_have_their_status_and_what_is_missing_is_named(pipelines
         client.infer("triton", {"text": np.array([["bad"]], object)})
     with refused(500, "has no MetricFamily"):
         client.infer("triton", {"text": np.array([["metric"]], object)})
+
+
+def test_a_calling_model_gets_each_of_tritons_error_codes(pipelines, repository):
+    code = """
+        import numpy as np, triton_python_backend_utils as pb
+        def code_of(number):
+            text = pb.Tensor("text", np.array([[f"code{number}"]], object))
+            return pb.InferenceRequest(model_name="triton", inputs=[text]).exec().error().code()
+        class TritonPythonModel:
+            def execute(self, requests):
+                codes = pb.Tensor("y", np.int64([code_of(each) for each in range(8)]))
+                return [pb.InferenceResponse([codes])]
+        """
+    put_code(repository / "asking", code, outputs={"y": "int64[8]"})
+    load(pipelines, "asking").raise_for_status()
+    assert post(pipelines, "asking", [[0, 0, 0]]).json() == {"outputs": [*range(8)]}
+
+
+def test_tritons_python_models_with_sequences_are_refused(pipelines, repository):
+    write(repository / "sequenced/1/model.py", "raise SystemExit")
+    write(repository / "sequenced/config.pbtxt", 'backend: "python" sequence_batching {}')
+    assert "state is kept only for ONNX models" in load(pipelines, "sequenced").text
 
 
 def test_a_changed_neighbour_reloads_it_and_a_bad_change_does_not(pipelines, repository):

@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from support import v2, zoo
 from support.clients import CLIENTS
 from support.folders import write
+from support.pipelines import answer, put_chain, put_code
 from support.refusals import refused
 from support.sequences import put_total, step
 from support.server import COMMAND, FREE_PORTS, wait_until
@@ -144,6 +145,24 @@ def receiver():
         threading.Thread(target=server.serve_forever, args=(0.05,)).start()
         yield server
         server.shutdown()
+
+
+def test_each_step_and_call_has_a_span_also_if_it_fails(start_server, tmp_path, receiver):
+    zoo.save(
+        zoo.from_text("g (float[n, 3] x) => (float[n, 3] y) { y = Neg(x) }"), tmp_path / "g.onnx"
+    )
+    put_code(tmp_path / "code", "def predict(inputs, models): models['g'](inputs)")
+    put_chain(tmp_path / "both", "g", "code")
+    server = start_server(tmp_path, "--tracing", "--allow-python", env=receiver.env)
+    assert answer(server, "both")[0] == 500
+    server.process.terminate()
+    assert server.process.wait(timeout=20) == 0
+
+    (whole,) = [span for span in receiver.spans if not span.parent_span_id]
+    steps = [span for span in receiver.spans if span.name == "step"]
+    assert [span.attributes[0].value.string_value for span in steps] == ["g", "g", "code"]
+    assert {span.parent_span_id for span in steps} == {whole.span_id}
+    assert steps[2].start_time_unix_nano < steps[1].start_time_unix_nano
 
 
 @pytest.mark.grpc

@@ -77,6 +77,18 @@ class ModelFailed(ServeError):
     """A model's own code has raised, or has broken the promise of its signature."""
 
 
+class CodeUnknown(ModelFailed):
+    """This and the next two keep the code of a TritonError, for a model that has called it."""
+
+
+class CodeUnsupported(ModelFailed):
+    pass
+
+
+class CodeCancelled(ModelFailed):
+    pass
+
+
 class GpuFailed(ServeError):
     """The GPU cannot run the model, whatever the request: a library is missing, for one."""
 

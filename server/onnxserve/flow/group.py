@@ -163,10 +163,22 @@ class Group:
         requests = runs[0].requests if len(runs) == 1 else [r for ran in runs for r in ran.requests]
         try:
             outputs = self.model.outputs_of(good)
-            if outputs is None:
-                for job in good:
-                    self._on_done([job])
+        except Exception as error:
+            if len(good) == 1:  # It comes of their shapes, which are the same.
+                for request in requests:
+                    self.fail([request], error)
                 return
+            outputs = None
+        if outputs is None:
+            for job in good:
+                self._on_done([job])
+        else:
+            self._reply(runs, requests, outputs)
+
+    def _reply(
+        self, runs: Sequence[_Ran], requests: Sequence[Request], outputs: Mapping[str, Stack]
+    ) -> None:
+        try:
             size_bytes = total_bytes(outputs)
             self._check_size(size_bytes)  # If several are over it, each is judged alone.
             if self._samples:
@@ -176,9 +188,21 @@ class Group:
                 return
             replies = self._encode(requests, outputs)
         except Exception as error:
-            self.fail(requests, error)
+            if len(requests) == 1:
+                self.fail(requests, error)
+                return
         else:
             self._answer(runs, replies)
+            return
+        self._reply_to_each(runs, outputs)
+
+    def _reply_to_each(self, runs: Sequence[_Ran], outputs: Mapping[str, Stack]) -> None:
+        """From the outputs that they have: a second run would repeat what a model's code did."""
+        alone = [ran._replace(requests=[request]) for ran in runs for request in ran.requests]
+        for at, ran in enumerate(alone):
+            if not ran.requests[0].is_over:
+                own = {name: stack[at : at + 1] for name, stack in outputs.items()}
+                self._reply([ran], ran.requests, own)
 
     async def _encode_large(
         self,
@@ -191,14 +215,17 @@ class Group:
             for request in requests:
                 if not request.is_over:
                     request.permit.exchange(size_bytes // len(requests))
-        except Unavailable:
+            replies = await run_sized(size_bytes, self._encode, requests, outputs)
+        except Exception:
             if len(requests) == 1:
                 raise
-            for request in requests:  # Alone, some of them may fit.
-                request.permit.release()
-            self._start_again(requests)
+        else:
+            self._answer(runs, replies)
             return
-        self._answer(runs, await run_sized(size_bytes, self._encode, requests, outputs))
+        for request in requests:  # Alone, some of them may fit.
+            if not request.is_over:
+                request.permit.release()
+        self._reply_to_each(runs, outputs)
 
     async def _go_on_alone(self, request: Request, decoded: Decoded | DecodedWork) -> None:
         if decoding := decoded.decoding:

@@ -228,6 +228,9 @@ class Call:
 
     def _failure(self, place: int, error: Exception) -> Piece:
         self._count_failure(error)
+        if watch := getattr(self._origin.requests[place], "watch", None):
+            info = self._model.info
+            watch.note_call(info.name, info.version, self._began_ns, time.monotonic_ns())
         if not isinstance(error, ServeError):
             log.error("a run of model '%s' failed", self._model.info.name, exc_info=error)
             error = ModelFailed("internal error; the log has it")

@@ -37,7 +37,8 @@ def require_members(config: ModelConfig, records: Records) -> None:
     for number, step in enumerate(config.ensemble, 1):
         label, record = step_label(number, step), records.get(step.model)
         if record is None or not (record.listing or record.serving):
-            raise LoadFailed(f"{label} does not exist")
+            advice = "; name the folder that holds it and its members" if len(records) < 2 else ""
+            raise LoadFailed(f"{label} does not exist{advice}")
         ready = record.ready_versions()
         if not ready or step.version not in (None, *ready):
             serving = f"the versions that serve are {sorted(ready)}" if ready else "it is unloaded"

@@ -197,8 +197,11 @@ class PythonQueue:
 
         async def run(execution: Execution, inputs: dict[str, Array]) -> None:
             execution.task, started_ns = asyncio.current_task(), time.monotonic_ns()
-            outcome = await self._code.run_async(execution, inputs)
-            self._finish(execution, [outcome], started_ns)
+            if execution.wanted_members():
+                outcome = await self._code.run_async(execution, inputs)
+                self._finish(execution, [outcome], started_ns)
+            else:  # It left while there was no task to cancel.
+                execution.is_over, execution.task = True, None
             running.remove(execution)
             if waiting:
                 start_more()

@@ -77,6 +77,9 @@ _CODES: dict[type[errors.ServeError], int] = {
     errors.NotFound: TritonError.NOT_FOUND,
     errors.Unavailable: TritonError.UNAVAILABLE,
     errors.Conflict: TritonError.ALREADY_EXISTS,
+    errors.CodeUnknown: TritonError.UNKNOWN,
+    errors.CodeUnsupported: TritonError.UNSUPPORTED,
+    errors.CodeCancelled: TritonError.CANCELLED,
 }
 
 

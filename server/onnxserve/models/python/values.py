@@ -13,12 +13,13 @@ def tensor_of(value: Any, label: str) -> tuple[Array, bool]:
     """Also whether it came as Python's own numbers, which have no size. Raises ModelFailed."""
     if type(value) is np.ndarray and value.dtype in BY_DTYPE and not value.dtype.hasobject:
         return value, False
-    is_plain = isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic)
+    first = _first_item(value)  # A list of arrays has their type.
+    is_plain = isinstance(first, list | tuple | int | float) and not isinstance(first, np.generic)
     if np.ma.is_masked(value):
         raise ModelFailed(f"{label} has masked elements")
     try:
         # An array of fixed width would take the longest element's for each, and drop final NULs.
-        array = np.array(value, object) if _starts_with_string(value) else np.asarray(value)
+        array = np.array(value, object) if isinstance(first, str | bytes) else np.asarray(value)
     except (ValueError, TypeError, RuntimeError):
         raise ModelFailed(f"{label} is ragged, or is no array") from None
     if array.dtype.kind in "OSUT":
@@ -46,10 +47,10 @@ def with_element(array: Array, is_plain: bool, element: ElementType, label: str)
     raise ModelFailed(f"{label} has type {element_of(array).name}; expected {element.name}")
 
 
-def _starts_with_string(value: Any) -> bool:
+def _first_item(value: Any) -> Any:
     while isinstance(value, list | tuple) and value:
         value = value[0]
-    return isinstance(value, str | bytes)
+    return value
 
 
 def _strings(array: Array, label: str) -> Array:
