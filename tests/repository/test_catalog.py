@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from onnxserve.repository import layout
+from onnxserve.repository.places import RepositoryPlaces
 from support.folders import catalog_of, put_model, write
 
 
@@ -173,8 +173,7 @@ def test_a_look_that_hangs_is_counted(tmp_path, monkeypatch):
             with monkeypatch.context() as later:
                 later.setattr(time, "monotonic", lambda waited_s=waited_s: start_s + waited_s)
                 counts.append(catalog.count_unusable())
-        return []
 
-    monkeypatch.setattr(layout, "places_in", hang)
+    monkeypatch.setattr(RepositoryPlaces, "refresh", hang)
     catalog.look()
     assert [*counts, catalog.count_unusable()] == [0, 1, 0]

@@ -26,6 +26,8 @@ _ENTRY_PREFIX = "onnxserve-copy-"
 _ENTRY_NAME = re.compile(_ENTRY_PREFIX + "[0-9a-f]{40}")
 # Counting small entries as this much also bounds their number.
 _MIN_ENTRY_BYTES = 256 * 1024
+# So many are measured anew each time, which also shows what another server has done with them.
+_FEW_ENTRIES = 64
 
 
 class SourceChanged(Exception):
@@ -55,6 +57,9 @@ class Cache:
         self.folder = _usable_folder(folder)
         self._max_bytes = max_bytes
         self._in_use: weakref.WeakSet[Copy] = weakref.WeakSet()
+        # By name, each entry's last use and its size, since thousands take long to measure.
+        self._measured: dict[str, tuple[float, int]] = {}
+        self._used_names: set[str] = set()  # Since they were last seen not to be in use.
         # Copies are not synced to disk, so one from before a power cut is not to be trusted.
         boot_id = Path("/proc/sys/kernel/random/boot_id")
         self._epoch = boot_id.read_text() if boot_id.exists() else os.urandom(16).hex()
@@ -87,6 +92,7 @@ class Cache:
                 raise CacheFull("the disk of the cache (--cache-dir) is full") from None
             raise MachineFault(f"it cannot be copied into the cache: {error.strerror}") from None
         self._in_use.add(copy)
+        self._used_names.add(entry.name)
         return copy
 
     def restore(self, copy: Copy) -> None:
@@ -105,16 +111,30 @@ class Cache:
         than is free."""
         with contextlib.suppress(OSError):  # Somebody else is deleting too.
             remove_abandoned(self.folder)
-            sizes = {entry: _size_bytes(entry) for entry in _entries(self.folder)}
-            unused = self._unused(sizes)
+            in_use = {copy.entry.name for copy in self._in_use}
+            sizes = self._measure(in_use)
+            unused_bytes = sum(sizes.values()) - sum(sizes.get(name, 0) for name in in_use)
             over_limit_bytes = sum(sizes.values()) - self._max_bytes
-            over_share_bytes = (sum(map(sizes.__getitem__, unused)) - self._free_bytes()) // 2
-            excess_bytes = max(over_limit_bytes, over_share_bytes)
-            for entry in unused:
+            excess_bytes = max(over_limit_bytes, (unused_bytes - self._free_bytes()) // 2)
+            unused = sizes.keys() - in_use if excess_bytes > 0 else ()
+            for name in sorted(unused, key=self._measured.__getitem__):
                 if excess_bytes <= 0:
                     break
-                shutil.rmtree(entry, ignore_errors=True)
-                excess_bytes -= sizes[entry]
+                shutil.rmtree(self.folder / name, ignore_errors=True)
+                excess_bytes -= sizes[name]
+
+    def _measure(self, in_use: set[str]) -> dict[str, int]:
+        """The size of each entry. Workers add pre-packed weights to one while it is in use."""
+        names = {name for name in os.listdir(self.folder) if name.startswith(_ENTRY_PREFIX)}  # noqa: PTH208
+        known = self._measured.keys() & names
+        stale = self._used_names - in_use if len(names) > _FEW_ENTRIES else names
+        measured = {name: self._measured[name] for name in known - stale}
+        for name in filter(_ENTRY_NAME.fullmatch, names - measured.keys()):
+            entry = self.folder / name
+            measured[name] = (entry.stat().st_mtime, _size_bytes(entry))
+        self._measured = measured
+        self._used_names &= in_use
+        return {name: size_bytes for name, (_, size_bytes) in measured.items()}
 
     def make_room(self, needed_bytes: float = float("inf")) -> None:
         """Deletes unused entries until that much is free."""
@@ -166,7 +186,7 @@ def _write_entry(entry: Path, sizes: Mapping[str, int], fill: Callable[[Path], N
 
 def _holds(entry: Path, sizes: Mapping[str, int]) -> bool:
     try:
-        return all((entry / name).stat().st_size == size for name, size in sizes.items())
+        return all(os.stat(f"{entry}/{name}").st_size == size for name, size in sizes.items())  # noqa: PTH116
     except OSError:
         return False
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -72,13 +72,26 @@ class ConfigReader:
         self.has_stale_defaults = False  # Their file has gone bad since they were read.
         self._flags = settings.model_defaults
         self._read: dict[Path, ConfigFile] = {}
-        self._read_before: dict[Path, ConfigFile] = {}
+        self._read_before: Mapping[Path, ConfigFile] = {}
+        self._recorded: dict[Path, ConfigFile] = {}
         self._paths_by_folder: dict[Path, list[Path]] = {}
         self._refresh_defaults()
 
-    def begin_scan(self) -> None:
-        self._read_before, self._read, self._paths_by_folder = self._read, {}, {}
+    def begin_scan(self) -> bool:
+        """Whether the server-wide defaults have changed."""
+        self._read, self._recorded, self._paths_by_folder = {}, {}, {}
+        before = self._defaults
         self._refresh_defaults()
+        return self._defaults is not before
+
+    @contextlib.contextmanager
+    def recording(self, before: Mapping[Path, ConfigFile]) -> Iterator[dict[Path, ConfigFile]]:
+        """Gives the files that are read meanwhile. Of `before`, only changed ones are parsed."""
+        self._read_before, self._recorded = before, {}
+        try:
+            yield self._recorded
+        finally:
+            self._read_before, self._recorded = {}, {}
 
     def of_model(self, place: Place) -> Layers:
         """Raises ConfigError."""
@@ -109,7 +122,12 @@ class ConfigReader:
         except ConfigError:  # It is reported for that version alone.
             return model.sought()
 
-    def warn_of_unread(self, stems: Mapping[Path, Collection[str]], owned: Container[Path]) -> None:
+    def warn_of_unread(
+        self,
+        stems: Mapping[Path, Collection[str]],
+        owned: Container[Path],
+        read: Container[Path],
+    ) -> None:
         """Of files in these folders that look like the config of one of the stems, but are not.
 
         The `owned` folders hold nothing but models, so there settings of any name count.
@@ -117,8 +135,10 @@ class ConfigReader:
         for folder, names in stems.items():
             with contextlib.suppress(OSError):
                 for entry in layout.visible_entries(folder):
-                    match, path = _CONFIG_LIKE.fullmatch(entry.name.lower()), folder / entry.name
-                    if not match or path in self._read or self._is_defaults_file(path):
+                    match = _CONFIG_LIKE.fullmatch(entry.name.lower())
+                    if not match or (path := folder / entry.name) in read:
+                        continue
+                    if self._is_defaults_file(path):
                         continue
                     is_named_so = match[1] == layout.CONFIG_STEM or match[1] in names
                     if is_named_so or (folder in owned and self._is_orphan(path)):
@@ -199,7 +219,7 @@ class ConfigReader:
         file = self._read.get(path) or self._read_before.get(path)
         if file is None or not file.is_current():
             file = read_model_config(path)
-        self._read[path] = file
+        self._read[path] = self._recorded[path] = file
         return file
 
     def _is_defaults_file(self, path: Path) -> bool:

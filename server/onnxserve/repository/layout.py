@@ -19,7 +19,7 @@ CODE_FILE = "model.py"
 CONFIG_STEM = "config"
 NEEDS_SIGNATURE = f"its {CODE_FILE} needs `inputs` and `outputs` in a config.yaml"
 _HUB_FOLDER = "onnx"
-_YAML_SUFFIXES = (".yaml", ".yml")
+YAML_SUFFIXES = (".yaml", ".yml")
 
 
 class Origin(enum.Enum):
@@ -79,9 +79,7 @@ def _is_hub_model_of_parts(folder: Path) -> bool:
     if not is_folder(inner) or len(_onnx_files(inner)) < 2 or _numbered_folders(inner):
         return False
     stems = (inner / CONFIG_STEM, inner / "model", inner)
-    if any(
-        _is_there(Path(f"{stem}{end}")) for stem in stems for end in (*_YAML_SUFFIXES, ".pbtxt")
-    ):
+    if any(_is_there(Path(f"{stem}{end}")) for stem in stems for end in (*YAML_SUFFIXES, ".pbtxt")):
         return False  # It may pick a file.
     others = (each for each in places_in(folder) if each.path != inner)
     return not any(not each.is_folder or _may_hold_a_model(each) for each in others)
@@ -95,14 +93,35 @@ def _may_hold_a_model(place: Place) -> bool:
 
 
 def places_in(repository: Path) -> Iterator[Place]:
-    for entry in visible_entries(repository):
-        path = repository / entry.name
-        # A link that leads nowhere may be a model's folder on a volume that is away.
-        is_dangling = entry.is_symlink() and not path.exists()
-        if is_folder(entry) or (is_dangling and not _is_onnx(entry.name)):
-            yield Place(entry.name, path, is_folder=True)
-        elif _is_onnx(entry.name):
-            yield Place(path.stem, path, is_folder=False)
+    entries = visible_entries(repository)
+    return filter(None, (place_of(repository, each.name, may_be_folder(each)) for each in entries))
+
+
+def may_be_folder(entry: os.DirEntry[str]) -> bool:
+    """A link that leads nowhere may be a model's folder on a volume that is away."""
+    if is_folder(entry):
+        return True
+    return entry.is_symlink() and not _is_onnx(entry.name) and not Path(entry.path).exists()
+
+
+def place_of(repository: Path, entry_name: str, is_folder: bool) -> Place | None:
+    if is_folder:
+        return Place(entry_name, repository / entry_name, is_folder=True)
+    if _is_onnx(entry_name):
+        return Place(entry_name.rpartition(".")[0], repository / entry_name, is_folder=False)
+    return None
+
+
+def glance_at(place: Place) -> tuple[tuple[int, ...], list[str]]:
+    """The versions that it seems to have, by one look into its folder; and its YAML files."""
+    if not place.is_folder:
+        return (place.version,), []
+    with os.scandir(place.path) as found:
+        entries = [entry for entry in found if not entry.name.startswith((".", "0"))]
+    numbers = [parse_version(entry.name) for entry in entries if is_folder(entry)]
+    has_file = any(_is_onnx(entry.name) or entry.name == _HUB_FOLDER for entry in entries)
+    versions = tuple(filter(None, numbers)) or (place.version,) * has_file
+    return versions, [entry.path for entry in entries if entry.name.endswith(YAML_SUFFIXES)]
 
 
 def config_paths(folder: Path) -> list[Path]:
@@ -113,7 +132,7 @@ def config_paths(folder: Path) -> list[Path]:
 
 def yaml_paths(stem: Path) -> list[Path]:
     """The one YAML file of that name, if there is one."""
-    yamls = [path for suffix in _YAML_SUFFIXES if _is_there(path := Path(f"{stem}{suffix}"))]
+    yamls = [path for suffix in YAML_SUFFIXES if _is_there(path := Path(f"{stem}{suffix}"))]
     if len(yamls) > 1:
         raise ConfigError(f"both {yamls[0].name} and {yamls[1].name} exist; keep one")
     return yamls

@@ -39,6 +39,7 @@ class Listing:
     problem: str = ""  # Why no version of it can be loaded.
     config_paths: tuple[Path, ...] = ()  # Those that hold for all its versions.
     is_disputed: bool = False  # Another place has the same name.
+    unread_versions: tuple[int, ...] = ()  # Until its files are read, those that it seems to have.
 
     def has_code(self) -> bool:
         """Its code may then read any file in its folder."""

@@ -29,7 +29,7 @@ def check_upload(path: Path) -> None:
 
 def destination(catalog: Catalog, name: str, version: int) -> tuple[Path, ModelConfig]:
     """The file that the upload is to become, and the settings that it will be served with."""
-    if listing := catalog.scan().get(name):
+    if listing := catalog.find(name):
         if listing.is_disputed:
             raise Conflict(f"model {quoted(name)} takes no upload: {listing.problem}")
         place = listing.place

@@ -69,7 +69,7 @@ class Management:
 
     async def _load_members(self, name: str, seen: set[str]) -> None:
         """As in Triton, loading an ensemble loads those of its members that do not serve."""
-        await self._rollout.look(is_trusted=lambda each: each == name)
+        await self._rollout.look_at(name)
         record = self._rollout.records.get(name)
         versions = record.listing.versions.values() if record and record.listing else ()
         for member in {step.model for each in versions for step in each.config.ensemble} - seen:
@@ -80,7 +80,7 @@ class Management:
 
     async def _reload(self, name: str, version: int | None = None) -> ModelRecord:
         """The files of that version, or of all, are taken as they stand."""
-        await self._rollout.look(is_trusted=lambda each: each == name)
+        await self._rollout.look_at(name)
         record = self._rollout.records.get(name)
         if record is None or record.listing is None:
             raise ModelNotFound(f"no source has a model {quoted(name)}")
@@ -128,7 +128,7 @@ class Management:
     async def _delete(self, name: str, version: int) -> VersionStatus:
         rollout = self._rollout
         await rollout.on_disk(deletion.delete_version, rollout.catalog, name, version)
-        await rollout.look(is_trusted=lambda each: each == name)
+        await rollout.look_at(name)
         rollout.removed.pop(name, None)  # It was asked for.
         await rollout.settled(name)
         record = rollout.records.get(name)
@@ -140,7 +140,8 @@ class Management:
 
     async def _index(self) -> list[VersionStatus]:
         """Also lists what is on disk and has not been taken in, as with polling off."""
-        on_disk = await self._rollout.on_disk(self._rollout.catalog.scan)
+        rollout = self._rollout
+        on_disk = await rollout.consult(rollout.catalog.unaccepted, rollout.names_in_use())
         found = {
             (name, number): VersionStatus(name, number, State.UNLOADED, "unloaded")
             for name, listing in on_disk.items()

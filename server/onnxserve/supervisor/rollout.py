@@ -21,7 +21,7 @@ from onnxserve.repository import arrivals, policy
 from onnxserve.repository.arrivals import MatchedFiles, Waiting
 from onnxserve.repository.cache import Cache, SourceChanged
 from onnxserve.repository.catalog import Catalog
-from onnxserve.repository.listing import Version
+from onnxserve.repository.listing import Listing, Version
 from onnxserve.supervisor import members
 from onnxserve.supervisor.fleet import Fleet
 from onnxserve.supervisor.model_record import ModelRecord, Served
@@ -36,6 +36,8 @@ Result = TypeVar("Result")
 _FIRST_RETRY_S = 0.5
 _MAX_RETRY_S = 60.0
 _MAX_REMEMBERED_REMOVALS = 1000
+_TIDY_PAUSE_S = 1.0
+_COPIES_CHECKED_PER_POLL = 128
 
 
 class Rollout:
@@ -56,6 +58,10 @@ class Rollout:
         self._staged_by_name: dict[str, dict[int, control.Build]] = {}
         self._ready_names: set[str] = set()
         self._converging: dict[str, asyncio.Task[None]] = {}
+        self._interrupted: set[str] = set()  # Their files changed under an attempt to load them.
+        self._tidying: asyncio.TimerHandle | None = None
+        self._next_tidy_at = 0.0
+        self._next_to_restore = 0
         self._retries: dict[str, tuple[asyncio.TimerHandle, float]] = {}  # With the delay.
         # By model and version. They outlast a model's removal, which is how some updates begin.
         self._matched: dict[str, dict[int, MatchedFiles]] = {}
@@ -67,16 +73,36 @@ class Rollout:
 
     async def look(self, is_trusted: Callable[[str], bool] = lambda _: False) -> None:
         """Takes in the changes on disk, and starts on them."""
-        listings = await self.on_disk(self.catalog.look, is_trusted)
-        for name in listings | self.records:
-            record = self.records.setdefault(name, ModelRecord(name))
-            if record.listing is not listings.get(name):
-                record.set_listing(listings.get(name))
-                self._note_removal(record)
-                self.publish(name)
-                self.converge(record)
-            elif record.next_step():  # Its files changed under an earlier attempt.
-                self.converge(record)
+        await self.consult(self.catalog.look, is_trusted, self.names_in_use())
+        for name in list(self._interrupted):
+            self.converge(self.records[name])
+
+    async def look_at(self, name: str, is_trusted: bool = True) -> bool:
+        """As `look`, at one model. Whether its files may still be changing."""
+        return await self.consult(self.catalog.look_at, name, is_trusted)
+
+    async def consult(self, look: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+        """Calls a method of the catalog, and starts on the listings that it has accepted."""
+        result, changes = await self.on_disk(
+            lambda: (look(*arguments), self.catalog.take_changes())
+        )
+        for name, listing in changes.items():
+            self._take_in(self.records.get(name) or self._new_record(name), listing)
+        return result
+
+    def names_in_use(self) -> list[str] | None:
+        """None if that is all of them."""
+        return None
+
+    def _new_record(self, name: str) -> ModelRecord:
+        self.records[name] = ModelRecord(name)
+        return self.records[name]
+
+    def _take_in(self, record: ModelRecord, listing: Listing | None) -> None:
+        record.set_listing(listing)
+        self._note_removal(record)
+        self.publish(record.name)
+        self.converge(record)
 
     def converge(self, record: ModelRecord) -> None:
         if record.name not in self._converging:
@@ -192,6 +218,15 @@ class Rollout:
         copies = [each.copy for each in self._all_served()]
         await self.on_disk(lambda: list(map(self.cache.restore, copies)))
 
+    async def check_some_copies(self) -> None:
+        """In turn. If one has been deleted, others may have been too."""
+        served = self._all_served()
+        start = self._next_to_restore if self._next_to_restore < len(served) else 0
+        self._next_to_restore = start + _COPIES_CHECKED_PER_POLL
+        copies = [each.copy for each in served[start : self._next_to_restore]]
+        if not await self.on_disk(lambda: all(each.is_whole() for each in copies)):
+            await self.restore_copies()
+
     def _move_if_misplaced(self, served: Served) -> None:
         build, size_bytes = served.build, sum(served.copy.sizes().values())
         placement = self._placer.place(build.name, build.config, size_bytes)
@@ -272,6 +307,7 @@ class Rollout:
         return [served for record in self.records.values() for served in record.serving.values()]
 
     async def _converge(self, record: ModelRecord) -> None:
+        self._interrupted.discard(record.name)
         try:
             while step := record.next_step():
                 if isinstance(step, policy.Load):
@@ -281,6 +317,7 @@ class Rollout:
             for key in record.retrying:  # Its version is no longer wanted.
                 record.failures.pop(key, None)
         except SourceChanged:
+            self._interrupted.add(record.name)
             log.debug("model '%s' changed while it was being copied", record.name)
         finally:
             del self._converging[record.name]
@@ -295,8 +332,16 @@ class Rollout:
                 log.error("cannot load model '%s': %s%s", record.name, problem, outcome)
         if record.listing is None and not (record.serving or record.is_unloaded):
             self.records.pop(record.name, None)
+            self._interrupted.discard(record.name)
         self._retry_ensembles()
-        if not self._converging:
+        if self._tidying is None:
+            loop = asyncio.get_running_loop()
+            self._tidying = loop.call_at(self._next_tidy_at, self._tidy)
+
+    def _tidy(self) -> None:
+        self._tidying = None
+        self._next_tidy_at = asyncio.get_running_loop().time() + _TIDY_PAUSE_S
+        if self.has_settled or not self._converging:  # At start-up, old copies may yet be used.
             self._disk.submit(self.cache.tidy)
 
     async def _load(self, record: ModelRecord, version: int) -> None:

@@ -149,7 +149,7 @@ class Supervisor:
             await asyncio.sleep(self._settings.poll_interval_s)
             try:
                 await rollout.look()
-                await rollout.restore_copies()
+                await rollout.check_some_copies()
             except Exception:  # Nothing on disk may end the server.
                 log.exception("looking at the sources failed")
 
