@@ -119,29 +119,58 @@ def test_a_reply_that_cannot_be_written_does_not_run_the_code_again(tmp_path):
     assert found == [{"outputs": [-each]} for each in (1, 2, 4, 5)]
 
 
-def test_async_code_does_not_begin_for_a_caller_that_has_gone(pipelines, repository):
-    code = """
-        import os, pathlib, time
-        NOTES = pathlib.Path(os.environ["RUNS"]).parent
+def put_blocking(folder, **config):
+    """Its code holds its thread until a file of the request's number is there."""
+    code = f"""
+        import pathlib, time
+        NOTES = pathlib.Path({str(folder.parent.parent)!r})
         async def predict(inputs, models):
-            (NOTES / f"began{inputs['x'][0, 0]:.0f}").touch()
-            while not (NOTES / "unblocked").exists():
+            gate = NOTES / f"{folder.name}{{inputs['x'][0, 0]:.0f}}"
+            gate.with_suffix(".began").touch()
+            while not gate.exists():
                 time.sleep(0.01)
-            return {"y": inputs["x"]}
+            return {{"y": inputs["x"]}}
         """
-    put_code(repository / "blocking", code)
+    put_code(folder, code, **config)
+    return lambda number, end="": folder.parent.parent / f"{folder.name}{number}{end}"
+
+
+def wait_for_depth(server, model, depth):
+    wait_until(lambda: metric(server.http, "onnxserve_queue_depth", model=model) == depth)
+
+
+def test_async_code_does_not_begin_for_a_caller_that_has_gone(pipelines, repository):
+    gate = put_blocking(repository / "blocking")
     load(pipelines, "blocking").raise_for_status()
-    requests = [v2.grpc_request("blocking", {"x": np.float32([[at, 0, 0]])}) for at in range(8)]
-    stream = stubs.InferenceStub(pipelines.channel).ModelStreamInfer(iter(requests), timeout=60)
-    wait_until((repository.parent / "began0").exists)
-    stream.cancel()
+    calls = [start(pipelines, "blocking", 0)]
+    wait_until(gate(0, ".began").exists)
+    for number in (1, 2):  # These two get their tasks together, once the thread is free.
+        calls.append(start(pipelines, "blocking", number))
+        wait_for_depth(pipelines, "blocking", number)
+    gate(0).touch()
+    wait_until(gate(1, ".began").exists)
+    calls[2].cancel()
     labels = {"model": "blocking", "outcome": "cancelled"}
     wait_until(lambda: metric(pipelines.http, "onnxserve_requests_total", **labels))
-    later = start(pipelines, "blocking", 9)
-    wait_until(lambda: metric(pipelines.http, "onnxserve_queue_depth", model="blocking") == 1)
-    (repository.parent / "unblocked").touch()
-    later.result()
-    assert sorted(each.name for each in repository.parent.glob("began*")) == ["began0", "began9"]
+    last = start(pipelines, "blocking", 3)
+    wait_for_depth(pipelines, "blocking", 1)
+    for number in (1, 2, 3):
+        gate(number).touch()
+    last.result()
+    assert not gate(2, ".began").exists()
+
+
+def test_a_later_steps_full_queue_refuses_at_the_start(pipelines, repository):
+    gate = put_blocking(repository / "narrow", queue={"max_requests": 2}, batching={"max_rows": 1})
+    put_chain(repository / "funnel", "double", "narrow")
+    load(pipelines, "funnel").raise_for_status()
+    calls = [start(pipelines, "funnel", 0) for _ in range(3)]
+    wait_until(gate(0, ".began").exists)
+    wait_for_depth(pipelines, "narrow", 2)
+    status, message = answer(pipelines, "funnel", 0)
+    gate(0).touch()
+    assert status == 503 and "step 2 (model 'narrow'): the model's queue is full" in message
+    assert [each.code() for each in calls] == [grpc.StatusCode.OK] * 3
 
 
 def test_cancellation_and_versions_reach_through_steps_and_calls(pipelines, repository):

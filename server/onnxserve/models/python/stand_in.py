@@ -21,6 +21,7 @@ from onnxserve.models.calls import Call, Calling, Origin, Piece, named_error
 from onnxserve.models.info import ModelInfo
 from onnxserve.models.model import Model
 from onnxserve.models.python.values import with_element
+from onnxserve.scheduling.admission import no_room
 from onnxserve.scheduling.job import Deadline, Job
 from onnxserve.scheduling.remote import ProcessLink, ProcessLinks, RemoteScheduler, SentGroup
 
@@ -92,6 +93,12 @@ class PythonStandIn(RemoteScheduler):
         finally:
             origin.lineup.release()
         return jobs
+
+    def check_room(self, deadline: Deadline, may_be_brief: bool = False) -> None:
+        """A later step is never refused by the process, so an ensemble must learn of it here."""
+        if self._open_count >= self._max_waiting * len(self._process_names) + self.slot_count:
+            raise no_room("queue.max_requests", deadline.timeout_s)
+        super().check_room(deadline, may_be_brief)
 
     def _open(self, number: int, origin: Origin, start: int, stop: int) -> None:
         origin.lineup.hold()
