@@ -20,6 +20,8 @@ spec:
         - serve
         # KServe fills in the InferenceService's name, and puts its storageUri at this path.
         - "{{.Name}}=/mnt/models"
+        - --strict-readiness
+        # Each InferenceService declares those that it wants, since Knative allows only one.
         - --http-port=8080
         - --grpc-port=9000
         - --drain-delay=5

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import re
+import socket
 import ssl
 import subprocess
 import time
@@ -13,7 +15,7 @@ import pytest
 import trustme
 from ruamel.yaml import YAML
 
-from support.folders import put_model, ready, write
+from support.folders import put_model, ready, reason, write
 from support.programs import program, run
 from support.refusals import refused
 from support.server import ROOT, free_ports, wait_until
@@ -35,9 +37,15 @@ USUAL = IMAGE | {
     "extraArgs": ["--max-request-bytes=1KiB"],
     "extraEnv": [{"name": "ONNXSERVE_CORS_ORIGIN", "value": "https://app.test"}],
 }
+SIDE = {
+    "image": "tools:test",
+    "volumeMounts": [{"name": "payloads", "mountPath": "/payloads"}],
+    "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+}
 MOST = USUAL | {
     "image": {"name": "onnxserve:test", "pullSecrets": ["puller"]},
-    "secrets": USUAL["secrets"] | {"hubToken": "hub"},
+    "secrets": USUAL["secrets"] | {"hubToken": "hub", "bucket": "cloud"},
+    "models": USUAL["models"] | {"buckets": ["s3://models/prod", "spam=gs://models/spam"]},
     "autoscaling": {"enabled": True},
     "disruptionBudget": {"maxUnavailable": "25%"},
     "service": {"type": "LoadBalancer", "httpPort": 443, "annotations": {"team": "a"}},
@@ -46,10 +54,45 @@ MOST = USUAL | {
     "nodeSelector": {"pool": "inference"},
     "tolerations": [{"key": "inference", "operator": "Exists"}],
     "affinity": {"podAntiAffinity": {}},
+    "fullnameOverride": "models",
+    "serviceAccountName": "reader",
+    "automountServiceAccountToken": True,
+    "priorityClassName": "urgent",
+    "runtimeClassName": "nvidia",
+    "podLabels": {"team": "a", "azure.workload.identity/use": "true"},
+    "initContainers": [SIDE | {"name": "fetch"}],
+    "extraContainers": [SIDE | {"name": "ship"}],
+    "extraVolumes": [{"name": "payloads", "emptyDir": {}}],
+    "extraVolumeMounts": SIDE["volumeMounts"],
+    "extraEnvFrom": [{"configMapRef": {"name": "more"}}],
+    "rootPath": "/ml",
+    "forwardedAllowIps": ["10.0.0.0/8", "::1"],
+    "ingress": {
+        "enabled": True,
+        "className": "nginx",
+        "hosts": [{"host": "a.test"}, {"host": "b.test", "paths": [{"path": "/ml/v1"}]}],
+        "tls": [{"hosts": ["a.test"], "secretName": "public"}],
+    },
+    "grpcIngress": {
+        "enabled": True,
+        "annotations": {"nginx.ingress.kubernetes.io/backend-protocol": "GRPCS"},
+        "hosts": [{"host": "grpc.test"}],
+    },
+    "serviceMonitor": {
+        "enabled": True,
+        "labels": {"release": "monitoring"},
+        "interval": "15s",
+        "keySecret": {"name": "callers", "key": "prometheus"},
+        "tlsConfig": {"serverName": "a.test"},
+        "relabelings": [{"action": "labeldrop", "regex": "pod"}],
+    },
 }
+MONITORED = {"serviceMonitor": {"enabled": True}}
+KSERVE_EXAMPLES = ("inference-service", "inference-service-knative")
 COLLECTIONS = {
     "Deployment": "/apis/apps/v1/namespaces/serving/deployments",
     "HorizontalPodAutoscaler": "/apis/autoscaling/v2/namespaces/serving/horizontalpodautoscalers",
+    "Ingress": "/apis/networking.k8s.io/v1/namespaces/serving/ingresses",
     "Pod": "/api/v1/namespaces/serving/pods",
     "PodDisruptionBudget": "/apis/policy/v1/namespaces/serving/poddisruptionbudgets",
     "Service": "/api/v1/namespaces/serving/services",
@@ -57,10 +100,13 @@ COLLECTIONS = {
 
 
 def render(values):
-    """The chart's objects, by kind."""
+    """The chart's objects, by kind. That of gRPC is `Ingress-grpc`."""
     command = (program("helm"), "template", "test", CHART, "--namespace=serving", "--values=-")
     objects = YAML(typ="safe").load_all(run(*command, input=json.dumps(values)))
-    return {each["kind"]: each for each in objects}
+    return {
+        each["kind"] + "-grpc" * each["metadata"]["name"].endswith("-grpc"): each
+        for each in objects
+    }
 
 
 def pod_of(objects):
@@ -71,9 +117,9 @@ def kserve(name):
     return YAML(typ="safe").load(ROOT / f"deploy/kserve/{name}.yaml")
 
 
-def kserve_pod():
+def kserve_pod(example="inference-service"):
     """What KServe makes of the runtime for the example."""
-    runtime, example = kserve("serving-runtime"), kserve("inference-service")
+    runtime, example = kserve("serving-runtime"), kserve(example)
     model, spec = example["spec"]["predictor"]["model"], runtime["spec"]
     assert model["runtime"] == runtime["metadata"]["name"]
     assert model["protocolVersion"] in spec["protocolVersions"]
@@ -81,6 +127,8 @@ def kserve_pod():
     (container,) = spec["containers"]
     name = example["metadata"]["name"]
     container["args"] = [each.replace("{{.Name}}", name) for each in container["args"]]
+    assert "ports" not in container, "they would be merged with the example's"
+    container["ports"] = model["ports"]
     container["volumeMounts"].append({"name": "model", "mountPath": "/mnt/models"})
     claim, _, folder = model["storageUri"].removeprefix("pvc://").partition("/")
     container["volumeMounts"][-1]["subPath"] = folder
@@ -189,7 +237,11 @@ def start_pod(own_address, start_server, tmp_path):
 
         return server, probe
 
-    start.address = address
+    def is_free():
+        with contextlib.suppress(OSError):
+            return [socket.create_server((address, port)).close() for port in (8001, 50051)]
+
+    start.address, start.is_free = address, is_free
     with clients:
         yield start
 
@@ -208,6 +260,13 @@ def test_helm_lint(values, tmp_path):
         (LEAST | {"secrets": {"apiKey": "callers"}}, "apiKey"),
         (LEAST | {"secret": {"apiKeys": "callers"}}, "secret"),
         (LEAST | {"drainDelay": "10s"}, "drainDelay"),
+        (IMAGE | {"models": {"buckets": ["models/prod"]}}, "s3"),
+        (LEAST | {"podLabels": {"app.kubernetes.io/name": "x"}}, "podLabels cannot set"),
+        (LEAST | {"podLabels": {"canary": True}}, "podLabels"),
+        (LEAST | {"ingress": {"enabled": True}}, "set ingress.hosts"),
+        (LEAST | {"ingress": {"host": "a.test"}}, "host"),
+        (LEAST | MONITORED | {"secrets": {"apiKeys": "callers"}}, "serviceMonitor.keySecret"),
+        (LEAST | MONITORED | {"secrets": {"tls": "certificate"}}, "serviceMonitor.tlsConfig"),
         (IMAGE | {"models": {"hub": ["Xenova/all-MiniLM-L6-v2"]}}, "hf://"),
     ],
 )
@@ -219,8 +278,9 @@ def test_bad_values_are_refused(values, fragment):
 
 def test_the_objects_find_each_other():
     objects = render(MOST)
-    deployment, (container,) = objects["Deployment"], pod_of(objects)["containers"]
-    labels = deployment["spec"]["template"]["metadata"]["labels"]
+    deployment, (container, _) = objects["Deployment"], pod_of(objects)["containers"]
+    labels = deployment["spec"]["selector"]["matchLabels"]
+    assert deployment["spec"]["template"]["metadata"]["labels"] == labels | MOST["podLabels"]
     assert objects["Service"]["spec"]["selector"] == labels
     assert objects["PodDisruptionBudget"]["spec"]["selector"]["matchLabels"] == labels
     targets = [each["targetPort"] for each in objects["Service"]["spec"]["ports"]]
@@ -230,6 +290,52 @@ def test_the_objects_find_each_other():
     assert "replicas" not in deployment["spec"], "an upgrade would undo the autoscaler's work"
     token = {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}}
     assert token in container["env"]
+    assert {each["metadata"]["name"] for each in objects.values()} == {"models", "models-grpc"}
+
+    def routes(ingress):
+        return [
+            (rule["host"], path["path"], path["backend"]["service"])
+            for rule in objects[ingress]["spec"]["rules"]
+            for path in rule["http"]["paths"]
+        ]
+
+    http, rpc = ({"name": "models", "port": {"name": name}} for name in targets)
+    assert routes("Ingress") == [("a.test", "/ml", http), ("b.test", "/ml/v1", http)]
+    assert routes("Ingress-grpc") == [("grpc.test", "/", rpc)]
+
+    monitor, service_labels = objects["ServiceMonitor"], objects["Service"]["metadata"]["labels"]
+    assert monitor["metadata"]["labels"]["release"] == "monitoring"
+    assert monitor["spec"]["selector"]["matchLabels"].items() <= service_labels.items()
+    alerts = (ROOT / "deploy/compose/alerts.yml").read_text()
+    assert f'job="{service_labels[monitor["spec"]["jobLabel"]]}"' in alerts
+    given = MOST["serviceMonitor"]
+    assert monitor["spec"]["endpoints"] == [
+        {"port": "http", "path": "/metrics", "scheme": "https"}
+        | {"authorization": {"credentials": given["keySecret"]}}
+        | {key: given[key] for key in ("interval", "tlsConfig", "relabelings")}
+    ]
+
+
+def test_a_teams_own_values_reach_the_pod():
+    pod = pod_of(render(MOST))
+    names = ("serviceAccountName", "priorityClassName", "runtimeClassName", "initContainers")
+    for key in (*names, "automountServiceAccountToken", "nodeSelector", "tolerations", "affinity"):
+        assert pod[key] == MOST[key]
+    container, *others = pod["containers"]
+    assert (others, pod["volumes"][-1:]) == (MOST["extraContainers"], MOST["extraVolumes"])
+    assert container["volumeMounts"][-1:] == MOST["extraVolumeMounts"]
+    assert container["envFrom"] == [{"secretRef": {"name": "cloud"}}, *MOST["extraEnvFrom"]]
+    assert container["args"][1:3] == MOST["models"]["buckets"]
+    assert {"--root-path=/ml", "--forwarded-allow-ips=10.0.0.0/8,::1"} < set(container["args"])
+    assert not pod_of(render(LEAST)).keys() & names
+
+
+def test_the_values_in_the_manual_render():
+    examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deploying.md").read_text(), re.S)
+    assert examples
+    for example in examples:
+        values = YAML(typ="safe").load(example)
+        assert pod_of(render(LEAST | values)) != pod_of(render(LEAST))
 
 
 def test_a_real_api_server_accepts_every_object_and_pod(api):
@@ -240,8 +346,16 @@ def test_a_real_api_server_accepts_every_object_and_pod(api):
     def as_pod(spec):
         return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "test"}, "spec": spec}
 
-    items = [as_pod(kserve_pod())]
+    for group, kind, fields in [
+        ("scheduling", "PriorityClass", {"metadata": {"name": "urgent"}, "value": 1}),
+        ("node", "RuntimeClass", {"metadata": {"name": "nvidia"}, "handler": "nvidia"}),
+    ]:
+        api.post(f"/apis/{group}.k8s.io/v1/{kind.lower()}es", json=fields).raise_for_status()
+    wait_until(lambda: dry_run(as_pod(pod_of(render(MOST)))).is_success, timeout_s=10, pause_s=0.2)
+
+    items = [as_pod(kserve_pod(example)) for example in KSERVE_EXAMPLES]
     for objects in (render(LEAST), render(MOST)):
+        objects.pop("ServiceMonitor", None)  # Its definition comes with the Prometheus Operator.
         items += [*objects.values(), as_pod(pod_of(objects))]
     assert {item["kind"] for item in items} == set(COLLECTIONS)
     for item in items:
@@ -302,6 +416,32 @@ def test_a_pod_with_a_volume_a_download_and_secrets(start_pod, tmp_path):
     assert time.monotonic() - stopped >= USUAL["drainDelay"]
 
 
+def test_a_pod_waits_for_its_models_without_a_restart_and_a_bad_one_stops_a_rollout(
+    start_pod, tmp_path
+):
+    values = {"models": USUAL["models"] | {"hub": []}, "extraArgs": ["--poll-interval=0.05"]}
+    pod, models = pod_of(render(IMAGE | values | {"rootPath": "/ml"})), tmp_path / "store/live"
+    models.mkdir(parents=True)
+    server, probe = start_pod(pod)
+    assert probe("startup") and probe("liveness") and not probe("readiness")
+    put_model(models / "m/1/model.onnx", 1)
+    wait_until(lambda: probe("readiness"))
+
+    write(models / "m/2/model.onnx", "corrupt")
+    wait_until(lambda: reason(server, "m", 2))
+    assert probe("readiness") and fill_of(server) == 1, "the old pods must serve on"
+    server.process.kill()
+    server.process.wait()
+    wait_until(start_pod.is_free)
+
+    server, probe = start_pod(pod)
+    assert probe("startup") and probe("liveness") and not probe("readiness")
+    put_model(models / "m/2/model.onnx", 2)
+    wait_until(lambda: probe("readiness"))
+    assert fill_of(server) == 2
+    server.process.kill()
+
+
 def test_the_grace_period_outlasts_the_drain():
     pod = pod_of(render(LEAST | {"drainDelay": 100, "drainTimeout": 200}))
     assert pod["terminationGracePeriodSeconds"] > 300
@@ -313,6 +453,12 @@ def test_the_kserve_runtime_serves_a_model_under_the_name_of_its_service(start_p
     server, probe = start_pod(kserve_pod())
     assert probe("readiness")
     assert fill_of(server, "iris") == fill_of(server, "iris", "v2-grpc-raw") == 5
+    http, rpc = server.http_endpoint[1], int(server.grpc_address.rpartition(":")[2])
+    declared = [
+        {port["name"]: port["containerPort"] for port in kserve_pod(each)["containers"][0]["ports"]}
+        for each in KSERVE_EXAMPLES
+    ]
+    assert declared == [{"http": http, "grpc": rpc}, {"h2c": rpc}]
     annotations = kserve("serving-runtime")["spec"]["annotations"]
     assert server.http_endpoint[1] == int(annotations["prometheus.kserve.io/port"])
     assert server.http.get(annotations["prometheus.kserve.io/path"]).is_success

@@ -1,9 +1,11 @@
 """A cache, and a repository, each on a disk of its own that holds a few models."""
 
 import contextlib
+import io
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import grpc
@@ -127,6 +129,14 @@ def test_a_full_cache_gives_507_and_the_load_follows_once_there_is_room(server, 
         assert fill_of(server, "m") == in_use
     wait_until(lambda: index(server)["waits", 1][0] == "READY")
     assert server.http.delete("/v1/models/waits/versions/1", headers=ADMIN).is_success
+
+
+def test_an_archive_that_unpacks_to_more_than_the_cache_holds_gets_507(server, disks):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("model.onnx", bytes(2 * DISK_BYTES))
+    reply = server.http.put("/v1/models/new/versions/1", content=packed.getvalue(), headers=ADMIN)
+    assert (reply.status_code, "--cache-dir" in reply.text) == (507, True)
+    assert not list(disks.cache.glob(".*"))
 
 
 def test_unused_copies_give_way_to_an_upload(server, disks):

@@ -131,6 +131,8 @@ class Settings:
     poll_interval_s: Seconds = _models(2.0, "the time between looks at the sources; 0 turns it off")
     exit_on_error: Switch = _models(False, "do not start if any model of a folder fails to load")
     allow_python: Switch = _models(False, "run the model.py files of models; that code is trusted")
+    has_strict_readiness: Switch = _models(
+        False, "after a start, stay not ready for as long as any model fails to load")
     cache_dir: AnyPath | None = _models(
         None, "where private copies of models go (default: ~/.cache/onnxserve)")
     max_cache_bytes: Size = _models(2 * _GIB, "past this, copies that are not in use are deleted")
@@ -177,7 +179,7 @@ class Settings:
     max_request_bytes: Size = _size(64 * _MIB, "the largest request, after decompression")
     max_request_values: Count = _size(8_000_000, "the most values in a request, outside raw data")
     max_reply_bytes: Size = _size(256 * _MIB, "the largest outputs of one request")
-    max_upload_bytes: Size = _size(2 * _GIB, "the largest uploaded model")
+    max_upload_bytes: Size = _size(2 * _GIB, "the largest uploaded model, also once unpacked")
     max_header_bytes: Size = _size(64 * _KIB, "the largest headers or call metadata")
     max_buffered_bytes: Size | None = _size(
         None, "all large requests in flight (default: 8 requests' worth, at least 64 MiB, "

@@ -301,7 +301,8 @@ class PublishUpload:
 
     name: str
     version: int
-    path: Path
+    path: Path  # A model or an archive, alone in a scratch folder.
+    max_bytes: int  # Once it is unpacked.
 
 
 @dataclass(frozen=True, slots=True)

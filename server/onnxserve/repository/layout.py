@@ -175,7 +175,7 @@ def versions_of(place: Place, sought_in: Callable[[Path], Sought]) -> Versions:
         if pipeline := _pipeline_in(folder, sought):
             kinds[number], files[number] = pipeline
         elif not sought.is_python:
-            chosen, others = _pick(folder, sought.file)
+            chosen, others = pick_model_file(folder, sought.file)
             skipped += others
             files |= {number: chosen} if chosen else {}
     if files:
@@ -187,10 +187,10 @@ def versions_of(place: Place, sought_in: Callable[[Path], Sought]) -> Versions:
         return Versions({only: pipeline[1]}, folders={only: folder}, kinds={only: pipeline[0]})
     if sought.is_python:
         return Versions({}, is_numbered=bool(folders))
-    chosen, _ = _pick(folder, sought.file)
+    chosen, _ = pick_model_file(folder, sought.file)
     if not chosen and (place.path / _HUB_FOLDER).is_dir():
         folder = place.path / _HUB_FOLDER
-        chosen, _ = _pick(folder, sought_in(folder).file)
+        chosen, _ = pick_model_file(folder, sought_in(folder).file)
     skipped += [
         path for path in unnumbered_files(place) if not (chosen and chosen.is_relative_to(path))
     ]
@@ -249,7 +249,7 @@ def advice_on_parts(sources: Sequence[str]) -> str:
     )
 
 
-def _pick(folder: Path, file: str | None) -> tuple[Path | None, list[Path]]:
+def pick_model_file(folder: Path, file: str | None) -> tuple[Path | None, list[Path]]:
     """The folder's model file, and its other .onnx files."""
     present = _onnx_files(folder)
     chosen: Path | None = folder / (file or MODEL_FILE)

@@ -134,6 +134,11 @@ def examine(path: Path) -> ModelFiles:
     return ModelFiles(path, stamp, weights, "", find_task_files(path, is_visual), is_visual)
 
 
+def size_with_weights(path: Path) -> int:
+    """In bytes."""
+    return sum(stamp.size_bytes for stamp in examine(path).stamps().values() if stamp)
+
+
 def is_open_for_writing(path: Path) -> bool:
     """Linux refuses a read lease on such a file. False where it will not say, as on NFS."""
     with contextlib.suppress(OSError, AttributeError), path.open("rb") as file:

@@ -31,6 +31,7 @@ _ENTRY = openapi.record(
 )
 _READY_IRIS = {"name": "iris", "version": "1", "state": "READY"}
 _MAX_BODY_VALUES = 10_000
+_UPLOAD_TYPES = [f"application/{kind}" for kind in ("octet-stream", "x-tar", "gzip", "zip")]
 
 
 def management_routes(service: Service) -> list[HttpRoute]:
@@ -65,9 +66,9 @@ def management_routes(service: Service) -> list[HttpRoute]:
     loading = described("Look at a model's files now, and serve it", {})
     unloading = described("Stop serving a model until it is loaded again", {})
     uploading = described(
-        "Check a model, put it into the repository and serve it",
+        "Check a model or an archive of its files, put it into the repository and serve it",
         openapi.json_content(_ENTRY, iris=_READY_IRIS),
-        {"application/octet-stream": openapi.BYTES},
+        dict.fromkeys(_UPLOAD_TYPES, openapi.BYTES),
     )
     deleting = described(
         "Stop serving a version, and delete its files",

@@ -31,6 +31,7 @@ class Service:
         upload_folder: Path,
     ) -> None:
         self.max_request_values = settings.max_request_values
+        self._max_upload_bytes = settings.max_upload_bytes
         self.is_ready = False
         self.is_stopping = False
         self.closing = asyncio.Event()  # Set when the listeners close: open streams should end.
@@ -88,7 +89,8 @@ class Service:
                 async for chunk in chunks:
                     while chunk:
                         chunk = chunk[await self._store(file.write, chunk) :]
-            status: VersionStatus = await self._ask_owner(control.PublishUpload(name, number, path))
+            question = control.PublishUpload(name, number, path, self._max_upload_bytes)
+            status: VersionStatus = await self._ask_owner(question)
         return status
 
     async def _store(self, step: Callable[..., Result], *arguments: object) -> Result:

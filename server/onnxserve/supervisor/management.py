@@ -17,7 +17,7 @@ from onnxserve.core.errors import (
     Unavailable,
     quoted,
 )
-from onnxserve.repository import deletion, uploads
+from onnxserve.repository import deletion, uploaded_folders, uploads
 from onnxserve.supervisor.fleet import Fleet
 from onnxserve.supervisor.ledger import Ledger
 from onnxserve.supervisor.model_record import ModelRecord
@@ -37,7 +37,8 @@ class Management:
                 await self._load(name)
             case control.UnloadModel(name):
                 await self._unload(name)
-            case control.PublishUpload(name, version, path):
+            case control.PublishUpload(name, version, path, max_bytes):
+                path = await self._unpacked(path, version, max_bytes)
                 return await self._publish(name, version, path)
             case control.MakeRoom():
                 await self._rollout.on_disk(self._rollout.cache.make_room)
@@ -102,20 +103,31 @@ class Management:
     async def _publish(self, name: str, version: int, upload: Path) -> VersionStatus:
         rollout = self._rollout
         await rollout.on_disk(uploads.check_upload, upload)
-        target, config = await rollout.on_disk(uploads.destination, rollout.catalog, name, version)
+        target, config, model = await rollout.on_disk(
+            uploads.destination, rollout.catalog, name, version, upload
+        )
         if not await rollout.on_disk(uploads.is_in_place, upload, target):
+            await rollout.on_disk(uploads.prepare_trial, upload, model, target)
             try:
-                await rollout.try_out(name, version, upload, config)
+                await rollout.try_out(name, version, model, config)
             except LoadFailed as error:
                 raise _refusal_for([error])(f"the upload cannot be loaded: {error}") from None
             await self._store(name, version, upload)
-        await rollout.on_disk(upload.unlink, True)  # The private copy may need its room.
+        await rollout.on_disk(uploads.discard, upload)  # The private copy may need its room.
         record = await self._reload(name, version)
         if fault := record.machine_faults().get(record.keys.get(version, "")):
             raise _refusal_for([fault])(f"the upload is stored, but not served yet: {fault}")
         statuses = record.statuses()
         gone = VersionStatus(name, version, State.UNLOADED, "removed")
         return next((status for status in statuses if status.version == version), gone)
+
+    async def _unpacked(self, upload: Path, version: int, max_bytes: int) -> Path:
+        """In a thread of its own, since inflating takes far longer than copying."""
+        try:
+            return await asyncio.to_thread(uploaded_folders.unpacked, upload, version, max_bytes)
+        except DiskFull:
+            await self._rollout.on_disk(self._rollout.cache.make_room)
+            return await asyncio.to_thread(uploaded_folders.unpacked, upload, version, max_bytes)
 
     async def _store(self, name: str, version: int, upload: Path) -> None:
         rollout = self._rollout

@@ -22,6 +22,7 @@ from onnxserve.repository.arrivals import MatchedFiles, Waiting
 from onnxserve.repository.cache import Cache, SourceChanged
 from onnxserve.repository.catalog import Catalog
 from onnxserve.repository.listing import Listing, Version
+from onnxserve.repository.model_files import size_with_weights
 from onnxserve.supervisor import members
 from onnxserve.supervisor.fleet import Fleet
 from onnxserve.supervisor.model_record import ModelRecord, Served
@@ -45,6 +46,7 @@ class Rollout:
         self.catalog = catalog
         self.records: dict[str, ModelRecord] = {}
         self.has_settled = False  # Until then the banner speaks, and the log does not.
+        self.is_held_back = False  # From being ready, by --strict-readiness.
         # The models that served until their files went, oldest first.
         self.removed: dict[str, None] = {}
         self.cache = cache
@@ -129,7 +131,7 @@ class Rollout:
 
     async def try_out(self, name: str, version: int, path: Path, config: ModelConfig) -> None:
         """Loads and warms up a file without serving it. Raises LoadFailed."""
-        size_bytes = (await self.on_disk(path.stat)).st_size
+        size_bytes = await self.on_disk(size_with_weights, path)
         placement = await self.on_disk(self._placer.place, name, config, size_bytes)
         with self._staging(name, version, path, config, placement) as (_, loaded):
             await loaded
@@ -167,7 +169,7 @@ class Rollout:
         return control.Entry(self._serving_builds(name), tuple(staged.values()), statuses)
 
     def is_ready(self) -> bool:
-        return self.has_settled and bool(self._ready_names)
+        return self.has_settled and not self.is_held_back and bool(self._ready_names)
 
     def _serving_builds(self, name: str) -> tuple[control.Build, ...]:
         record = self.records.get(name)

@@ -14,7 +14,7 @@ from onnxserve.core.errors import CommandFailed, StartupFailed, quoted
 from onnxserve.repository.cache import Cache
 from onnxserve.repository.catalog import Catalog
 from onnxserve.repository.layout import Origin
-from onnxserve.supervisor import banner, resources, watchdog
+from onnxserve.supervisor import banner, resources, strict_readiness, watchdog
 from onnxserve.supervisor.credentials import CredentialFiles
 from onnxserve.supervisor.fleet import KILL_MARGIN_S, Fleet
 from onnxserve.supervisor.ledger import Ledger
@@ -142,6 +142,8 @@ class Supervisor:
         await self._settle()
         self._require_what_must_load()
         await self._fleet.wait_until(self._fleet.is_complete)
+        if self._settings.has_strict_readiness:
+            self._holding_back = strict_readiness.hold_until_loaded(rollout)
         await rollout.begin_serving()
         slow_start.cancel()
         await self._report_start()

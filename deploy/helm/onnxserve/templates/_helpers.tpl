@@ -1,6 +1,6 @@
 {{- define "onnxserve.name" -}}
 {{- $name := contains .Chart.Name .Release.Name | ternary .Release.Name (printf "%s-%s" .Release.Name .Chart.Name) -}}
-{{- $name | trunc 63 | trimSuffix "-" -}}
+{{- .Values.fullnameOverride | default $name | trunc 63 | trimSuffix "-" -}}
 {{- end }}
 
 {{- define "onnxserve.selector" -}}
@@ -8,11 +8,15 @@ app.kubernetes.io/name: {{ .Chart.Name }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
+{{- define "onnxserve.labels" -}}
+{{ include "onnxserve.selector" . }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
+{{- end }}
+
 {{- define "onnxserve.metadata" -}}
 name: {{ include "onnxserve.name" . }}
 namespace: {{ .Release.Namespace | quote }}
 labels:
-  {{- include "onnxserve.selector" . | nindent 2 }}
-  app.kubernetes.io/managed-by: {{ .Release.Service }}
-  helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
+  {{- include "onnxserve.labels" . | nindent 2 }}
 {{- end }}

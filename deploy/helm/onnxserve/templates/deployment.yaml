@@ -2,8 +2,13 @@
 {{- $secrets := .Values.secrets }}
 {{- $scheme := empty $secrets.tls | ternary "HTTP" "HTTPS" }}
 {{- $secretVolumes := dict "api-keys" $secrets.apiKeys "admin-tokens" $secrets.adminTokens "tls" $secrets.tls }}
-{{- if not (or $models.demo $models.hub $models.volume) }}
-{{- fail "nothing to serve: set models.volume, models.hub or models.demo" }}
+{{- if not (or $models.demo $models.hub $models.buckets $models.volume) }}
+{{- fail "nothing to serve: set models.volume, models.buckets, models.hub or models.demo" }}
+{{- end }}
+{{- range $key, $_ := include "onnxserve.selector" . | fromYaml }}
+{{- if hasKey $.Values.podLabels $key }}
+{{- fail (printf "podLabels cannot set %s, by which the pods are selected" $key) }}
+{{- end }}
 {{- end }}
 apiVersion: apps/v1
 kind: Deployment
@@ -24,11 +29,14 @@ spec:
     metadata:
       labels:
         {{- include "onnxserve.selector" . | nindent 8 }}
+        {{- with .Values.podLabels }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
       annotations:
         {{- $scrape := dict "prometheus.io/scrape" "true" "prometheus.io/port" "8001" "prometheus.io/scheme" (lower $scheme) }}
         {{- mergeOverwrite $scrape .Values.podAnnotations | toYaml | nindent 8 }}
     spec:
-      automountServiceAccountToken: false
+      automountServiceAccountToken: {{ .Values.automountServiceAccountToken }}
       {{- /* A Service named onnxserve-http would set ONNXSERVE_HTTP_PORT to a URL. */}}
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ add .Values.drainDelay .Values.drainTimeout 5 }}
@@ -40,10 +48,9 @@ spec:
         - name: {{ quote . }}
         {{- end }}
       {{- end }}
-      {{- range $key, $value := pick .Values "nodeSelector" "tolerations" "affinity" }}
+      {{- range $key, $value := pick .Values "serviceAccountName" "priorityClassName" "runtimeClassName" "initContainers" "nodeSelector" "tolerations" "affinity" }}
       {{- if $value }}
-      {{ $key }}:
-        {{- toYaml $value | nindent 8 }}
+      {{- dict $key $value | toYaml | nindent 6 }}
       {{- end }}
       {{- end }}
       topologySpreadConstraints:
@@ -59,7 +66,7 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - serve
-            {{- range $models.hub }}
+            {{- range concat $models.buckets $models.hub }}
             - {{ quote . }}
             {{- end }}
             {{- if $models.volume }}
@@ -67,6 +74,15 @@ spec:
             {{- end }}
             {{- if $models.demo }}
             - --demo
+            {{- end }}
+            {{- if .Values.strictReadiness }}
+            - --strict-readiness
+            {{- end }}
+            {{- with .Values.rootPath }}
+            - {{ printf "--root-path=%s" . | quote }}
+            {{- end }}
+            {{- with .Values.forwardedAllowIps }}
+            - {{ join "," . | printf "--forwarded-allow-ips=%s" | quote }}
             {{- end }}
             - --drain-delay={{ int .Values.drainDelay }}
             - --drain-timeout={{ int .Values.drainTimeout }}
@@ -95,12 +111,21 @@ spec:
             {{- toYaml . | nindent 12 }}
             {{- end }}
           {{- end }}
+          {{- if or $secrets.bucket .Values.extraEnvFrom }}
+          envFrom:
+            {{- with $secrets.bucket }}
+            - secretRef: {name: {{ quote . }}}
+            {{- end }}
+            {{- with .Values.extraEnvFrom }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          {{- end }}
           ports:
             - {name: http, containerPort: 8001}
             - {name: grpc, containerPort: 50051}
-          {{- /* The ports open only after downloads. */}}
+          {{- /* Not readiness: a restart brings no model that is missing, and mends none that is bad. */}}
           startupProbe:
-            httpGet: {path: /v2/health/ready, port: http, scheme: {{ $scheme }}}
+            httpGet: {path: /v2/health/live, port: http, scheme: {{ $scheme }}}
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: {{ div (add1 .Values.startupTimeout) 2 }}
@@ -134,6 +159,12 @@ spec:
             - {name: {{ $name }}, mountPath: /secrets/{{ $name }}, readOnly: true}
             {{- end }}
             {{- end }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+        {{- with .Values.extraContainers }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
       volumes:
         - name: scratch
           {{- .Values.scratch | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
@@ -146,4 +177,7 @@ spec:
         - name: {{ $name }}
           secret: {secretName: {{ quote $secret }}}
         {{- end }}
+        {{- end }}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
         {{- end }}
