@@ -19,6 +19,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from onnxserve.cli.files.job import TableOptions
 from onnxserve.cli.files.task_parameters import TaskOptions
 from onnxserve.cli.predict import ServerOptions
+from onnxserve.cli.release import ReleaseOptions
 from onnxserve.config.flags import Flag, as_typed, flags_of
 from onnxserve.config.layers import is_section, layer_type
 from onnxserve.config.model_config import ModelConfig, keys_of
@@ -89,7 +90,10 @@ def page_text() -> str:
         parts += [f"### {title[0].upper()}{title[1:]}\n", *flag_rows(flags, serve_pages), ""]
     own = [*flags_of(ServerOptions), *flags_of(TaskOptions), *flags_of(TableOptions)]
     parts += ["## `onnxserve predict`\n", "After `URL MODEL FILE`, and `--output FILE` if any.\n"]
-    parts += [*flag_rows(own, ["command-line.md"]), "", "## Config keys\n", *key_rows(), ""]
+    parts += [*flag_rows(own, ["command-line.md"]), "", "## `onnxserve release`\n"]
+    parts += ["After `URL MODEL`, and any of [the changes](releases.md#from-the-command-line).\n"]
+    parts += [*flag_rows(flags_of(ReleaseOptions), ["releases.md"]), ""]
+    parts += ["## Config keys\n", *key_rows(), ""]
     return "\n".join(parts)
 
 

@@ -20,6 +20,7 @@ from onnxserve.flow.decoders import Decoders
 from onnxserve.flow.flow import Flow
 from onnxserve.flow.payloads import PayloadLog
 from onnxserve.flow.permit import Budget
+from onnxserve.flow.shadows import Shadows
 from onnxserve.flow.turns import Turns
 from onnxserve.models.calls import Calling
 from onnxserve.models.ensembles.linking import Ensembles
@@ -36,6 +37,7 @@ from onnxserve.routes.model_status import model_status_routes
 from onnxserve.routes.openapi.document import with_document
 from onnxserve.routes.predict import PredictCodec, predict_routes, unknown_route_fallback
 from onnxserve.routes.probes import probe_routes
+from onnxserve.routes.releases import release_routes
 from onnxserve.routes.service import Service
 from onnxserve.routes.tasks import task_routes
 from onnxserve.routes.v2_rest import rest_routes, v2_fallback
@@ -89,11 +91,19 @@ class Engine:
         self.budget = Budget(budget_bytes)
         self.turns = turns = Turns()
         decoders = Decoders(resources.cpu_budget)
+        self._shadows = shadows = Shadows(self._registry)
         self.flow = Flow(
             *(self._registry, turns, self.observer, settings),
             decoders,
             self.gate.owner_of,
+            shadows.tap_for,
         )
+        shadows.submit = Flow(
+            *(self._registry, turns, Observer(False, None), settings),
+            decoders,
+            self.gate.owner_of,
+            shadows.tap_for_copies,
+        ).submit
         loader = Loader(
             PoolOpener(resources.cpu_budget, resources.shares_weights),
             RunThreads(owner.run_board),
@@ -131,6 +141,7 @@ class Engine:
             self.observer.refused,
             self._registry.queue_depths(),
             time.process_time(),
+            shadows=dict(self._shadows.statistics),
             payload_lines=self.observer.payloads.counts() if self.observer.payloads else Counter(),
         )
 
@@ -146,6 +157,7 @@ class Engine:
             *task_routes(service),
             *model_status_routes(service),
             *management_routes(service),
+            *release_routes(service),
             *probe_routes(service, settings.has_triton_metrics),
             *console_routes(service, settings, grpc_port),
         ]

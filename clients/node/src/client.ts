@@ -26,7 +26,8 @@ export interface ClientOptions {
 }
 
 export interface CallOptions {
-  version?: number;
+  /** A number, or a label of the model's release. */
+  version?: number | string;
   timeoutMs?: number;
 }
 
@@ -154,7 +155,8 @@ export class Client {
           "http://localhost:8001. Over gRPC, predict() takes tensor([bytes]) and gives tensors",
       );
     }
-    const versioned = version === undefined ? "" : `/versions/${version}`;
+    const kind = /^[a-z]/i.test(String(version)) ? "labels" : "versions";
+    const versioned = version === undefined ? "" : `/${kind}/${encodeURIComponent(version)}`;
     const url = new URL(`models/${encodeURIComponent(model)}${versioned}`, this.#url);
     const [body, answerOf] = await writeTaskBody(inputs, parameters);
     const reply = await this.#retrying({ timeoutMs }, (deadline) =>

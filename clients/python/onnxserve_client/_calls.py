@@ -44,7 +44,7 @@ def predict(
     model: str,
     inputs: Mapping[str, Input],
     outputs: Iterable[str],
-    version: int | None,
+    version: int | str | None,
     sequence: SequenceStep | None,
 ) -> Call[dict[str, Any]]:
     request = pb.PredictRequest(
@@ -58,7 +58,7 @@ def predict(
     return Call(path, body, _read_prediction, headers=headers, is_repeatable=is_repeatable)
 
 
-def metadata(is_grpc: bool, model: str, version: int | None) -> Call[_metadata.ModelMetadata]:
+def metadata(is_grpc: bool, model: str, version: int | str | None) -> Call[_metadata.ModelMetadata]:
     if not is_grpc:
         return Call(f"{_model_path(model, version)}/metadata", None, _metadata.from_json)
     request = pb.GetModelMetadataRequest(model_name=model, model_version=_version_text(version))
@@ -67,7 +67,11 @@ def metadata(is_grpc: bool, model: str, version: int | None) -> Call[_metadata.M
 
 
 def embed(
-    is_grpc: bool, model: str, texts: Iterable[str], truncate: bool | None, version: int | None
+    is_grpc: bool,
+    model: str,
+    texts: Iterable[str],
+    truncate: bool | None,
+    version: int | str | None,
 ) -> Call[NDArray[np.float32]]:
     if is_grpc:
         raise ValueError("embeddings are served over REST; use the server's http:// address")
@@ -82,7 +86,11 @@ def embed(
 
 
 def task(
-    is_grpc: bool, model: str, inputs: TaskInput, parameters: Mapping[str, Any], version: int | None
+    is_grpc: bool,
+    model: str,
+    inputs: TaskInput,
+    parameters: Mapping[str, Any],
+    version: int | str | None,
 ) -> Call[Any]:
     if is_grpc:
         raise ValueError(
@@ -109,10 +117,11 @@ def _listed(texts: Iterable[str]) -> list[str]:
     return [texts] if isinstance(texts, str) else list(texts)
 
 
-def _version_text(version: int | None) -> str:
+def _version_text(version: int | str | None) -> str:
     return "" if version is None else str(version)
 
 
-def _model_path(model: str, version: int | None) -> str:
+def _model_path(model: str, version: int | str | None) -> str:
     path = f"/v1/models/{quote(model, safe='')}"
-    return path if version is None else f"{path}/versions/{version}"
+    kind = "labels" if str(version)[:1].isalpha() else "versions"
+    return path if version is None else f"{path}/{kind}/{quote(str(version), safe='')}"

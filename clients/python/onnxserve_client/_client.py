@@ -60,7 +60,7 @@ class Client(_BaseClient[GrpcTransport | RestTransport]):
         *,
         outputs: Iterable[str] = (),
         sequence: SequenceStep | None = None,
-        version: int | None = None,
+        version: int | str | None = None,
         timeout_s: float | None = None,
     ) -> dict[str, Any]:
         """The named outputs, or all. A tensor is an array, a sequence a list, a map a dict."""
@@ -69,7 +69,7 @@ class Client(_BaseClient[GrpcTransport | RestTransport]):
         )
 
     def metadata(
-        self, model: str, *, version: int | None = None, timeout_s: float | None = None
+        self, model: str, *, version: int | str | None = None, timeout_s: float | None = None
     ) -> ModelMetadata:
         """The model's inputs, outputs and properties."""
         return self._run(_calls.metadata(self._is_grpc, model, version), timeout_s)
@@ -80,7 +80,7 @@ class Client(_BaseClient[GrpcTransport | RestTransport]):
         texts: Iterable[str],
         *,
         truncate: bool | None = None,
-        version: int | None = None,
+        version: int | str | None = None,
         timeout_s: float | None = None,
     ) -> NDArray[np.float32]:
         """One row for each text. Over REST only."""
@@ -91,7 +91,7 @@ class Client(_BaseClient[GrpcTransport | RestTransport]):
         model: str,
         inputs: TaskInput,
         *,
-        version: int | None = None,
+        version: int | str | None = None,
         timeout_s: float | None = None,
         **parameters: Any,
     ) -> Any:
@@ -133,7 +133,7 @@ class AsyncClient(_BaseClient[AsyncGrpcTransport | AsyncRestTransport]):
         *,
         outputs: Iterable[str] = (),
         sequence: SequenceStep | None = None,
-        version: int | None = None,
+        version: int | str | None = None,
         timeout_s: float | None = None,
     ) -> dict[str, Any]:
         """See `Client.predict`."""
@@ -141,7 +141,7 @@ class AsyncClient(_BaseClient[AsyncGrpcTransport | AsyncRestTransport]):
         return await self._run(call, timeout_s)
 
     async def metadata(
-        self, model: str, *, version: int | None = None, timeout_s: float | None = None
+        self, model: str, *, version: int | str | None = None, timeout_s: float | None = None
     ) -> ModelMetadata:
         """See `Client.metadata`."""
         return await self._run(_calls.metadata(self._is_grpc, model, version), timeout_s)
@@ -152,7 +152,7 @@ class AsyncClient(_BaseClient[AsyncGrpcTransport | AsyncRestTransport]):
         texts: Iterable[str],
         *,
         truncate: bool | None = None,
-        version: int | None = None,
+        version: int | str | None = None,
         timeout_s: float | None = None,
     ) -> NDArray[np.float32]:
         """See `Client.embed`."""
@@ -164,7 +164,7 @@ class AsyncClient(_BaseClient[AsyncGrpcTransport | AsyncRestTransport]):
         model: str,
         inputs: TaskInput,
         *,
-        version: int | None = None,
+        version: int | str | None = None,
         timeout_s: float | None = None,
         **parameters: Any,
     ) -> Any:

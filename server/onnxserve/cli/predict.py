@@ -58,7 +58,7 @@ _KINDS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("url", metavar="URL", help="the server's REST address")
-    parser.add_argument("model", metavar="MODEL", help="NAME, or NAME:VERSION")
+    parser.add_argument("model", metavar="MODEL", help="NAME, NAME:VERSION or NAME:LABEL")
     parser.add_argument("files", metavar="FILE", type=Path, nargs="+", help="the inputs")
     parser.add_argument("--output", "-o", metavar="FILE", type=Path, help="save the outputs there")
     add_flags(parser, ServerOptions)

@@ -62,6 +62,12 @@ class Remote:
         except ValueError:
             raise CommandFailed(f"{self._url} does not answer as onnxserve does") from None
 
+    def get(self, path: str) -> Reply:
+        return self._send("GET", path, None, {})
+
+    def put(self, path: str, body: bytes, headers: Mapping[str, str]) -> Reply:
+        return self._send("PUT", path, body, headers)
+
     def post(self, path: str, body: bytes, headers: Mapping[str, str] = JSON) -> Reply:
         return self._send("POST", path, body, headers)
 
@@ -96,5 +102,6 @@ class Remote:
 
 
 def model_path(prefix: str, name: str, version: object = "") -> str:
-    versioned = f"/versions/{quote(str(version), safe='')}" if version != "" else ""
+    kind = "labels" if str(version)[:1].isalpha() else "versions"
+    versioned = f"/{kind}/{quote(str(version), safe='')}" if version != "" else ""
     return f"{prefix}/models/{quote(name, safe='')}{versioned}"

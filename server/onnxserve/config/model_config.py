@@ -184,6 +184,7 @@ _Fit = Annotated[str, one_of("stretch", "crop", "letterbox", "keep", "none")]
 _Resampling = Annotated[str, one_of(*RESAMPLINGS, "opencv")]
 _Boxes = Annotated[str, one_of("detr", "deformable-detr", "rt-detr", "yolo", "yolov5", "corners")]
 _Placement = Annotated[str, one_of("auto", "worker", "process", metavar="PLACE")]
+_Breaking = Annotated[str, one_of("warn", "hold")]
 _Published = Annotated[str, one_of("samples", "categories")]
 _Version = Annotated[int, checks.whole_number(0, 10**18)]
 
@@ -349,6 +350,8 @@ class TritonWarmup:
 class ModelConfig:
     versions: _Versions = _key(VersionPolicy(), "latest, all, {latest: N} or a list")
     placement: _Placement = _key("auto", "auto, worker (a copy in each) or process (one, apart)")
+    breaking_changes: _Breaking = _key("warn", "warn of, or hold, a version that breaks callers")
+    allow_shadow: Switch = _key(False, "let one with Python code, steps or state be a shadow")
     session: SessionConfig = _key(SessionConfig(), "onnxruntime's session options")
     pool: PoolConfig = _key(PoolConfig(), "how many sessions there are, and runs at once")
     queue: QueueConfig = _key(QueueConfig(), "how much may wait")

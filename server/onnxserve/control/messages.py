@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onnxserve.config.model_config import ModelConfig
+from onnxserve.config.release import Release
 from onnxserve.config.settings import Settings
+from onnxserve.control.interface import Interface
 
 STUCK_RUN = "stuck run"
 GPU_LOST = "CUDA error"
@@ -220,6 +222,7 @@ class Loaded:
     warm_up_doubt: str  # Why it has not been seen to run, if it has not.
     warnings: tuple[str, ...] = ()  # Of what its config says in vain.
     description: bytes = field(default=b"", repr=False)  # All that another process needs of it.
+    interface: Interface = field(default_factory=Interface, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -316,6 +319,31 @@ class DeleteVersion:
 
     name: str
     version: int
+
+
+@dataclass(frozen=True, slots=True)
+class ShowRelease:
+    """Answered with a ReleaseReport."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class SetRelease:
+    """Answered likewise, once every worker follows it."""
+
+    name: str
+    release: Release
+    tag: str  # Of the file that it is to replace; empty for any.
+
+
+@dataclass(frozen=True, slots=True)
+class ReleaseReport:
+    written: Release  # The last good one, while the file is broken.
+    tag: str
+    in_force: Release
+    problem: str
+    statuses: tuple[VersionStatus, ...]
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,6 +43,10 @@ class Conflict(ServeError):
     """What the server holds is not what the request takes it to be."""
 
 
+class Outdated(Conflict):
+    """The request's If-Match is not the current tag."""
+
+
 class TooLarge(ServeError):
     """The request, its reply or its run is over a size or memory limit."""
 
@@ -99,6 +103,10 @@ class GpuLost(GpuFailed):
 
 class LoadFailed(Exception):
     """A model cannot be served. The message is one line, for the operator."""
+
+
+class HeldBack(LoadFailed):
+    """It loads, but would break the callers of the version that it replaces."""
 
 
 class MachineFault(LoadFailed):

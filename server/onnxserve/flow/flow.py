@@ -25,6 +25,7 @@ from onnxserve.flow.offload import run_sized
 from onnxserve.flow.request import Request
 from onnxserve.flow.sequences import Sequences, require_fit
 from onnxserve.flow.splits import divide
+from onnxserve.flow.taps import Tap
 from onnxserve.flow.turns import Turns
 from onnxserve.models.model import Model
 from onnxserve.models.registry import Registry
@@ -47,10 +48,12 @@ class Flow:
         settings: Settings,
         decoders: Decoders,
         owner_of: Callable[[Mapping[bytes, bytes]], bytes],
+        tap_for: Callable[[Model, Sequence[Request]], Tap | None],
     ) -> None:
         """`owner_of` tells from a request's headers whose sequences it may use."""
         self._sequences = Sequences(registry, turns, owner_of, self._resume, self._drop)
         self._registry = registry
+        self._tap_for = tap_for
         self._turns = turns
         self._decoders = decoders
         self._observer = observer
@@ -247,10 +250,13 @@ class Flow:
                 require_fit(first, model.info)
             # No time goes into decoding what would be refused.
             model.scheduler.check_room(deadline, may_be_brief=True)
-        return Group(
+        group = Group(
             *(model, requests, deadline, self._max_output_bytes),
             *(self._decoders, self._take_alone, self._sequences, self._observer.payloads),
         )
+        if self._registry.routings:
+            group.tap = self._tap_for(model, requests)
+        return group
 
     def _deadline(self, requests: Sequence[Request]) -> Deadline:
         timeout_s = self._timeout_s

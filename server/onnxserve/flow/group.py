@@ -22,9 +22,13 @@ from onnxserve.flow.payloads import PayloadLog
 from onnxserve.flow.permit import FREE_BYTES
 from onnxserve.flow.request import Reply, Request
 from onnxserve.flow.sequences import Sequences
+from onnxserve.flow.taps import Tap
 from onnxserve.flow.work import run_work
 from onnxserve.models.model import Model
 from onnxserve.scheduling.job import Deadline, Job, RunResult
+from onnxserve.telemetry.statistics import ModelStatistics
+
+_UNREPORTED = ModelStatistics()  # A shadow's errors are nobody's failed requests.
 
 
 class _Ran(NamedTuple):
@@ -40,7 +44,7 @@ class Group:
     __slots__ = (
         *("_began_ns", "_deadline", "_decoded_ns", "_dialect", "_encode", "_jobs", "_max_bytes"),
         *("_open_count", "_take_alone", "_tasks", "_timeout_advice", "_decoders", "model"),
-        *("_sequences", "_samples"),
+        *("_sequences", "_samples", "_statistics", "tap"),
     )
 
     _encode: Encode
@@ -57,6 +61,8 @@ class Group:
         payloads: PayloadLog | None = None,
     ) -> None:
         self.model = model
+        self.tap: Tap | None = None
+        self._statistics = _UNREPORTED if requests[0].pinned_version else model.scheduler.statistics
         self._dialect = requests[0].codec.dialect
         self._began_ns, self._decoded_ns = requests[0].received_ns, 0
         self._deadline, self._timeout_advice = deadline, ""
@@ -172,8 +178,10 @@ class Group:
         if outputs is None:
             for job in good:
                 self._on_done([job])
-        else:
-            self._reply(runs, requests, outputs)
+            return
+        if self.tap:
+            self.tap.note_outputs(good, outputs)
+        self._reply(runs, requests, outputs)
 
     def _reply(
         self, runs: Sequence[_Ran], requests: Sequence[Request], outputs: Mapping[str, Stack]
@@ -266,7 +274,7 @@ class Group:
     def _answer(self, runs: Sequence[_Ran], replies: Sequence[Reply]) -> None:
         now_ns, unsent = time.monotonic_ns(), iter(replies)
         due: list[tuple[Request, Reply]] = []
-        statistics = self.model.scheduler.statistics
+        statistics = self._statistics
         for ran in runs:
             count_before = len(due)
             for request, reply in zip(ran.requests, unsent, strict=False):
@@ -295,6 +303,8 @@ class Group:
         # In a loop of their own, since each write leaves the CPU's caches cold for other work.
         for request, reply in due:
             request.answer(reply)
+        if self.tap and due:
+            self.tap.note_answers(due, times_ns)
 
     def _on_abandon(self, request: Request) -> None:
         self._record_failure(request, asyncio.CancelledError())
@@ -307,8 +317,7 @@ class Group:
     def _record_failure(self, request: Request, error: BaseException) -> None:
         now_ns = time.monotonic_ns()
         request.is_over, request.on_abandon = True, None
-        statistics = self.model.scheduler.statistics
-        statistics.add_failure(self._dialect, outcome_of(error), now_ns - self._began_ns)
+        self._statistics.add_failure(self._dialect, outcome_of(error), now_ns - self._began_ns)
         # One whose run did not finish ends in the queue.
         decoded_ns = (self._decoded_ns,) if self._decoded_ns else ()
         self._tell_watch(request, (self._began_ns, *decoded_ns, now_ns))

@@ -9,6 +9,7 @@ from onnxserve.config.pipelines import PYTHON
 from onnxserve.control import messages as control
 from onnxserve.core.errors import LoadFailed, is_machine_fault
 from onnxserve.models.ensembles.linking import Ensembles
+from onnxserve.models.interface import interface_of
 from onnxserve.models.loader import Loader
 from onnxserve.models.model import Model
 from onnxserve.models.registry import Registry
@@ -179,6 +180,7 @@ class Reconciler:
                 model.warm_up_doubt,
                 tuple(model.warnings),
                 description,
+                interface_of(model.info),
             )
         )
 

@@ -28,6 +28,7 @@ from onnxserve.repository.listing import Listing, Version
 from onnxserve.repository.model_files import ModelFiles, Stamp, examine, is_open_for_writing
 from onnxserve.repository.pipeline_files import examine_code, examine_ensemble
 from onnxserve.repository.places import RepositoryPlaces
+from onnxserve.repository.release_files import NO_FILE, read_release_file
 from onnxserve.repository.remarks import Remarks
 from onnxserve.repository.sources import Sources
 
@@ -423,7 +424,10 @@ class Catalog:
                 f"model {quoted(place.name)}: skipped {names}; `file:` in its config picks another"
             )
         versions = {number: self._version(place, layers, found, number) for number in found.files}
-        return Listing(place, layers.config().versions, versions, config_paths=layers.paths)
+        accepted = self._accepted.get(place.name)
+        release = read_release_file(place, accepted.release if accepted else NO_FILE)
+        paths = (*layers.paths, *filter(None, [release.path]))
+        return Listing(place, layers.config().versions, versions, "", paths, release=release)
 
     def _version(self, place: Place, model: Layers, found: layout.Versions, number: int) -> Version:
         path = found.files[number]

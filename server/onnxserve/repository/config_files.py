@@ -46,6 +46,11 @@ class ConfigFile:
         )
 
 
+def as_text(content: bytes) -> str:
+    # It tells UTF-8 from UTF-16 by the first bytes, which holds for any text.
+    return content.decode(json.detect_encoding(content))
+
+
 def read_model_config(path: Path) -> ConfigFile:
     def parse(content: str, folder: Folder) -> tuple[Layer, Sequence[str]]:
         if path.suffix == ".pbtxt":
@@ -81,8 +86,7 @@ def _read(path: Path, parse: Callable[[str, Folder], tuple[Layer, Sequence[str]]
     def read_text(file: Path) -> str:
         content = read_bytes(str(file.relative_to(path.parent)))
         try:
-            # It tells UTF-8 from UTF-16 by the first bytes, which holds for any text.
-            return content.decode(json.detect_encoding(content))
+            return as_text(content)
         except UnicodeError:
             raise ConfigError(f"{file.name} is not UTF-8 or UTF-16 text") from None
 

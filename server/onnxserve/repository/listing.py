@@ -10,6 +10,7 @@ from onnxserve.config.pipelines import PYTHON
 from onnxserve.repository.config_files import LabelFile
 from onnxserve.repository.layout import Place
 from onnxserve.repository.model_files import ModelFiles
+from onnxserve.repository.release_files import NO_FILE, ReleaseFile
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +23,7 @@ class Version:
 
     def key(self) -> str:
         """A text that changes whenever it must be loaded again."""
-        settings = dataclasses.replace(self.config, versions=VersionPolicy())
+        settings = dataclasses.replace(self.config, versions=VersionPolicy(), allow_shadow=False)
         digest = hashlib.sha256(repr(settings).encode(errors="replace")).hexdigest()
         label_stamps = [each.stamp for each in self.label_files]
         return f"{digest} {self.files.stamps()} {label_stamps} {self.problem}"
@@ -39,6 +40,7 @@ class Listing:
     problem: str = ""  # Why no version of it can be loaded.
     config_paths: tuple[Path, ...] = ()  # Those that hold for all its versions.
     is_disputed: bool = False  # Another place has the same name.
+    release: ReleaseFile = NO_FILE
     unread_versions: tuple[int, ...] = ()  # Until its files are read, those that it seems to have.
 
     def has_code(self) -> bool:

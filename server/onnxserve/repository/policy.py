@@ -1,6 +1,6 @@
 """The next step for one model, as a pure function of what is on disk and what serves."""
 
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxserve.config.model_config import VersionPolicy
@@ -21,17 +21,21 @@ def next_step(
     present: Mapping[int, str],
     serving: Mapping[int, str],
     failed: Container[str],
+    named: Sequence[int] = (),
+    shadow: int | None = None,
 ) -> Load | Unload | None:
     """`present` and `serving` give each version's key; `failed` holds the keys that did not load.
 
-    Loads come before unloads, and nothing is unloaded for the sake of a version that failed.
+    Loads come before unloads, and nothing is unloaded for the sake of a version that failed. The
+    versions `named` by a release come first and stay, and its `shadow` is not the policy's to pick.
     """
     usable = [number for number, key in present.items() if key not in failed or number in serving]
-    wanted = select(policy, usable)
-    for number in wanted:
+    chosen = select(policy, [number for number in usable if number != shadow])
+    wanted = [*named, *chosen]
+    for number in filter(present.__contains__, wanted):
         if present[number] != serving.get(number) and present[number] not in failed:
             return Load(number)
-    if present and not wanted:
+    if present and not chosen:
         return None
     return next((Unload(number) for number in sorted(serving) if number not in wanted), None)
 

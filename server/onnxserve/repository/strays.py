@@ -19,6 +19,7 @@ _MAX_SEARCHED_FOLDERS = 16
 _MAX_SEARCHED_ENTRIES = 256
 _LAYOUTS = "NAME.onnx, NAME/model.onnx or NAME/1/model.onnx"
 _ARCHIVE = re.compile(r".*\.(onnx\.(gz|bz2|xz|zst|zip)|tar\.gz|tgz)")
+_RELEASE = re.compile(r"releases?\.(ya?ml|json)(\.txt)?")
 _LABELS = re.compile(r"(.*labels?|classes|synset)\.txt|.*\.names")
 
 
@@ -40,6 +41,8 @@ def in_model(listing: Listing) -> Iterator[str]:
         if layout.is_folder(entry):
             if reason := _why_folder_is_unread(place.path / entry.name):
                 yield reason
+        elif _RELEASE.fullmatch(entry.name.lower()) and not listing.release.path:
+            yield f"{entry.name} is not read; a release goes in release.yaml"
         elif not has_labels and _LABELS.fullmatch(entry.name.lower()):
             yield f"{entry.name} is not read; `labels: {entry.name}` in its config would use it"
 
@@ -55,6 +58,8 @@ def in_folder_without_model(place: Place) -> Iterator[str]:
 
 def in_repository(repository: Path) -> Iterator[str]:
     for entry in _entries(repository):
+        if _RELEASE.fullmatch(entry.name) and not (repository / "release.onnx").exists():
+            yield f"{repository / entry.name} is not read; a release goes in NAME/release.yaml"
         if _ARCHIVE.fullmatch(entry.name.lower()) and not layout.is_folder(entry):
             yield f"{repository / entry.name} is not served: it is an archive, so unpack it"
 

@@ -27,7 +27,9 @@ from onnxserve.transports.endpoints import (
 
 _STATE_NAMES = {State.READY: "READY", State.LOADING: "LOADING"}
 _ENTRY = openapi.record(
-    dict.fromkeys(("name", "version", "state"), openapi.STRING), reason=openapi.STRING
+    dict.fromkeys(("name", "version", "state"), openapi.STRING),
+    reason=openapi.STRING,
+    warning=openapi.STRING,
 )
 _READY_IRIS = {"name": "iris", "version": "1", "state": "READY"}
 _MAX_BODY_VALUES = 10_000
@@ -49,7 +51,8 @@ def management_routes(service: Service) -> list[HttpRoute]:
 
     async def upload(request: HttpRequest) -> Reply:
         status = await service.upload_model(*model_of(request), request.upload())
-        return Reply(orjson.dumps(_entry(status)))
+        warning = {"warning": status.warning} if status.warning else {}
+        return Reply(orjson.dumps(_entry(status) | warning))
 
     async def delete(request: HttpRequest) -> Reply:
         return Reply(orjson.dumps(_entry(await service.delete_version(*model_of(request)))))

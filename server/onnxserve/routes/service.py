@@ -9,6 +9,7 @@ from collections.abc import AsyncIterable, Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from onnxserve.config.release import Release
 from onnxserve.config.settings import Settings
 from onnxserve.control import messages as control
 from onnxserve.control.messages import VersionStatus
@@ -113,6 +114,16 @@ class Service:
             control.DeleteVersion(_checked_name(name), _checked_version(version))
         )
         return status
+
+    async def release(self, name: str) -> control.ReleaseReport:
+        report: control.ReleaseReport = await self._ask_owner(control.ShowRelease(name))
+        return report
+
+    async def set_release(self, name: str, release: Release, tag: str) -> control.ReleaseReport:
+        report: control.ReleaseReport = await self._ask_owner(
+            control.SetRelease(name, release, tag)
+        )
+        return report
 
     def set_ready(self, is_ready: bool) -> None:
         self.is_ready = is_ready and not self.is_stopping

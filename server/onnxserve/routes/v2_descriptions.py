@@ -15,7 +15,8 @@ from onnxserve.core.signature import InputSpec, OutputSpec
 from onnxserve.models.info import ModelInfo
 from onnxserve.models.triton_tensors import lacks_batch_axis
 from onnxserve.routes.service import Service
-from onnxserve.telemetry.statistics import ModelStatistics, Tally
+from onnxserve.telemetry.histograms import Tally
+from onnxserve.telemetry.statistics import ModelStatistics
 
 Spec = TypeVar("Spec", InputSpec, OutputSpec)
 

@@ -24,6 +24,7 @@ class RunResult(NamedTuple):
     outputs: dict[str, Value]
     started_ns: int
     run_ns: int
+    step_numbers: Sequence[int] = ()  # With state: each member's place in its sequence, from 1.
 
 
 class Queue(Protocol):

@@ -90,7 +90,7 @@ class ProcessLink(Link):
         outcomes = []
         for start, count, outcome in parts:
             if type(outcome) is tuple:
-                outcome = RunResult(self.tensors.unpack(outcome[0]), outcome[1], outcome[2])
+                outcome = RunResult(self.tensors.unpack(outcome[0]), *outcome[1:])
             outcomes.append((start, count, outcome))
         if group := self.groups.get(number):
             group.owner.settle(group, outcomes)

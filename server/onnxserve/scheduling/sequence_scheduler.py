@@ -195,7 +195,8 @@ class SequenceScheduler(Scheduler):
                     job.outcome = error.with_traceback(None) if job.count == 1 else TooLarge(error)
                 else:
                     outputs = {name: result.outputs[name] for name in output_names}
-                    job.outcome = RunResult(outputs, result.started_ns, result.run_ns)
+                    numbers = self.sequences.numbers_of(job.sequence_steps)
+                    job.outcome = RunResult(outputs, result.started_ns, result.run_ns, numbers)
         on_done(jobs)
 
     def _set_aside(self, steps: Sequence[SequenceStep], outputs: Mapping[str, Value]) -> None:

@@ -152,6 +152,13 @@ class SequenceTable:
         elif step.is_end:
             self._close(sequence, "ended", _ENDED.format(sequence.step_count))
 
+    def numbers_of(self, steps: Sequence[SequenceStep]) -> list[int]:
+        """Of those that have their turns: what each will be in its sequence, if it counts."""
+        held = self.open
+        return [
+            1 if it.is_start or it.key not in held else held[it.key].step_count + 1 for it in steps
+        ]
+
     def start_times_ns(self, keys: Sequence[SequenceKey]) -> list[int]:
         """Of those that are open or remembered; 0 for the others."""
         times_ns = []

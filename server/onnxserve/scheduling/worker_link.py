@@ -103,7 +103,7 @@ class WorkerLink(Link):
     def _packed(self, outcome: RunResult | Exception | None) -> Any:
         if isinstance(outcome, RunResult):
             try:
-                return self.tensors.pack(outcome.outputs), outcome.started_ns, outcome.run_ns
+                return self.tensors.pack(outcome.outputs), *outcome[1:]
             except ServeError as error:
                 return error.with_traceback(None)
         # The worker logs it under its request. The runtime's own classes may not cross.

@@ -52,6 +52,7 @@ class ChildProcess:
         self.crashed_thread: int | None = None
         self.fatal_signal = ""
         self.is_explained = False  # It has said itself which model is the cause of its end.
+        self.is_shadow = False  # It holds a shadow, and nothing else.
         self.on_crashed_thread: Callable[[], None] = lambda: None
         self._process = process
         self._board = board

@@ -51,7 +51,8 @@ class Deaths:
 
     def note_culprit(self, process: ChildProcess, serial: int, cause: str) -> None:
         process.is_explained = True
-        self._plan.note_crash(self.names_of([serial]), cause, is_of_load=False)
+        if not process.is_shadow:
+            self._plan.note_crash(self.names_of([serial]), cause, is_of_load=False)
 
     def note_loaded(self, process: ChildProcess, serial: int) -> None:
         if process.loading_serial == serial:  # A model that has moved is taken over meanwhile.
@@ -71,7 +72,7 @@ class Deaths:
             return False
         runs, loading = process.runs(), process.loading_serial
         found = blame(runs, loading, cause, process.crashed_thread, process.loop_thread())
-        if found.suspects:
+        if found.suspects and not process.is_shadow:  # The other versions stay where they are.
             self._plan.note_crash(self.names_of(found.suspects), cause, found.suspects == {loading})
         if loading is None:
             return False

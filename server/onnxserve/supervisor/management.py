@@ -8,7 +8,9 @@ from onnxserve.control import messages as control
 from onnxserve.control.messages import State, VersionStatus
 from onnxserve.core.errors import (
     CacheFull,
+    Conflict,
     DiskFull,
+    HeldBack,
     InvalidInput,
     LoadFailed,
     MachineFault,
@@ -21,6 +23,7 @@ from onnxserve.repository import deletion, uploaded_folders, uploads
 from onnxserve.supervisor.fleet import Fleet
 from onnxserve.supervisor.ledger import Ledger
 from onnxserve.supervisor.model_record import ModelRecord
+from onnxserve.supervisor.releases import Releases
 from onnxserve.supervisor.rollout import Rollout
 
 
@@ -29,6 +32,7 @@ class Management:
         self._rollout = rollout
         self._fleet = fleet
         self._ledger = ledger
+        self._releases = Releases(rollout, fleet)
         self._listing: asyncio.Task[list[VersionStatus]] | None = None
 
     async def answer(self, question: object) -> object:
@@ -43,7 +47,13 @@ class Management:
             case control.MakeRoom():
                 await self._rollout.on_disk(self._rollout.cache.make_room)
             case control.DeleteVersion(name, version):
-                return await self._delete(name, version)
+                async with self._releases.turn(name):
+                    await self._releases.require_unnamed(name, version)
+                    return await self._delete(name, version)
+            case control.ShowRelease(name):
+                return self._releases.report(name)
+            case control.SetRelease(name, release, tag):
+                return await self._releases.replace(name, release, tag)
             case control.ListRepository():
                 # Any caller may ask, so those who ask together share one look at the disk.
                 if self._listing is None or self._listing.done():
@@ -166,6 +176,8 @@ class Management:
 
 def _refusal_for(failures: Iterable[LoadFailed]) -> type[ServeError]:
     kinds = set(map(type, failures))
+    if kinds == {HeldBack}:
+        return Conflict
     return (
         DiskFull if CacheFull in kinds else Unavailable if MachineFault in kinds else InvalidInput
     )

@@ -20,6 +20,7 @@ from onnxserve.supervisor.child_process import ChildProcess
 from onnxserve.supervisor.deaths import Deaths, Plan
 from onnxserve.supervisor.draining import Draining
 from onnxserve.supervisor.ledger import Ledger
+from onnxserve.supervisor.shadow_processes import lower_priority
 
 log = logging.getLogger(__name__)
 
@@ -275,6 +276,9 @@ class ModelProcesses:
                 self.link()
             case control.Loading(serial):
                 process.loading_serial = serial
+                process.is_shadow = any(
+                    it.placement.cause == control.SHADOW for it in host.kept.values()
+                )
             case control.Drained(serial):
                 self.draining.note_drained(serial, process)
             case control.Described():
@@ -282,6 +286,8 @@ class ModelProcesses:
             case control.Loaded(serial):
                 self._deaths.note_loaded(process, serial)
                 host.load_times_s[serial] = message.load_s
+                if process.is_shadow:
+                    lower_priority(process.pid)
                 self._describe(host, serial, message.description)
             case control.NotLoaded(serial, reason):
                 process.loading_serial = None

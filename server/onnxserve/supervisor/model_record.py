@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from onnxserve.control.messages import Build, Loaded, State, VersionStatus
+from onnxserve.control.messages import Build, Loaded, Role, State, VersionStatus
 from onnxserve.core.errors import LoadFailed, MachineFault
 from onnxserve.repository import policy
 from onnxserve.repository.arrivals import Waiting
 from onnxserve.repository.cache import Copy
 from onnxserve.repository.listing import Listing
 from onnxserve.repository.model_files import ModelFiles
+from onnxserve.supervisor.release_state import ReleaseState
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +35,7 @@ class ModelRecord:
     link_problems: dict[int, str] = field(default_factory=dict)
     loading_version: int | None = None
     is_unloaded: bool = False  # By an operator, and so until they load it again.
+    release: ReleaseState = field(default_factory=ReleaseState)
 
     def set_listing(self, listing: Listing | None) -> None:
         self.listing = listing
@@ -43,15 +45,27 @@ class ModelRecord:
         self.failures = {
             key: self.failures[key] for key in self.failures.keys() & self.keys.values()
         }
+        self.release.take_listing(self)
 
     def next_step(self) -> policy.Load | policy.Unload | None:
         if self.is_unloaded or self.listing is None:
             return policy.Unload(min(self.serving)) if self.serving else None
-        if self.listing.problem:
+        (release := self.release).advance(self)
+        if self.listing.problem or release.in_force is None:
             return None
-        serving = {number: served.key for number, served in self.serving.items()}
+        serving = {
+            number: "" if release.is_misplaced(self, number) else served.key
+            for number, served in self.serving.items()
+        }
         failed = self.failures.keys() - self.retrying
-        return policy.next_step(self.listing.policy, self.keys, serving, failed)
+        return policy.next_step(
+            self.listing.policy,
+            self.keys,
+            serving,
+            failed,
+            release.kept(self),
+            release.target.shadow,
+        )
 
     def problems(self) -> list[str]:
         """Why what serves is not what the disk asks for."""
@@ -64,7 +78,8 @@ class ModelRecord:
         prefix = "version {}: " if len(self.keys) > 1 else ""
         problems = {number: self.link_problem(number) for number in self.serving}
         problems |= {number: str(self.failures[self.keys[number]]) for number in failed}
-        return [prefix.format(number) + problem for number, problem in problems.items() if problem]
+        found = [prefix.format(number) + problem for number, problem in problems.items() if problem]
+        return found + list(filter(None, [self.release.problem(self)]))
 
     def link_problem(self, version: int) -> str:
         served = self.serving.get(version)
@@ -80,13 +95,14 @@ class ModelRecord:
     def update_state(self, version: int) -> str:
         """Of a version that serves: `failed`, `waiting`, or nothing if it is up to date."""
         failure = self.failures.get(self.keys.get(version, ""))
-        if self._whole_problem():
+        if self._whole_problem() or self.release.problem(self):
             return "failed"
         return "" if failure is None else "waiting" if isinstance(failure, Waiting) else "failed"
 
     def statuses(self) -> Iterator[VersionStatus]:
         whole = self._whole_problem()
-        numbers = self.keys.keys() | self.serving.keys()
+        roles, unreleased = self.release.roles(self), self.release.problem(self)
+        numbers = self.keys.keys() | self.serving.keys() | roles.keys()
         for number in sorted(numbers or ([self.listing.place.version] if self.listing else [])):
             failure = self.failures.get(self.keys.get(number, ""))
             reason = whole or str(failure or "")
@@ -96,13 +112,19 @@ class ModelRecord:
                 state, reason = State.READY, f"an update is {reason}"
             elif number in self.serving:
                 state, reason = State.READY, reason and f"an update failed: {reason}"
+                reason = reason or (unreleased if number == self.release.main else "")
             elif self.is_unloaded:
                 state, reason = State.UNLOADED, "unloaded"
             elif number == self.loading_version and not failure:
                 state = State.LOADING
+            elif number in roles and number not in self.keys:
+                state, reason = State.FAILED, "release.yaml names it, and it does not exist"
+            elif roles.get(number, Role()) != Role() and not reason:
+                state = State.LOADING  # Its turn is next.
             else:
                 state, reason = (State.FAILED, reason) if reason else (State.UNLOADED, "unloaded")
-            yield VersionStatus(self.name, number, state, reason)
+            warning = self.release.warnings.get(number, "") if number in self.serving else ""
+            yield VersionStatus(self.name, number, state, reason, roles.get(number), warning)
 
     def _whole_problem(self) -> str:
         if self.listing is None:
@@ -112,4 +134,6 @@ class ModelRecord:
             return (
                 f"its config asks for versions {list(versions.specific)}, and none of them exists"
             )
-        return self.listing.problem
+        return self.listing.problem or (
+            self.release.file.problem if not self.release.in_force else ""
+        )

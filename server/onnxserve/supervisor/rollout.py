@@ -16,6 +16,7 @@ from typing import TypeVar, TypeVarTuple
 
 from onnxserve.config.model_config import ModelConfig
 from onnxserve.control import messages as control
+from onnxserve.control.interface import Interface
 from onnxserve.core.errors import LoadFailed, MachineFault
 from onnxserve.repository import arrivals, policy
 from onnxserve.repository.arrivals import MatchedFiles, Waiting
@@ -27,6 +28,8 @@ from onnxserve.supervisor import members
 from onnxserve.supervisor.fleet import Fleet
 from onnxserve.supervisor.model_record import ModelRecord, Served
 from onnxserve.supervisor.placement import Placer
+from onnxserve.supervisor.shadow_processes import as_shadow
+from onnxserve.supervisor.successions import check_succession
 
 log = logging.getLogger(__name__)
 
@@ -132,9 +135,24 @@ class Rollout:
     async def try_out(self, name: str, version: int, path: Path, config: ModelConfig) -> None:
         """Loads and warms up a file without serving it. Raises LoadFailed."""
         size_bytes = await self.on_disk(size_with_weights, path)
+        interface = await self._interface_of(name, version, path, config, size_bytes)
+        if record := self.records.get(name):
+            await check_succession(record, version, config, interface, self._look_at)
+
+    async def _look_at(self, record: ModelRecord, version: int) -> Interface:
+        listed = record.listing.versions.get(version) if record.listing else None
+        if listed is None or listed.problem:
+            raise LoadFailed
+        copy = await self.on_disk(self.cache.copy_of, listed.files)
+        size_bytes = sum(copy.sizes().values())
+        return await self._interface_of(record.name, version, copy.path, listed.config, size_bytes)
+
+    async def _interface_of(
+        self, name: str, version: int, path: Path, config: ModelConfig, size_bytes: int
+    ) -> Interface:
         placement = await self.on_disk(self._placer.place, name, config, size_bytes)
         with self._staging(name, version, path, config, placement) as (_, loaded):
-            await loaded
+            return (await loaded).interface
 
     def note_crash(self, suspects: Collection[str], cause: str, is_of_load: bool) -> None:
         """Moves the suspects into processes of their own, and those who are cleared back."""
@@ -232,7 +250,7 @@ class Rollout:
     def _move_if_misplaced(self, served: Served) -> None:
         build, size_bytes = served.build, sum(served.copy.sizes().values())
         placement = self._placer.place(build.name, build.config, size_bytes)
-        if placement.cause == build.placement.cause:
+        if build.placement.cause in (placement.cause, control.SHADOW):
             return
         log.warning(
             "model '%s' moves to %s: %s",
@@ -328,6 +346,9 @@ class Rollout:
             self.publish(record.name)
         if self.has_settled:
             for problem in record.problems():
+                if problem == record.release.problem(record):
+                    log.error("model '%s': %s", record.name, problem)
+                    continue
                 outcome = "; what was serving serves on" if record.serving else ""
                 if record.name in self._retries:
                     outcome += f"; trying again in {self._retries[record.name][1]:g} s"
@@ -363,16 +384,24 @@ class Rollout:
             matched = await self._match(record, version, listed)
             copy = await self.on_disk(self.cache.copy_of, files)
             size_bytes = sum(copy.sizes().values())
-            place = await self.on_disk(self._placer.place, record.name, config, size_bytes)
+            is_apart = record.release.runs_apart(record, version)
+            placed = dataclasses.replace(config, placement="process") if is_apart else config
+            place = await self.on_disk(self._placer.place, record.name, placed, size_bytes)
+            place = as_shadow(place) if is_apart else place
             with self._staging(record.name, version, copy.path, config, place) as (build, loaded):
                 announcement = await loaded
                 if not copy.is_whole():  # A worker may have missed a file that it can do without.
                     raise MachineFault
+                breaks = await check_succession(
+                    record, version, config, announcement.interface, self._look_at
+                )
+                record.release.warnings[version] = breaks
                 record.serving[version] = Served(key, files, copy, build, announcement)
+                record.release.advance(record)
             self._move_if_misplaced(record.serving[version])  # It may have crashed meanwhile.
             record.failures.pop(key, None)
             self._matched.setdefault(record.name, {})[version] = matched.with_copy(copy.path)
-            for warning in announcement.warnings:
+            for warning in filter(None, (*announcement.warnings, breaks)):
                 log.warning("model '%s' version %d: %s", record.name, version, warning)
             if self.has_settled:
                 log.info("model '%s' version %d is ready", record.name, version)

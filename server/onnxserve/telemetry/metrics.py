@@ -5,9 +5,9 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from onnxserve.control.messages import State
+from onnxserve.telemetry.histograms import BUCKET_BOUNDS_NS, Histogram
+from onnxserve.telemetry.shadow_statistics import DIFFERENCE_BOUNDS
 from onnxserve.telemetry.statistics import (
-    BUCKET_BOUNDS_NS,
-    Histogram,
     ModelStatistics,
     ServerStatistics,
     Version,
@@ -45,6 +45,7 @@ def metrics_text(statistics: ServerStatistics, with_triton_names: bool) -> bytes
     depths = [(_labels(each), statistics.totals.queue_depths[each]) for each in ready]
     families = [*_request_families(statistics, models), *_state_families(statistics, depths)]
     families += _placement_families(statistics)
+    families += _release_families(statistics)
     families += _sequence_families(statistics, models)
     if with_triton_names:
         families += _triton_families(models, depths)
@@ -203,6 +204,42 @@ def _sequence_families(
             for cause in _SEQUENCE_ENDS
         ),
     )
+
+
+def _release_families(statistics: ServerStatistics) -> Iterator[Iterable[str]]:
+    yield _gauge(
+        "onnxserve_traffic_percent",
+        "What its release gives a version of the requests that name none.",
+        (
+            (_labels((each.name, each.version)), each.role.share)
+            for each in statistics.statuses
+            if each.role and each.state is State.READY
+        ),
+    )
+    shadows = [
+        (_labels(key[:2]) | {"serving_version": str(key.serving_version)}, each)
+        for key, each in statistics.totals.shadows.items()
+    ]
+    usual = dict.fromkeys(("same", "different", "dropped", "invalid", "error"), 0)
+    yield _counter(
+        "onnxserve_shadow_requests_total",
+        "Answered requests that were due to a shadow, by how its answer compared.",
+        (
+            (labels | {"outcome": outcome}, count)
+            for labels, each in shadows
+            for outcome, count in (usual | each.outcomes).items()
+        ),
+    )
+    name, bounds = "onnxserve_shadow_difference", [f"{each:g}" for each in DIFFERENCE_BOUNDS]
+    yield _header(name, "histogram", "The largest difference between the floats of two answers.")
+    for labels, each in shadows:
+        yield _histogram(name, labels, bounds, each.differences, each.difference_total)
+    name = "onnxserve_shadow_run_duration_seconds"
+    yield _header(name, "histogram", "What the runs of the compared requests took, on each side.")
+    for labels, each in shadows:
+        for side, runs in (("shadow", each.shadow_runs), ("serving", each.serving_runs)):
+            sided = labels | {"side": side}
+            yield _histogram(name, sided, _BOUNDS_S, runs.buckets, runs.total_ns / 1e9)
 
 
 def _triton_families(

@@ -1,15 +1,13 @@
 """Counts and times: of one model version in one worker, and summed for the whole server."""
 
 import time
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from onnxserve.control.messages import Placement, VersionStatus
-
-# The upper bounds of a histogram's buckets, from 50 microseconds to 100 seconds.
-BUCKET_BOUNDS_NS = [step * 10**power for power in range(3, 10) for step in (50, 100, 250)][:-1]
+from onnxserve.telemetry.histograms import Histogram, Tally
+from onnxserve.telemetry.shadow_statistics import ShadowKey, ShadowStatistics
 
 # What becomes of a line of the payload log.
 PAYLOAD_OUTCOMES = ("written", "too_large", "backlog", "error")
@@ -18,36 +16,6 @@ _EXACT_ROWS = 256
 _STAGES = ("succeeded", "failed", "decoding", "queueing", "running", "encoding")
 
 Version = tuple[str, int]  # A model's name, and the number.
-
-
-@dataclass(slots=True)
-class Tally:
-    count: int = 0
-    total_ns: int = 0
-
-    def add(self, duration_ns: int, count: int = 1) -> None:
-        self.count += count
-        self.total_ns += duration_ns * count
-
-    def include(self, other: "Tally") -> None:
-        self.count += other.count
-        self.total_ns += other.total_ns
-
-
-@dataclass(slots=True)
-class Histogram(Tally):
-    # Not cumulative. The last is for what lies beyond all bounds.
-    buckets: list[int] = field(default_factory=lambda: [0] * (len(BUCKET_BOUNDS_NS) + 1))
-
-    def add(self, duration_ns: int, count: int = 1) -> None:
-        self.count += count
-        self.total_ns += duration_ns * count
-        self.buckets[bisect_left(BUCKET_BOUNDS_NS, duration_ns)] += count
-
-    def include(self, other: Tally) -> None:
-        assert isinstance(other, Histogram)
-        Tally.include(self, other)
-        self.buckets = [own + more for own, more in zip(self.buckets, other.buckets, strict=True)]
 
 
 @dataclass(slots=True)
@@ -155,8 +123,11 @@ class WorkerStatistics:
     cpu_s: float = 0.0
     dropped_log_lines: int = 0
     payload_lines: Counter[str] = field(default_factory=Counter)  # Empty while that log is off.
+    shadows: dict[ShadowKey, ShadowStatistics] = field(default_factory=dict)
 
     def include(self, other: "WorkerStatistics") -> None:
+        for key, compared in other.shadows.items():
+            self.shadows.setdefault(key, ShadowStatistics()).include(compared)
         for version, statistics in other.models.items():
             self.models.setdefault(version, ModelStatistics()).include(statistics)
         self.refused.update(other.refused)

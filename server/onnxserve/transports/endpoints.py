@@ -36,7 +36,7 @@ class HttpRequest(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class HttpRoute:
-    """In `path`, `{name}` stands for a model name, `{version}` for digits, `{label}` for a label."""
+    """In `path`, `{name}`, `{version}` and `{label}` stand for those of a model."""
 
     method: str
     path: str

@@ -24,6 +24,7 @@ _STATUSES: dict[type, tuple[int, str]] = {
     errors.Forbidden: (403, "PERMISSION_DENIED"),
     errors.NotFound: (404, "NOT_FOUND"),
     errors.Conflict: (409, "FAILED_PRECONDITION"),
+    errors.Outdated: (412, "FAILED_PRECONDITION"),
     errors.TooLarge: (413, "RESOURCE_EXHAUSTED"),
     errors.ModelProcessEnded: (500, "INTERNAL"),
     errors.ModelFailed: (500, "INTERNAL"),

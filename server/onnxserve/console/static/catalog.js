@@ -27,6 +27,15 @@ export function versionsOf(index) {
     });
 }
 
+/** Under a release, the version with the most traffic stands for its model, as the newest otherwise does. */
+export function underRelease(versions, name, release) {
+  const taking = release.versions.filter((each) => each.traffic > 0);
+  if (!taking.length) return versions;
+  const main = taking.reduce((most, each) => (each.traffic >= most.traffic ? each : most));
+  const isSplit = taking.length > 1;
+  return versions.map((each) => (each.name === name ? { ...each, isNewest: each.version === main.version, isSplit } : each));
+}
+
 /** The index gives no more than the word, so this goes by the model's other versions. */
 function whyUnloaded({ name, version }, index) {
   const served = index.filter((each) => each.name === name && each.state === "READY").map((each) => each.version);

@@ -7,6 +7,7 @@ import { details } from "./details.js";
 import { byId, element, show } from "./dom.js";
 import { count } from "./format.js";
 import { History } from "./metrics.js";
+import { releaseCards } from "./release.js";
 import { cancelRequest, tryPanel } from "./try_panel.js";
 
 const POLL_MS = 1000;
@@ -45,12 +46,15 @@ async function refresh() {
 async function fetchView() {
   const server = await readJson("/ui/api/server");
   const [index] = await Promise.all([readJson("/v2/repository/index", "{}"), sample()]);
-  const versions = catalog.versionsOf(index);
+  let versions = catalog.versionsOf(index);
+  const name = catalog.chosen(versions, location.hash).model?.name;
+  const release = name && (await readIfThere(`/v1${modelPath({ name })}/release/status`));
+  if (release) versions = catalog.underRelease(versions, name, release);
   const { model, notice } = catalog.chosen(versions, location.hash);
   // A lone model's page gets its address, so that it stays open when a second model arrives.
   if (model && !location.hash) history.replaceState(null, "", catalog.addressOf({ ...model, isNewest: true }));
-  const metadata = model?.state === "ready" ? await described(model) : null;
-  return { server, versions, model, notice, metadata };
+  const metadata = model?.state === "ready" ? await readIfThere(`/v1${modelPath(model)}/metadata`) : null;
+  return { server, versions, model, notice, metadata, release };
 }
 
 /** While the server does not answer, nothing is known to be ready. */
@@ -66,16 +70,16 @@ async function sample() {
   traffic.add(await read("/metrics"), performance.now());
 }
 
-async function described(model) {
+async function readIfThere(path) {
   try {
-    return await readJson(`/v1${modelPath(model)}/metadata`);
+    return await readJson(path);
   } catch (error) {
     if (error.status === 404) return null; // It was unloaded after the index was read.
     throw error;
   }
 }
 
-function render({ server, versions, model, notice, metadata }) {
+function render({ server, versions, model, notice, metadata, release }) {
   byId("lock").hidden = true;
   byId("console").hidden = false;
   byId("forget").hidden = !hasKey();
@@ -94,10 +98,11 @@ function render({ server, versions, model, notice, metadata }) {
   );
   show(byId("versions"), listed, () => catalog.versionTable(listed));
   show(byId("details"), metadata, () => metadata && details(metadata));
+  show(byId("releases"), release, () => release && releaseCards(release));
   drawCharts(traffic.points(model));
 
-  // Calls to the newest version name none, so that copied code follows updates.
-  const target = model && { name: model.name, version: model.isNewest ? "" : model.version };
+  // Calls to the version with all the traffic name none, so that copied code follows updates.
+  const target = model && { name: model.name, version: model.isNewest && !model.isSplit ? "" : model.version };
   const inputs = [server, target, metadata?.signature, metadata?.example, metadata?.has_state, metadata?.task, metadata?.image.threshold];
   show(byId("try"), inputs, () => {
     cancelRequest();

@@ -19,6 +19,7 @@ _ERRORS = {
     404: "No such model, version or route",
     405: "The route does not take this method",
     409: "The model, its version or a sequence's next step is not what the request expects",
+    412: "The release has changed since the tag in `If-Match` was read",
     413: "Over a size or memory limit",
     500: "The server's fault; its log has the detail",
     503: "Not ready; try again after `Retry-After` seconds",

@@ -1,0 +1,74 @@
+"""Reads and replaces a model's `release.yaml`. Blocks."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnxserve.config.checks import ConfigError
+from onnxserve.config.release import NO_RELEASE, Release, read_release
+from onnxserve.config.yaml_config import parse_yaml
+from onnxserve.control.scratch import remove_abandoned, scratch_folder
+from onnxserve.repository import layout
+from onnxserve.repository.config_files import as_text
+from onnxserve.repository.layout import Origin, Place
+from onnxserve.repository.model_files import Stamp, stamp_or_none
+
+STEM = "release"
+_MAX_BYTES = 64 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class ReleaseFile:
+    release: Release | None = NO_RELEASE  # None if the file is broken.
+    problem: str = ""
+    path: Path | None = None
+    stamp: Stamp | None = None
+
+    def tag(self) -> str:
+        """It changes with what the file says, and is the same on every replica."""
+        return hashlib.sha256(repr((self.release, self.problem)).encode()).hexdigest()[:32]
+
+
+NO_FILE = ReleaseFile()
+
+
+def read_release_file(place: Place, earlier: ReleaseFile) -> ReleaseFile:
+    """`earlier` stands while its file has not changed."""
+    if not place.is_folder or place.origin is Origin.SUPPLIED:
+        return NO_FILE
+    try:
+        paths = layout.yaml_paths(place.path / STEM)
+    except ConfigError as error:
+        return ReleaseFile(None, str(error))
+    if not paths or os.path.lexists(place.path / f"{STEM}.onnx"):  # Then it is that file's config.
+        return NO_FILE
+    (path,) = paths
+    try:
+        stamp = stamp_or_none(path)
+        if stamp and (path, stamp) == (earlier.path, earlier.stamp):
+            return earlier
+        if stamp and stamp.size_bytes > _MAX_BYTES:
+            raise ConfigError(f"it is over the limit of {_MAX_BYTES} bytes")
+        return ReleaseFile(read_release(parse_yaml(as_text(path.read_bytes()))), "", path, stamp)
+    except OSError as error:  # Without a stamp, so that it is read again.
+        return ReleaseFile(None, f"{path.name} cannot be read: {error.strerror}", path)
+    except UnicodeError:
+        return ReleaseFile(None, f"{path.name} is not UTF-8 or UTF-16 text", path, stamp)
+    except ConfigError as error:
+        return ReleaseFile(None, f"{path.name}: {error}", path, stamp)
+
+
+def write_release_file(place: Place, earlier: ReleaseFile, release: Release) -> None:
+    """In one rename, so that no replica reads half of it. Raises OSError."""
+    from ruamel.yaml import YAML  # Most servers never need it.
+
+    target = earlier.path or place.path / f"{STEM}.yaml"
+    document = release.as_json() | {"traffic": dict(release.traffic)}
+    remove_abandoned(place.path)
+    with scratch_folder(place.path) as scratch:
+        with (scratch / target.name).open("wb") as file:
+            YAML().dump({key: value for key, value in document.items() if value}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        (scratch / target.name).replace(target)
