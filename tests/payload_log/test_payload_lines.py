@@ -63,6 +63,10 @@ def logging_server(folder):
         write(models / name / "3/model.onnx", scaling(2))
     write(models / "apart.onnx", scaling(3))
     write(models / "apart.yaml", "placement: process")
+    for version in (1, 2, 3):
+        write(models / f"released/{version}/model.onnx", scaling(version))
+    release = "{version_labels: {canary: 2}, traffic: {1: 100}, shadow: 3}"
+    write(models / "released/release.yaml", release)
     put_chain(models / "chain", "double", "apart")
     put_code(models / "code", "def predict(inputs, models): return models['double'](inputs)")
     zoo.save(zoo.from_text(TOTAL), models / "total.onnx")
@@ -149,6 +153,16 @@ def test_every_kind_of_model_has_one_line(logged, model, factor):
     assert answer(logged.server, model) == factor
     (line,) = logged.next()
     assert (line["model"], json.loads(line["outputs"])) == (model, {"y": [[factor, 0, 0]]})
+
+
+def test_a_line_has_the_version_that_answered_and_a_shadow_has_none(logged):
+    assert answer(logged.server, "released") == 1
+    wait_until(lambda: metric(logged.server.http, "onnxserve_shadow_requests_total"))
+    assert answer(logged.server, "released/labels/canary") == 2
+    assert [(line["model"], line["version"]) for line in logged.next(2)] == [
+        ("released", 1),
+        ("released", 2),
+    ]
 
 
 @pytest.mark.grpc
