@@ -10,7 +10,7 @@ COPY pyproject.toml constraints.txt README.md LICENSE /src/
 COPY server /src/server
 RUN python3 -m venv /opt/onnxserve \
     && /opt/onnxserve/bin/pip install --quiet --no-cache-dir -c /src/constraints.txt \
-        "/src[hf,image,text,tracing]"
+        "/src[cloud,hf,image,text,tracing]"
 
 FROM build AS build-cuda
 # The two wheels unpack into one folder. The extras bring NVIDIA's libraries, but not the driver.

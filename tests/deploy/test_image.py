@@ -144,7 +144,7 @@ def test_the_demo(launch):
 
 @pytest.mark.parametrize(
     ("variables", "advice"),
-    [({}, "-v ./models:/models"), ({"AIP_STORAGE_URI": "gs://bucket/model"}, "AIP_STORAGE_URI")],
+    [({}, "-v ./models:/models"), ({"AIP_STORAGE_URI": "ftp://host/model"}, "AIP_STORAGE_URI")],
 )
 def test_with_no_models_it_says_what_to_do(launch, variables, advice):
     server = launch(**FREE_PORTS, **variables)

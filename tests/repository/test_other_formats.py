@@ -200,5 +200,5 @@ def test_a_hub_repository_without_the_file(monkeypatch, listed, words):
 
 
 def test_a_url_is_no_source(refusal):
-    line = refusal("serve", "s3://key:secret@bucket/model.onnx")
-    assert "s3:// sources are not read" in line and "secret" not in line
+    line = refusal("serve", "ftp://key:secret@bucket/model.onnx")
+    assert "ftp:// sources are not read" in line and "secret" not in line

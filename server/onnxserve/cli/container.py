@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from onnxserve.core.errors import StartupFailed
+from onnxserve.repository.buckets.address import BUCKET_SCHEMES
 
 # Where the server says how the health check can reach it. Python's own look for the temporary
 # folder fails when the disk is full.
@@ -38,6 +39,8 @@ def default_variables(environment: Mapping[str, str]) -> dict[str, str]:
 def default_source(environment: Mapping[str, str]) -> str:
     """For a command line that names none. Raises StartupFailed, saying what to do."""
     storage = environment.get("AIP_STORAGE_URI", "")
+    if storage.startswith(BUCKET_SCHEMES):
+        return storage
     named = (environment.get("AZUREML_MODEL_DIR", ""), storage)
     for folder in (
         *map(Path, filter(None, named)),
@@ -51,7 +54,7 @@ def default_source(environment: Mapping[str, str]) -> str:
             return str(folder)
     if "://" in storage:
         raise StartupFailed(
-            "AIP_STORAGE_URI is not read, since it is no local folder: copy the models into "
+            "AIP_STORAGE_URI is not read, since it is no folder or bucket: copy the models into "
             f"{_MOUNTED_MODELS} in an image of your own, or give an hf:// source"
         )
     raise StartupFailed(

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from onnxserve.cli import serve
 from onnxserve.cli.curl_example import curl_example
-from onnxserve.cli.remote import Remote, model_path
+from onnxserve.cli.remote import model_path
 from onnxserve.cli.trial import Trial, run_trial
 from onnxserve.config.pipelines import GRAPH
 from onnxserve.core.errors import printable
@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> NoReturn:
 def _report(as_json: bool, trial: Trial) -> bool:
     problems = [f"{each.name}: {problem}" for each in trial.records for problem in each.problems()]
     models = [served for record in trial.records for served in record.serving.values()]
-    described = [_described(served, trial.remote) for served in models]
+    described = [_described(served, trial) for served in models]
     if as_json:
         print(json.dumps(described, indent=2))
     elif models:
@@ -51,8 +51,8 @@ def _report(as_json: bool, trial: Trial) -> bool:
     return bool(models) and not problems
 
 
-def _described(served: Served, remote: Remote) -> dict[str, Any]:
-    build = served.build
+def _described(served: Served, trial: Trial) -> dict[str, Any]:
+    build, remote = served.build, trial.remote
     metadata = remote.get_json(model_path("/v1", build.name, build.version) + "/metadata")
     files, is_graph = served.files, build.config.kind == GRAPH
     outline = read_outline(build.path) if is_graph else None
@@ -62,7 +62,7 @@ def _described(served: Served, remote: Remote) -> dict[str, Any]:
     return {
         "name": build.name,
         "version": build.version,
-        "file": str(files.path),
+        "file": trial.sources.shown(str(files.path)),
         "size_bytes": sum(stamp.size_bytes for stamp in stamps if stamp),
         "kind": build.config.kind,
         "ir_version": outline.ir_version if outline else None,

@@ -37,6 +37,7 @@ examples:
   onnxserve serve --demo
   onnxserve serve model.onnx
   onnxserve serve spam=filter.onnx hf://Xenova/all-MiniLM-L6-v2
+  onnxserve serve s3://models/prod
   onnxserve serve ./models --address 0.0.0.0 --workers auto --api-key-file keys.txt
 """
 
@@ -48,7 +49,7 @@ def add_arguments(
         "sources",
         nargs="*",
         metavar=noun,
-        help=f"a model file, a folder or hf://ORG/REPO; NAME={noun} names one model",
+        help=f"a file, a folder, s3://, gs://, az:// or hf://ORG/REPO; NAME={noun} names one model",
     )
     add_flags(parser, Settings, shown_groups)
 

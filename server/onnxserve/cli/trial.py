@@ -14,7 +14,7 @@ from onnxserve.cli.remote import Remote
 from onnxserve.core.errors import CommandFailed, is_disk_full
 from onnxserve.repository.cache import Cache
 from onnxserve.repository.catalog import Catalog
-from onnxserve.repository.sources import resolve_sources
+from onnxserve.repository.sources import Sources, resolve_sources
 from onnxserve.supervisor.credentials import CredentialFiles
 from onnxserve.supervisor.model_record import ModelRecord
 from onnxserve.supervisor.ports import claim_ports, host_and_port
@@ -29,6 +29,7 @@ class Trial(NamedTuple):
     passed_over: list[str]  # Why some things that look like models are not among the records.
     warnings: list[str]  # Of what else in the sources has no effect.
     remote: Remote
+    sources: Sources
 
 
 def run_trial(arguments: argparse.Namespace, examine: Callable[[Trial], bool]) -> NoReturn:
@@ -52,15 +53,18 @@ def run_trial(arguments: argparse.Namespace, examine: Callable[[Trial], bool]) -
         log_format="text",
     )
     if not (settings.sources or settings.repositories or settings.model_path or settings.demo):
-        raise CommandFailed("name a model file, a folder or hf://ORG/REPO; or try --demo")
+        raise CommandFailed("name a model file, a folder, a bucket or hf://ORG/REPO; or try --demo")
     configure_logging(settings.log_level, settings.log_format)
     catalog, ports = Catalog(resolve_sources(settings), settings), claim_ports(settings)
     remote = Remote(host_and_port(ports.http), key, _TIMEOUT_S)
     verdicts = []
 
     def visit(records: list[ModelRecord]) -> None:
+        sources = catalog.sources
+        passed_over = sum((each.problems for each in sources.mirrors), catalog.passed_over)
+        warnings = sum((each.warnings for each in sources.mirrors), catalog.warnings)
         try:
-            verdict = examine(Trial(records, catalog.passed_over, catalog.warnings, remote))
+            verdict = examine(Trial(records, passed_over, warnings, remote, sources))
             print(end="", flush=True)
         except OSError as error:
             if not is_disk_full(error):

@@ -107,6 +107,7 @@ SecretsFile = Annotated[Any, Expected(
     holds=lambda secrets: secrets.keys, metavar="FILE")]
 _LogLevel = Annotated[str, one_of("verbose", "info", "warning", "error", "fatal", metavar="LEVEL")]
 _LogFormat = Annotated[str, one_of("auto", "text", "json", metavar="FORMAT")]
+_OnOrOff = Annotated[str, one_of("on", "off")]
 _GrpcEngine = Annotated[str, one_of("nghttp2", "grpcio")]
 
 _models = flag_group("models")
@@ -126,9 +127,14 @@ class Settings:
     key_files: tuple[KeyFile, ...] = ()
     demo: Switch = _models(False, "serve the built-in iris classifier")
     repositories: tuple[Name, ...] = _models(
-        (), "a folder of models, as in Triton", "model-repository", also=("model-store",),
+        (), "a folder or bucket of models, as in Triton", "model-repository", also=("model-store",),
         metavar="FOLDER")
     poll_interval_s: Seconds = _models(2.0, "the time between looks at the sources; 0 turns it off")
+    bucket_poll_interval_s: Seconds | None = _models(
+        None, "the same for buckets (default: 15 times --poll-interval)")
+    bucket_quiet_time_s: Seconds = _models(
+        5.0, "how long a model in a bucket must stay unchanged before a change counts")
+    bucket_checksums: _OnOrOff = _models("on", "whether an ETag that looks like an MD5 sum is one")
     exit_on_error: Switch = _models(False, "do not start if any model of a folder fails to load")
     allow_python: Switch = _models(False, "run the model.py files of models; that code is trusted")
     has_strict_readiness: Switch = _models(
@@ -246,6 +252,12 @@ class Settings:
                 section, _, key = flag.key.rpartition(".")
                 (layer.setdefault(section, {}) if section else layer)[key] = value
         return layer
+
+    @property
+    def bucket_interval_s(self) -> float:
+        """Each listing of a bucket costs money."""
+        own_s = self.bucket_poll_interval_s
+        return 15 * self.poll_interval_s if own_s is None else own_s
 
     @property
     def any_name_matches(self) -> bool:

@@ -77,7 +77,7 @@ class Cache:
                 raise SourceChanged
 
         try:
-            _claim(self.folder)
+            claim_folder(self.folder)
             if _holds(entry, sizes):
                 os.utime(entry)
             else:
@@ -155,7 +155,7 @@ class Cache:
         return usage.free if usage.total else float("inf")  # Some file systems do not say.
 
     def _write(self, entry: Path, sizes: Mapping[str, int], fill: Callable[[Path], None]) -> None:
-        _claim(self.folder)
+        claim_folder(self.folder)
         needed_bytes = sum(sizes.values())
         self.make_room(needed_bytes)
         # Trying in vain would fill the disk for everyone else, at each retry.
@@ -207,7 +207,7 @@ def _last_resort() -> Path:
     return Path(os.environ.get("TMPDIR") or "/tmp", f"onnxserve-{os.getuid()}").absolute()
 
 
-def _claim(folder: Path) -> None:
+def claim_folder(folder: Path) -> None:
     """Each time, since it may have been deleted. Raises OSError."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
     # Whoever owns a folder in /tmp could put their own model under a copy's name.
@@ -221,7 +221,7 @@ def _usable_folder(chosen: Path | None) -> Path:
     for folder in [chosen.absolute()] if chosen else [home / "onnxserve", _last_resort()]:
         try:
             if folder.is_absolute():
-                _claim(folder)
+                claim_folder(folder)
                 with scratch_folder(folder):
                     return folder
         except OSError as error:

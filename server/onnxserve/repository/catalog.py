@@ -162,7 +162,8 @@ class Catalog:
         """The sources whose changes cannot be followed just now. For any thread."""
         since = self._scanning_since
         is_hung = since is not None and time.monotonic() - since > _HUNG_SCAN_S
-        return max(self._unusable_count, int(is_hung))
+        buckets = sum(bool(each.problems) for each in self.sources.mirrors)
+        return max(self._unusable_count, int(is_hung)) + buckets
 
     def versions_of(self, place: Place, layers: Layers) -> layout.Versions:
         return layout.versions_of(place, functools.partial(self.configs.sought_in, place, layers))
@@ -282,7 +283,9 @@ class Catalog:
             self._due.pop(name, None)
             self._seen.pop(name, None)
             if claims := [site.listing for site in sites if site.listing]:
-                self._seen[name] = _only_claim(claims)
+                self._seen[name] = claim = _only_claim(claims)
+                if claim.problem != (shown := self.sources.shown(claim.problem)):
+                    self._seen[name] = dataclasses.replace(claim, problem=shown)
             self._unsettled[name] = None
             self._may_have_new_strays = True
 
@@ -320,6 +323,9 @@ class Catalog:
         now = time.monotonic()
         for name in names:
             listing, accepted = self._seen.get(name), self._accepted.get(name)
+            changed = (listing or accepted) if listing != accepted and self._has_looked else None
+            if changed and self.sources.is_damaged(changed.place):
+                continue
             self.being_written.discard(name)
             with self._remarks.about(("writers", name)):
                 if listing != accepted and self._has_looked:
@@ -489,10 +495,10 @@ class Catalog:
             self._unreadable.add(place.path)
 
     def _pass_over(self, message: str) -> None:
-        self._remarks.say(message, is_passed_over=True)
+        self._remarks.say(self.sources.shown(message), is_passed_over=True)
 
     def _warn(self, message: str) -> None:
-        self._remarks.say(message)
+        self._remarks.say(self.sources.shown(message))
 
 
 def _may_pin(settings_path: str) -> bool:

@@ -15,7 +15,7 @@ from onnxserve.config.yaml_config import has_foreign_keys, parse_yaml
 from onnxserve.core.errors import is_machine_fault
 from onnxserve.repository.model_files import Stamp, stamp_or_none
 
-_MAX_FILE_BYTES = 16 * 2**20
+MAX_FILE_BYTES = 16 * 2**20
 
 
 class LabelFile(NamedTuple):
@@ -77,8 +77,8 @@ def _read(path: Path, parse: Callable[[str, Folder], tuple[Layer, Sequence[str]]
         file = path.parent / name
         try:
             stamps[file] = stamp = stamp_or_none(file)
-            if stamp is not None and stamp.size_bytes > _MAX_FILE_BYTES:
-                raise ConfigError(f"{file.name} is over the limit of {_MAX_FILE_BYTES} bytes")
+            if stamp is not None and stamp.size_bytes > MAX_FILE_BYTES:
+                raise ConfigError(f"{file.name} is over the limit of {MAX_FILE_BYTES} bytes")
             return file.read_bytes()
         except OSError as error:
             raise ConfigError(f"{file.name} cannot be read: {error.strerror}") from None

@@ -22,6 +22,7 @@ def delete_version(catalog: Catalog, name: str, number: int) -> None:
     listing = listings.get(name)
     if listing is None:
         raise ModelNotFound(f"no source has a model {quoted(name)}")
+    catalog.sources.require_writable(listing.place.path)
     named = f"model {quoted(name)} version {number}"
     if listing.problem:
         raise Conflict(f"{named} is not deleted, as its files are in doubt: {listing.problem}")

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from urllib.parse import quote, unquote
 
-from onnxserve.config.extras import require_extra
 from onnxserve.config.task_files import (
     ARCHITECTURE_FILE,
     IMAGE_FILES,
@@ -95,7 +94,6 @@ def parse_address(address: str) -> tuple[str, str | None, str]:
 def download(address: str) -> tuple[str, Path]:
     """The repository's name and the model's path. The library shows a progress bar."""
     repository, revision, file = parse_address(address)
-    require_extra("hf", "huggingface_hub", address)
     from huggingface_hub.utils import logging as hub_logging
 
     hub_logging.get_logger().handlers.clear()  # Ours has its warnings too.

@@ -76,6 +76,7 @@ def destination(catalog: Catalog, name: str, version: int, upload: Path) -> Dest
         place = Place(name, catalog.sources.repositories[0] / name, is_folder=True)
     else:
         raise InvalidInput("there is nowhere to put a new model: serve a repository folder")
+    catalog.sources.require_writable(place.path)
     if not place.is_folder and place.origin is not Origin.REPOSITORY:
         raise InvalidInput(f"model {quoted(name)} is a file of its own, not in a repository")
     try:

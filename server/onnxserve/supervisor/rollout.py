@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
@@ -53,6 +53,8 @@ class Rollout:
         # The models that served until their files went, oldest first.
         self.removed: dict[str, None] = {}
         self.cache = cache
+        # Gets what is not here yet of a version in a bucket, which gives it a new listing.
+        self.download: Callable[[ModelRecord, Version], Awaitable[None]] | None = None
         self._fleet = fleet
         self._placer = placer
         self._moves: set[asyncio.Task[None]] = set()
@@ -375,6 +377,10 @@ class Rollout:
         self.publish(record.name)
         member_serials = members.member_serials(config, self.records)
         try:
+            if self.download:
+                await self.download(record, listed)
+                if record.keys.get(version) != key:
+                    return
             if listed.problem:
                 raise LoadFailed(listed.problem)
             if config.ensemble:

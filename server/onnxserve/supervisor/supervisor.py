@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from onnxserve.config.settings import Settings
 from onnxserve.control import messages as control
-from onnxserve.core.errors import CommandFailed, StartupFailed, quoted
+from onnxserve.core.errors import CommandFailed, StartupFailed, Unavailable, quoted
 from onnxserve.repository.cache import Cache
 from onnxserve.repository.catalog import Catalog
 from onnxserve.repository.layout import Origin
@@ -22,6 +22,7 @@ from onnxserve.supervisor.management import Management
 from onnxserve.supervisor.model_record import ModelRecord
 from onnxserve.supervisor.placement import Placer
 from onnxserve.supervisor.ports import Ports
+from onnxserve.supervisor.remote_sources import RemoteSources
 from onnxserve.supervisor.rollout import Rollout
 from onnxserve.supervisor.terminal import Terminal
 from onnxserve.telemetry import logs
@@ -80,6 +81,8 @@ class Supervisor:
         )
         self._fleet = Fleet(start, start_models, self._ledger)
         self._rollout = Rollout(catalog, cache, self._fleet, Placer(count))
+        self._remote = RemoteSources(settings, self._rollout)
+        self._management = Management(self._rollout, self._fleet, self._ledger)
         self._has_printed_addresses = False
         self._signals: list[int] = []
 
@@ -92,7 +95,6 @@ class Supervisor:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._on_sighup)
         fleet, settings = self._fleet, self._settings
-        management = Management(self._rollout, fleet, self._ledger)
         try:
             async with asyncio.TaskGroup() as tasks:
                 self._serving = tasks.create_task(self._visit(visit) if visit else self._serve())
@@ -102,7 +104,7 @@ class Supervisor:
                     )
                 )
                 following = tasks.create_task(self._credentials.follow(fleet.set_credentials))
-                await fleet.run(self._worker_count, self._rollout, management.answer)
+                await fleet.run(self._worker_count, self._rollout, self._answer)
                 watching.cancel()
                 following.cancel()
         except ExceptionGroup as failures:  # Before Python 3.11.4, `except*` wraps what it raises.
@@ -117,6 +119,13 @@ class Supervisor:
             logs.flush_logs()
         return 128 + self._signals[-1] if len(self._signals) > 1 else 0
 
+    async def _answer(self, question: object) -> object:
+        if not (self._remote.is_open or isinstance(question, control.WholeStatistics)):
+            raise Unavailable("the server is starting, and has not read its sources yet")
+        if isinstance(question, control.LoadModel):
+            await self._remote.look_now(question.name)
+        return await self._management.answer(question)
+
     async def _settle(self) -> None:
         rollout = self._rollout
         while True:
@@ -128,6 +137,7 @@ class Supervisor:
             await asyncio.sleep(self._settings.poll_interval_s or 1)  # Files are still changing.
 
     async def _visit(self, visit: Visit) -> None:
+        await self._remote.open(is_patient=False)
         await self._settle()
         await self._fleet.wait_until(self._fleet.is_complete)
         await self._rollout.begin_serving()
@@ -139,6 +149,7 @@ class Supervisor:
     async def _serve(self) -> None:
         rollout = self._rollout
         slow_start = asyncio.create_task(self._announce_slow_start())
+        await self._remote.open(is_patient=not self._settings.exit_on_error)
         await self._settle()
         self._require_what_must_load()
         await self._fleet.wait_until(self._fleet.is_complete)
@@ -147,6 +158,10 @@ class Supervisor:
         await rollout.begin_serving()
         slow_start.cancel()
         await self._report_start()
+        await asyncio.gather(self._follow_folders(), self._remote.follow())
+
+    async def _follow_folders(self) -> None:
+        rollout = self._rollout
         while self._settings.poll_interval_s:
             await asyncio.sleep(self._settings.poll_interval_s)
             try:
@@ -162,17 +177,22 @@ class Supervisor:
 
     def _require_what_must_load(self) -> None:
         settings, records = self._settings, self._rollout.records.values()
+        sources = self._rollout.catalog.sources
+        for mirror in sources.mirrors:
+            if settings.exit_on_error and mirror.problems:
+                raise StartupFailed(mirror.problems[0])
         for record in records:
             assert record.listing is not None
             is_named = record.listing.place.origin is not Origin.REPOSITORY
             if (problems := record.problems()) and (
                 settings.exit_on_error or (is_named and not record.serving)
             ):
+                place = sources.shown(str(record.listing.place.path))
                 raise StartupFailed(
-                    f"cannot load model {quoted(record.name)} from {record.listing.place.path}: "
-                    f"{'; '.join(problems)}"
+                    f"cannot load model {quoted(record.name)} from {place}: {'; '.join(problems)}"
                 )
         can_change = settings.poll_interval_s or settings.admin_tokens
+        can_change = can_change or (sources.mirrors and settings.bucket_interval_s)
         if not records and (settings.exit_on_error or not can_change):
             raise StartupFailed(f"no model was found; {self._layout_advice()}")
 
@@ -197,7 +217,8 @@ class Supervisor:
         logs.print_lines(banner.curl_lines(served, self._ports, settings))
 
     def _layout_advice(self) -> str:
-        folders = ", ".join(map(str, self._rollout.catalog.sources.repositories))
+        sources = self._rollout.catalog.sources
+        folders = sources.shown(", ".join(map(str, sources.repositories)))
         return f"put NAME.onnx, NAME/model.onnx or NAME/1/model.onnx into {folders}"
 
     def _print_addresses(self) -> None:
