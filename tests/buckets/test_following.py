@@ -210,7 +210,7 @@ def test_a_config_that_cannot_be_read_holds_back_only_its_model(following, cloud
 
 
 @pytest.mark.parametrize(
-    "key", ["../../../../../../out.onnx", "m/../../out.onnx", "m//out", "m/a\tb", "o" * 300]
+    "key", ["../../../../../../away.onnx", "m/../../away.onnx", "m//away", "m/a\tb", "o" * 300]
 )
 def test_a_key_that_is_no_path_leads_nowhere_and_stops_nobody_else(following, cloud, key):
     before, name = ready(following), f"after{len(key)}"
@@ -218,7 +218,7 @@ def test_a_key_that_is_no_path_leads_nowhere_and_stops_nobody_else(following, cl
     cloud.put(f"prod/{name}.onnx", model_bytes(1))
     wait_until(lambda: ready(following) == {*before, (name, 1)})
     assert repr(f"prod/{key}")[:60] in following.errors().replace("\\\\", "\\")
-    assert not list(following.cache.parent.rglob("out*"))
+    assert not list(following.cache.parent.rglob("away*"))
     cloud.delete(f"prod/{key}")
 
 

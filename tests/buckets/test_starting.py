@@ -118,7 +118,12 @@ def test_a_start_waits_out_an_outage_and_an_upload_and_a_restart_downloads_nothi
 
 def test_the_ports_answer_and_a_signal_is_obeyed_while_the_hub_is_slow(cloud, start_server):
     cloud.gates = {"m/resolve/main/onnx/model.onnx": threading.Event()}
-    env = {"HF_ENDPOINT": cloud.url, "HF_HOME": "~/hf", "HF_HUB_ETAG_TIMEOUT": "300"}
+    env = {
+        "HF_ENDPOINT": cloud.url,
+        "HF_HOME": "~/hf",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_ETAG_TIMEOUT": "300",
+    }
     server = start_server("hf://models/models/m", wait=False, env=env)
     assert_live_but_not_ready(server)
     server.process.terminate()

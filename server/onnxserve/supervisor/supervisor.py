@@ -191,8 +191,8 @@ class Supervisor:
                 raise StartupFailed(
                     f"cannot load model {quoted(record.name)} from {place}: {'; '.join(problems)}"
                 )
-        can_change = settings.poll_interval_s or settings.admin_tokens
-        can_change = can_change or (sources.mirrors and settings.bucket_interval_s)
+        is_polled = settings.poll_interval_s or (sources.mirrors and settings.bucket_interval_s)
+        can_change = is_polled or settings.admin_tokens
         if not records and (settings.exit_on_error or not can_change):
             raise StartupFailed(f"no model was found; {self._layout_advice()}")
 
