@@ -100,7 +100,7 @@ class Engine:
         )
         shadows.submit = Flow(
             *(self._registry, turns, Observer(False, None), settings),
-            decoders,
+            Decoders(1),
             self.gate.owner_of,
             shadows.tap_for_copies,
         ).submit

@@ -1,7 +1,5 @@
 """A release, its shadow and its problems, in Chromium."""
 
-import os
-
 import pytest
 from playwright.sync_api import expect
 
@@ -33,10 +31,8 @@ def test_it_shows_the_split_the_shadow_and_what_is_wrong(page, start_server, tmp
     write(tmp_path / "spam/release.yaml", "traffic: {2: 10}")
     load(server, "spam")
     expect(region(page, "Release")).to_contain_text("input '<b>z</b>' is new, and required")
-    expect(region(page, "Release")).to_contain_text("expected 100; the last good release stays")
-    page.set_viewport_size({"width": 1280, "height": 900}); page.screenshot(path="/tmp/releases_wide.png")
+    expect(page.locator("#heading")).to_contain_text("expected 100; the last good release stays")
     page.set_viewport_size({"width": 375, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
-    page.screenshot(path="/tmp/releases_narrow.png", full_page=True)
     page.goto(f"{server.url}/ui#/iris")
     expect(region(page, "Release")).to_have_count(0)

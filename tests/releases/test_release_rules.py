@@ -55,6 +55,7 @@ def test_other_ways_to_write_it(tmp_path):
         ("shadow: 1.5", "shadow is 1.5; expected a version"),
         ("version_labels: {2: 1}", "a label is 2; expected a letter"),
         ("labels: {stable: 1}", "unknown key 'labels'"),
+        ("\n", "it is empty"),
         ("- 1", "expected a mapping with any of the keys"),
     ],
 )

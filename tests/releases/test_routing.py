@@ -1,12 +1,18 @@
 """Labels, splits and routing keys, and changes to them under traffic."""
 
+import asyncio
 import json
 from collections import Counter
 
 import numpy as np
 import pytest
+from onnxserve_client import Client
 
-from support import tensorproto, v2
+from onnxserve.codecs.plain_json.codec import PlainCodec
+from onnxserve.config.model_config import ModelConfig
+from onnxserve.control.messages import Role
+from onnxserve.models.routing import Routing
+from support import engines, tensorproto, v2
 from support.clients import CLIENTS
 from support.folders import ADMIN, NO_POLL, index, put_model, write
 from support.metrics import metric
@@ -63,12 +69,11 @@ def test_grpc_replies_name_their_version_in_a_trailer(canary):
         assert int(reply.model_version) == answering(canary, "canary", x_routing_key=key)
 
 
-def test_a_split_keeps_groups_and_keys(canary):
+def test_a_split_follows_shares_and_keys_in_a_crowd(canary):
     keys = [f"user-{number}" for number in range(40)]
     alone = [answering(canary, "canary", x_routing_key=key) for key in keys]
     assert set(alone) == {1, 2}
     infer, request = InferenceStub(canary.channel).ModelInfer, v2.grpc_request("canary", X)
-    runs_before = metric(canary.http, "onnxserve_batch_rows_count", model="canary")
     keyed = [infer.future(request, metadata=[("x-routing-key", key)]) for key in keys * 3]
     unkeyed = [infer.future(request) for _ in range(400)]
     assert [int(call.result().model_version) for call in keyed] == alone * 3
@@ -77,7 +82,37 @@ def test_a_split_keeps_groups_and_keys(canary):
     counts = Counter(call.result().model_version for call in unkeyed)
     assert counts.keys() == {"1", "2"}
     assert 65 < counts["2"] < 175  # Six standard deviations.
-    assert metric(canary.http, "onnxserve_batch_rows_count", model="canary") - runs_before < 520
+
+
+def test_a_split_decodes_one_group_for_each_version(tmp_path):
+    decoded = []
+
+    class Counting(PlainCodec):
+        def decode(self, request, info):
+            decoded.append(request.drawn_version)
+            return super().decode(request, info)
+
+    async def send():
+        async with engines.serving(put_model(tmp_path / "m.onnx", 1), ModelConfig()) as engine:
+            registry, codec = engine._registry, Counting(10**6)
+            registry.routings["only"] = Routing("only", {1: Role(50), 2: Role(50)})
+            model = registry.find("only", "1")
+            registry.find = lambda *_: model  # One build stands for both versions.
+            calls = [engines.Call(engine, codec, ROW) for _ in range(64)]
+            replies = await asyncio.gather(*(call.ended for call in calls))
+            assert replies == [{"predictions": [[1] * WIDTH]}] * 64
+
+    asyncio.run(send())
+    assert sorted(decoded) == ["1", "2"]
+
+
+def test_the_python_client_sends_labels_and_keys(canary):
+    for url in (canary.url, f"grpc://{canary.grpc_address}"):
+        with Client(url) as client:
+            assert client.predict("canary", X, version="canary")["y"][0, 0] == 2
+            for key in "abcdefgh":
+                expected = answering(canary, "canary", x_routing_key=key)
+                assert client.predict("canary", X, routing_key=key)["y"][0, 0] == expected
 
 
 def test_a_fingerprint_picks_its_version(canary):
@@ -142,7 +177,11 @@ def test_at_a_start_no_version_is_guessed(releasing, repository):
     assert put_release(releasing, "unread", traffic={"1": 100}).status_code == 200
     assert answering(releasing, "unread") == 1
     add_model(releasing, repository / "partial", (1, 3), "traffic: {1: 10, 2: 90}")
-    assert {answering(releasing, "partial") for _ in range(5)} == {1}
+    with flawless_traffic(releasing, 1, 2, model="partial") as traffic:
+        put_model(repository / "partial/.2/model.onnx", 2)
+        (repository / "partial/.2").rename(repository / "partial/2")
+        assert load(releasing, "partial").status_code == 200
+        traffic.wait_for(2)
 
 
 def test_a_release_that_cannot_work_is_not_written(canary, repository):

@@ -28,6 +28,8 @@ export interface ClientOptions {
 export interface CallOptions {
   /** A number, or a label of the model's release. */
   version?: number | string;
+  /** Where the model's traffic is split, calls with the same key get the same version. */
+  routingKey?: string;
   timeoutMs?: number;
 }
 
@@ -90,7 +92,7 @@ export class Client {
       ),
       values: Object.fromEntries(written.filter(([, { tensor }]) => !tensor)),
     };
-    const headers = { ...this.#access.headers, ...sequenceHeaders(options.sequence) };
+    const headers = { ...this.#routed(options.routingKey).headers, ...sequenceHeaders(options.sequence) };
     const access = { ...this.#access, headers };
     const reply = await this.#retrying(options, (deadline) =>
       callGrpc<PredictResponse__Output>(
@@ -132,8 +134,9 @@ export class Client {
       truncate: options.truncate,
       encoding_format: "base64",
     };
+    const access = this.#routed(options.routingKey);
     const { data } = await this.#retrying(options, (deadline) =>
-      post<{ data: { embedding: string }[] }>(url, jsonBody(request), this.#access, deadline),
+      post<{ data: { embedding: string }[] }>(url, jsonBody(request), access, deadline),
     );
     return data.map(
       (row) => new Float32Array(nativeBuffer(Buffer.from(row.embedding, "base64"), 4)),
@@ -147,7 +150,7 @@ export class Client {
   async runTask<Answer = unknown>(
     model: string,
     inputs: TaskInput,
-    { version, timeoutMs, ...parameters }: CallOptions & Record<string, unknown> = {},
+    { version, routingKey, timeoutMs, ...parameters }: CallOptions & Record<string, unknown> = {},
   ): Promise<Answer> {
     if (this.#stub) {
       throw new TypeError(
@@ -160,13 +163,19 @@ export class Client {
     const url = new URL(`models/${encodeURIComponent(model)}${versioned}`, this.#url);
     const [body, answerOf] = await writeTaskBody(inputs, parameters);
     const reply = await this.#retrying({ timeoutMs }, (deadline) =>
-      post<unknown[]>(url, body, this.#access, deadline),
+      post<unknown[]>(url, body, this.#routed(routingKey), deadline),
     );
     return answerOf(reply) as Answer;
   }
 
   close(): void {
     this.#stub?.close();
+  }
+
+  #routed(key?: string) {
+    if (key === undefined) return this.#access;
+    if (!/^[!-~]([ -~]*[!-~])?$/.test(key)) throw new TypeError("routingKey must be ASCII text without outer spaces");
+    return { ...this.#access, headers: { ...this.#access.headers, "x-routing-key": key } };
   }
 
   #grpcStub(): PredictionServiceClient {

@@ -3,7 +3,7 @@
 import base64
 import json
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote
 
@@ -31,6 +31,13 @@ class Call(Generic[T]):
     content_type: str = "application/x-protobuf"
     headers: Mapping[str, str] = field(default_factory=dict)
     is_repeatable: bool = True  # A step of a sequence that has no number would count twice.
+
+    def routed_by(self, key: str | None) -> "Call[T]":
+        if key is None:
+            return self
+        if not (key and key.isascii() and key.isprintable() and key == key.strip()):
+            raise ValueError(f"routing_key is {key!r}; expected ASCII text without outer spaces")
+        return replace(self, headers={**self.headers, "x-routing-key": key})
 
     def result(self, reply: bytes) -> T:
         try:

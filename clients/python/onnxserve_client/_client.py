@@ -61,12 +61,12 @@ class Client(_BaseClient[GrpcTransport | RestTransport]):
         outputs: Iterable[str] = (),
         sequence: SequenceStep | None = None,
         version: int | str | None = None,
+        routing_key: str | None = None,
         timeout_s: float | None = None,
     ) -> dict[str, Any]:
         """The named outputs, or all. A tensor is an array, a sequence a list, a map a dict."""
-        return self._run(
-            _calls.predict(self._is_grpc, model, inputs, outputs, version, sequence), timeout_s
-        )
+        call = _calls.predict(self._is_grpc, model, inputs, outputs, version, sequence)
+        return self._run(call.routed_by(routing_key), timeout_s)
 
     def metadata(
         self, model: str, *, version: int | str | None = None, timeout_s: float | None = None
@@ -81,10 +81,12 @@ class Client(_BaseClient[GrpcTransport | RestTransport]):
         *,
         truncate: bool | None = None,
         version: int | str | None = None,
+        routing_key: str | None = None,
         timeout_s: float | None = None,
     ) -> NDArray[np.float32]:
         """One row for each text. Over REST only."""
-        return self._run(_calls.embed(self._is_grpc, model, texts, truncate, version), timeout_s)
+        call = _calls.embed(self._is_grpc, model, texts, truncate, version)
+        return self._run(call.routed_by(routing_key), timeout_s)
 
     def run_task(
         self,
@@ -92,6 +94,7 @@ class Client(_BaseClient[GrpcTransport | RestTransport]):
         inputs: TaskInput,
         *,
         version: int | str | None = None,
+        routing_key: str | None = None,
         timeout_s: float | None = None,
         **parameters: Any,
     ) -> Any:
@@ -100,7 +103,8 @@ class Client(_BaseClient[GrpcTransport | RestTransport]):
         A `str` is always text. A picture is bytes, a `Path` or an open file. `parameters` are the
         task's, such as `top_k`.
         """
-        return self._run(_calls.task(self._is_grpc, model, inputs, parameters, version), timeout_s)
+        call = _calls.task(self._is_grpc, model, inputs, parameters, version)
+        return self._run(call.routed_by(routing_key), timeout_s)
 
     def close(self) -> None:
         self._transport.close()
@@ -134,6 +138,7 @@ class AsyncClient(_BaseClient[AsyncGrpcTransport | AsyncRestTransport]):
         outputs: Iterable[str] = (),
         sequence: SequenceStep | None = None,
         version: int | str | None = None,
+        routing_key: str | None = None,
         timeout_s: float | None = None,
     ) -> dict[str, Any]:
         """See `Client.predict`."""
@@ -153,6 +158,7 @@ class AsyncClient(_BaseClient[AsyncGrpcTransport | AsyncRestTransport]):
         *,
         truncate: bool | None = None,
         version: int | str | None = None,
+        routing_key: str | None = None,
         timeout_s: float | None = None,
     ) -> NDArray[np.float32]:
         """See `Client.embed`."""
@@ -165,6 +171,7 @@ class AsyncClient(_BaseClient[AsyncGrpcTransport | AsyncRestTransport]):
         inputs: TaskInput,
         *,
         version: int | str | None = None,
+        routing_key: str | None = None,
         timeout_s: float | None = None,
         **parameters: Any,
     ) -> Any:

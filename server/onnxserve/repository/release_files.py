@@ -50,7 +50,9 @@ def read_release_file(place: Place, earlier: ReleaseFile) -> ReleaseFile:
             return earlier
         if stamp and stamp.size_bytes > _MAX_BYTES:
             raise ConfigError(f"it is over the limit of {_MAX_BYTES} bytes")
-        return ReleaseFile(read_release(parse_yaml(as_text(path.read_bytes()))), "", path, stamp)
+        if not (text := as_text(path.read_bytes())).strip():  # As a failed write leaves it.
+            raise ConfigError("it is empty; delete it to give the newest version all traffic")
+        return ReleaseFile(read_release(parse_yaml(text)), "", path, stamp)
     except OSError as error:  # Without a stamp, so that it is read again.
         return ReleaseFile(None, f"{path.name} cannot be read: {error.strerror}", path)
     except UnicodeError:

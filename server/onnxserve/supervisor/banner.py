@@ -32,11 +32,9 @@ def model_lines(models: Sequence[Served]) -> list[str]:
 
 
 def curl_lines(models: Sequence[Served], ports: Ports, settings: Settings) -> list[str]:
-    """A prediction that warm-up saw work; failing that, metadata."""
+    """A prediction that warm-up saw work, else metadata. Each is its model's main version."""
     url = f"{_scheme(settings)}://{host_and_port(ports.http, to_connect=True)}"
-    # Of a model's versions only the highest answers without one in the URL.
-    newest = {each.build.name: each for each in sorted(models, key=lambda each: each.build.version)}
-    model = min(newest.values(), key=lambda each: not each.announcement.example, default=None)
+    model = min(models, key=lambda each: not each.announcement.example, default=None)
     words = [f"{url}/v1/models"]
     if model and (example := model.announcement.example):
         words = [

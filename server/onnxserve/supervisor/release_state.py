@@ -27,6 +27,8 @@ class ReleaseState:
     in_force: Release | None = None  # None until a good file, or none, has been seen.
     proposal: Release | None = None  # Its versions are loaded before it is written.
     newest: int | None = None  # It takes the traffic where the release gives no shares.
+    # Of `traffic`: those that were missing or failed. They get none while they are tried again.
+    lost: set[int] = field(default_factory=set)
     warnings: dict[int, str] = field(default_factory=dict)  # Of breaking changes, by version.
     interfaces: dict[str, Interface] = field(default_factory=dict)  # Of unserved versions, by key.
 
@@ -53,14 +55,20 @@ class ReleaseState:
 
     def advance(self, record: "ModelRecord") -> None:
         """Call it whenever what serves has changed."""
-        release = self.file.release
+        release = self.file.release or self.in_force
         if release is None or not record.keys:
             return
         if release != self.in_force and (
             not record.serving or not (self.obstacle(record, release) or self.due(record, release))
         ):
             self.in_force = release
-        if (release == self.in_force and not self.proposal) or self.newest not in record.serving:
+        self.lost = {
+            version
+            for version in (self.in_force or release).traffic.keys() - record.serving.keys()
+            if version in self.lost or not _may_serve(record, version)
+        }
+        is_frozen = self.proposal or self.file.release != self.in_force
+        if not is_frozen or self.newest not in record.serving:
             selected = self._selected(record, self.in_force or release)
             ready = [each for each in (*selected, self.newest) if each in record.serving]
             self.newest = next(iter([*ready, *selected]), None)
@@ -138,8 +146,11 @@ class ReleaseState:
         ):
             return {}
         shares = release.traffic or ({} if self.newest is None else {self.newest: 100})
-        # After a start with a version that is lost, those that it shares the traffic with have it.
-        living = {at: share for at, share in shares.items() if share and _may_serve(record, at)}
+        living = {
+            at: share
+            for at, share in shares.items()
+            if share and at not in self.lost and not record.link_problem(at)
+        }
         labels = release.version_labels
         return {
             version: Role(
@@ -180,7 +191,5 @@ def described(old_version: int, changes: list[str]) -> str:
 
 
 def _may_serve(record: "ModelRecord", version: int) -> bool:
-    if version in record.serving:
-        return not record.link_problem(version)
     key = record.keys.get(version)
-    return key is not None and (key not in record.failures or key in record.retrying)
+    return version in record.serving or (key is not None and key not in record.failures)

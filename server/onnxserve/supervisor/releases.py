@@ -48,6 +48,7 @@ class Releases:
             await self._look(name)
             record = self._record(name)
             place, file = _writable_place(record), record.release.file
+            self._rollout.catalog.sources.require_writable(place.path)
             if tag and tag != file.tag():
                 raise Outdated("the release has changed since it was read")
             record.release.proposal = release
@@ -66,7 +67,7 @@ class Releases:
                 record.release.advance(record)
                 self._rollout.converge(record)
                 self._rollout.publish(name)
-            await self._fleet.in_effect()
+            await (self._fleet.in_effect() if record.serving else self._rollout.settled(name))
             return self.report(name)
 
     async def require_unnamed(self, name: str, version: int) -> None:
@@ -85,16 +86,14 @@ class Releases:
         state = record.release
         for version in state.due(record, release):  # It may have failed for want of memory, say.
             record.failures.pop(record.keys.get(version, ""), None)
-        if state.due(record, release) and not (
-            record.is_unloaded or state.obstacle(record, release)
-        ):
-            if state.in_force is None:  # The file has been broken from the start.
-                state.in_force = release
+        # Nothing is loaded while the file has been broken from the start.
+        may_load = state.in_force is not None and not record.is_unloaded
+        if may_load and state.due(record, release) and not state.obstacle(record, release):
             self._rollout.converge(record)
             await self._rollout.settled(record.name)
         if obstacle := state.obstacle(record, release):
             raise InvalidInput(f"the release cannot be used: {obstacle}")
-        if state.due(record, release) and not record.is_unloaded:
+        if may_load and state.due(record, release):
             raise Unavailable(f"the files of model {quoted(record.name)} are still changing")
 
     async def _look(self, name: str) -> None:

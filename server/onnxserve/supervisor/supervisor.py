@@ -211,10 +211,11 @@ class Supervisor:
                 "listening on %s without --api-key: anyone who can reach it can use it", host
             )
         served = [each for record in records for each in record.serving.values()]
+        mains = [it.serving[at] for it in records if (at := it.release.main or 0) in it.serving]
         await asyncio.to_thread(logs.flush_logs)  # On a terminal, the banner comes last.
         logs.print_lines(banner.model_lines(served))
         self._print_addresses()
-        logs.print_lines(banner.curl_lines(served, self._ports, settings))
+        logs.print_lines(banner.curl_lines(mains, self._ports, settings))
 
     def _layout_advice(self) -> str:
         sources = self._rollout.catalog.sources

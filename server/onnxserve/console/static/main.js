@@ -98,7 +98,7 @@ function render({ server, versions, model, notice, metadata, release }) {
   );
   show(byId("versions"), listed, () => catalog.versionTable(listed));
   show(byId("details"), metadata, () => metadata && details(metadata));
-  show(byId("releases"), release, () => release && releaseCards(release));
+  show(byId("releases"), [release, model?.reason], () => release && releaseCards(release, model?.reason));
   drawCharts(traffic.points(model));
 
   // Calls to the version with all the traffic name none, so that copied code follows updates.

@@ -7,9 +7,9 @@ import { count, duration, number } from "./format.js";
 const quiet = (text) => element("div", { class: "quiet" }, text);
 
 /** Nothing for a model whose newest version simply takes all the traffic. */
-export function releaseCards({ in_force: release, problem, versions, shadow }) {
+export function releaseCards({ in_force: release, problem, versions, shadow }, shownAlready) {
   const warnings = versions.filter((each) => each.warning).map((each) => `Version ${each.version}: ${each.warning}`);
-  const notes = [problem, ...warnings].filter(Boolean).map((text) => element("p", { class: "problem" }, text));
+  const notes = [problem !== shownAlready && problem, ...warnings].filter(Boolean).map((text) => element("p", { class: "problem" }, text));
   const isSet = release.shadow !== null || Object.keys({ ...release.traffic, ...release.version_labels }).length > 0;
   if (!isSet && !notes.length) return null;
   const used = versions.filter((each) => each.traffic || each.is_shadow || each.labels.length).reverse();
