@@ -229,6 +229,17 @@ def test_an_object_and_a_folder_may_have_one_name(following, cloud):
     wait_until(lambda: ("twin", 1) in ready(following))
 
 
+def test_a_release_is_followed_and_not_written(following, cloud):
+    for version in (1, 2):
+        cloud.put(f"prod/released/{version}/model.onnx", model_bytes(version))
+    wait_until(lambda: ("released", 2) in ready(following))
+    with flawless_traffic(following, 2, 1, model="released") as traffic:
+        cloud.put("prod/released/release.yaml", "traffic: {1: 100}")
+        traffic.wait_for(1)
+    reply = following.http.put("/v1/models/released/release", json={}, headers=ADMIN)
+    assert (reply.status_code, "only reads buckets" in reply.text) == (409, True)
+
+
 def test_changes_through_the_server_are_refused(following):
     for method, path, place in (
         ("PUT", "m/versions/9", "m"),

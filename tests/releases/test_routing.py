@@ -6,7 +6,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from onnxserve_client import Client
+from onnxserve_client import AsyncClient, Client
 
 from onnxserve.codecs.plain_json.codec import PlainCodec
 from onnxserve.config.model_config import ModelConfig
@@ -113,6 +113,15 @@ def test_the_python_client_sends_labels_and_keys(canary):
             for key in "abcdefgh":
                 expected = answering(canary, "canary", x_routing_key=key)
                 assert client.predict("canary", X, routing_key=key)["y"][0, 0] == expected
+
+
+def test_so_does_the_asyncio_client(canary):
+    async def fills():
+        async with AsyncClient(canary.url) as client:
+            return [(await client.predict("canary", X, routing_key=key))["y"][0, 0] for key in keys]
+
+    keys = "abcdefghijklmnop"
+    assert asyncio.run(fills()) == [answering(canary, "canary", x_routing_key=key) for key in keys]
 
 
 def test_a_fingerprint_picks_its_version(canary):

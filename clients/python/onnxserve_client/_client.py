@@ -143,7 +143,7 @@ class AsyncClient(_BaseClient[AsyncGrpcTransport | AsyncRestTransport]):
     ) -> dict[str, Any]:
         """See `Client.predict`."""
         call = _calls.predict(self._is_grpc, model, inputs, outputs, version, sequence)
-        return await self._run(call, timeout_s)
+        return await self._run(call.routed_by(routing_key), timeout_s)
 
     async def metadata(
         self, model: str, *, version: int | str | None = None, timeout_s: float | None = None
@@ -163,7 +163,7 @@ class AsyncClient(_BaseClient[AsyncGrpcTransport | AsyncRestTransport]):
     ) -> NDArray[np.float32]:
         """See `Client.embed`."""
         call = _calls.embed(self._is_grpc, model, texts, truncate, version)
-        return await self._run(call, timeout_s)
+        return await self._run(call.routed_by(routing_key), timeout_s)
 
     async def run_task(
         self,
@@ -177,7 +177,8 @@ class AsyncClient(_BaseClient[AsyncGrpcTransport | AsyncRestTransport]):
     ) -> Any:
         """See `Client.run_task`. Files are read off the loop."""
         arguments = (self._is_grpc, model, inputs, parameters, version)
-        return await self._run(await asyncio.to_thread(_calls.task, *arguments), timeout_s)
+        call = await asyncio.to_thread(_calls.task, *arguments)
+        return await self._run(call.routed_by(routing_key), timeout_s)
 
     async def close(self) -> None:
         await self._transport.close()
