@@ -229,24 +229,31 @@ def test_an_object_and_a_folder_may_have_one_name(following, cloud):
     wait_until(lambda: ("twin", 1) in ready(following))
 
 
-def test_a_release_is_followed_and_not_written(following, cloud):
-    for version in (1, 2):
-        cloud.put(f"prod/released/{version}/model.onnx", model_bytes(version))
-    wait_until(lambda: ("released", 2) in ready(following))
-    with flawless_traffic(following, 2, 1, model="released") as traffic:
-        cloud.put("prod/released/release.yaml", "traffic: {1: 100}")
+def test_a_release_in_the_bucket_is_followed(following, cloud):
+    with flawless_traffic(following, 1, 0) as traffic:
+        cloud.put("prod/m/release.yaml", "traffic: {1: 100}")
+        traffic.wait_for(0)
+        cloud.delete("prod/m/release.yaml")
         traffic.wait_for(1)
-    reply = following.http.put("/v1/models/released/release", json={}, headers=ADMIN)
-    assert (reply.status_code, "only reads buckets" in reply.text) == (409, True)
+
+
+def test_a_breaking_version_is_held_against_one_that_was_never_downloaded(following, cloud):
+    cloud.put("prod/strict/_UPLOADING", "")
+    cloud.put("prod/strict/config.yaml", "breaking_changes: hold")
+    cloud.put("prod/strict/1/model.onnx", model_bytes(1))
+    cloud.put("prod/strict/2/model.onnx", scaling(2))
+    cloud.delete("prod/strict/_UPLOADING")
+    wait_until(lambda: ("strict", 1) in ready(following))
+    assert "held back" in reason(following, "strict", 2)
 
 
 def test_changes_through_the_server_are_refused(following):
-    for method, path, place in (
-        ("PUT", "m/versions/9", "m"),
-        ("PUT", "new/versions/1", "new"),
-        ("DELETE", "m/versions/2", "m"),
+    for method, path, body, place in (
+        ("PUT", "m/versions/9", model_bytes(1), "m"),
+        ("PUT", "new/versions/1", model_bytes(1), "new"),
+        ("PUT", "m/release", '{"traffic": {"1": 100}}', "m"),
+        ("DELETE", "m/versions/2", None, "m"),
     ):
-        body = model_bytes(1) if method == "PUT" else None
         reply = following.http.request(method, f"/v1/models/{path}", content=body, headers=ADMIN)
         assert reply.status_code == 409
         assert f"only reads buckets: change s3://models/prod/{place} with" in reply.text

@@ -7,9 +7,18 @@ import onnx
 import pytest
 
 from support import zoo
-from support.folders import QUICK_POLL, model_bytes, put_model, ready, reason
+from support.folders import (
+    ADMIN,
+    NO_POLL,
+    QUICK_POLL,
+    WITH_ADMIN,
+    model_bytes,
+    put_model,
+    ready,
+    reason,
+)
 from support.mock_cloud import DROP, SECRET
-from support.pipelines import put_code
+from support.pipelines import answer, put_chain, put_code, scaling
 from support.server import FREE_PORTS, run_cli, wait_until
 from support.traffic import WIDTH, fill_of
 
@@ -114,6 +123,20 @@ def test_a_start_waits_out_an_outage_and_an_upload_and_a_restart_downloads_nothi
     cloud.delete("slow/")
     wait_until(lambda: "holds no .onnx file" in reason(server))
     assert fill_of(server) == 1
+
+
+def test_without_polling_only_a_load_takes_a_change_in(cloud, start_server, tmp_path):
+    put_chain(tmp_path / "chain", "member", "member")
+    for name in ("m", "other"):
+        cloud.put(f"still/{name}.onnx", model_bytes(1), **OLD)
+    server = start_server("s3://models/still", NO_POLL, WITH_ADMIN, "--bucket-quiet-time=0")
+    for name in ("m", "other"):
+        cloud.put(f"still/{name}.onnx", model_bytes(2))
+    cloud.put("still/member.onnx", scaling(3))
+    cloud.put_folder("still", tmp_path)
+    for name in ("m", "chain"):
+        assert server.http.post(f"/v2/repository/models/{name}/load", headers=ADMIN).is_success
+    assert (fill_of(server), fill_of(server, "other"), answer(server, "chain")) == (2, 1, 9)
 
 
 def test_the_ports_answer_and_a_signal_is_obeyed_while_the_hub_is_slow(cloud, start_server):

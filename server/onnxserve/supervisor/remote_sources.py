@@ -51,6 +51,7 @@ class RemoteSources:
     def __init__(self, settings: Settings, rollout: Rollout) -> None:
         self.is_open = not rollout.catalog.sources.remote
         self._settings = settings
+        self._is_polled = settings.bucket_interval_s > 0
         self._rollout = rollout
         self._catalog = rollout.catalog
         self._followed: list[_Followed] = []
@@ -81,32 +82,46 @@ class RemoteSources:
     async def follow(self) -> None:
         """Until it is cancelled."""
         async with asyncio.TaskGroup() as tasks:
-            for each in self._followed:
+            for each in self._followed if self._is_polled else ():
                 tasks.create_task(self._follow(each))
             if self._followed:
                 tasks.create_task(self._keep_tidy())
 
     async def look_now(self, name: str) -> None:
-        """Takes that model as it stands. Raises Unavailable if its bucket cannot be listed."""
+        """Takes that model as it stands, and the members that it lacks if it is an ensemble.
+
+        Raises Unavailable if its bucket cannot be listed.
+        """
+        records, names = self._rollout.records, [name]
+        for each in names if self._followed else ():
+            await self._look_for(each)
+            listing = records[each].listing if each in records else None
+            versions = listing.versions.values() if listing else ()
+            members = {step.model for own in versions for step in own.config.ensemble} - set(names)
+            names += [own for own in members if not (own in records and records[own].serving)]
+
+    async def _look_for(self, name: str) -> None:
         record = self._rollout.records.get(name)
         path = record.listing.place.path if record and record.listing else None
         for each in self._followed:
-            if path is None or each.bucket.mirror.key_of(path) is not None:
+            mirror = each.bucket.mirror
+            if mirror.key_of(path) is not None if path else not mirror.is_one_model:
                 problem = await self._look(each, name)
                 if each.bucket.settling.wait_s() is not None:
                     each.must_look.set()
                 if problem and path:
                     raise Unavailable(problem)
 
-    async def download(self, record: ModelRecord, listed: Version) -> None:
-        """Gets what the mirror lacks of that version, and has the catalog look at it again.
+    async def download(self, record: ModelRecord, version: int) -> None:
+        """Gets what the mirror lacks of that version, and lists it again. Raises MachineFault."""
+        key = None
+        # The graph says which other files it needs, so a new listing may lack more.
+        while record.listing and record.keys.get(version) not in (None, key):
+            key, listed = record.keys[version], record.listing.versions[version]
+            if followed := self._holder_of(listed.files.path):
+                await self._download(followed, record, listed)
 
-        The graph says which other files it needs, so the new listing may lack more. Raises
-        MachineFault.
-        """
-        followed = self._holder_of(listed.files.path)
-        if followed is None:
-            return
+    async def _download(self, followed: _Followed, record: ModelRecord, listed: Version) -> None:
         bucket, mirror = followed.bucket, followed.bucket.mirror
         keys = list(filter(None, map(mirror.key_of, listed.paths())))
         if bucket.seek(keys) and (problem := await self._look(followed, record.name)):
@@ -120,14 +135,21 @@ class RemoteSources:
                 await self._rollout.look_at(record.name)
         except BucketFailed as failure:
             if isinstance(failure, ObjectChanged):
-                followed.must_look.set()
+                await self._catch_up(followed, record.name)
             raise MachineFault(str(failure)) from None
         except OSError as error:
             kind = CacheFull if is_disk_full(error) else MachineFault
             raise kind(_cannot_keep(str(bucket.address), error)) from None
         if not is_whole:
-            followed.must_look.set()
+            await self._catch_up(followed, record.name)
             raise MachineFault("its downloads were deleted from the cache")
+
+    async def _catch_up(self, followed: _Followed, name: str) -> None:
+        """Trying again is of no use until the mirror is as the bucket is."""
+        if self._is_polled:
+            followed.must_look.set()
+        else:
+            await self._look(followed, name)
 
     async def _open_bucket(self, source: RemoteSource, is_patient: bool) -> None:
         settings, delay_s = self._settings, _FIRST_RETRY_S
@@ -187,11 +209,13 @@ class RemoteSources:
         return None if mirror.is_one_model and chosen != whole and not has_model else opened
 
     async def _follow(self, followed: _Followed) -> None:
-        interval_s, failed = self._settings.bucket_interval_s or None, False
+        interval_s, failed = self._settings.bucket_interval_s, False
         while True:
-            waits = (interval_s, None if failed else followed.bucket.settling.wait_s())
+            wait_s = None if failed else followed.bucket.settling.wait_s()
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(min((w for w in waits if w is not None), default=None)):
+                async with asyncio.timeout(
+                    interval_s if wait_s is None else min(wait_s, interval_s)
+                ):
                     await followed.must_look.wait()
             followed.must_look.clear()
             try:
@@ -205,14 +229,16 @@ class RemoteSources:
         bucket, mirror, problem = followed.bucket, followed.bucket.mirror, ""
         async with followed.lock:
             try:
-                objects = await followed.run(bucket.look, trusted_name)
+                objects = await followed.run(bucket.look, trusted_name, not self._is_polled)
                 changed = await self._rollout.on_disk(mirror.write, objects)
             except BucketFailed as failure:
                 problem = str(failure)
             except OSError as error:
                 problem = _cannot_keep(str(bucket.address), error)
             self._report(followed, problem)
-        if not problem and changed:
+        if not problem and trusted_name:
+            await self._rollout.look_at(trusted_name)
+        if not problem and changed and self._is_polled:
             await self._rollout.look(is_trusted=lambda name: self._is_among(bucket, name, changed))
         self._may_be_crowded.set()
         return problem

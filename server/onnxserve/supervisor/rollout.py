@@ -54,7 +54,7 @@ class Rollout:
         self.removed: dict[str, None] = {}
         self.cache = cache
         # Gets what is not here yet of a version in a bucket, which gives it a new listing.
-        self.download: Callable[[ModelRecord, Version], Awaitable[None]] | None = None
+        self.download: Callable[[ModelRecord, int], Awaitable[None]] | None = None
         self._fleet = fleet
         self._placer = placer
         self._moves: set[asyncio.Task[None]] = set()
@@ -142,6 +142,8 @@ class Rollout:
             await check_succession(record, version, config, interface, self._look_at)
 
     async def _look_at(self, record: ModelRecord, version: int) -> Interface:
+        if self.download:
+            await self.download(record, version)
         listed = record.listing.versions.get(version) if record.listing else None
         if listed is None or listed.problem:
             raise LoadFailed
@@ -378,7 +380,7 @@ class Rollout:
         member_serials = members.member_serials(config, self.records)
         try:
             if self.download:
-                await self.download(record, listed)
+                await self.download(record, version)
                 if record.keys.get(version) != key:
                     return
             if listed.problem:

@@ -49,11 +49,17 @@ class Bucket:
             found = self.list_objects()
         return {} if mirror.is_file and key not in found else found
 
-    def look(self, trusted_name: str | None) -> Objects:
-        """What the mirror should hold now. Raises BucketFailed or OSError."""
-        before = self.mirror.objects
+    def look(self, trusted_name: str | None, is_alone: bool) -> Objects:
+        """What the mirror should hold now. Raises BucketFailed or OSError.
+
+        If the trusted model `is_alone`, all others stay as they are.
+        """
+        before, model_of = self.mirror.objects, self.mirror.model_of
+        own = self.mirror.model_named(trusted_name or "")
         while True:
             chosen = self.settling.choose(before, self.list_objects(), trusted_name)
+            if is_alone:
+                chosen = held_back(before, chosen, lambda key: model_of(key) != own)
             chosen = self.with_settings(before, chosen)
             if not self.seeks_more:
                 return chosen
