@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from onnxserve.cli.container import default_source
 from onnxserve.repository.buckets import client as client_module
 from onnxserve.repository.buckets import settling as settling_module
 from onnxserve.repository.buckets.address import Object, parse_address
@@ -140,6 +141,22 @@ def test_what_another_server_uses_is_not_deleted(cloud, tmp_path):
     mirror.write({})
     assert ours.tidy(in_use=()) and not path.exists()
     assert os.listdir(mirror.top) == []  # noqa: PTH208
+
+
+def test_a_download_that_cannot_fit_is_not_begun_and_a_failed_one_leaves_nothing(cloud, tmp_path):
+    cloud.put("p/lost.onnx", CONTENT)
+    (client, objects), address, key = listed(), parse_address("s3://models/p"), "p/lost.onnx"
+    downloads, cloud.faults = Downloads(tmp_path, 1), {key: FLIP}
+    with pytest.raises(OSError, match="No space left"):
+        downloads.fetch(client, address, key, objects[key]._replace(size_bytes=2**62))
+    assert key not in cloud.downloads
+    with pytest.raises(BucketFailed):
+        downloads.fetch(client, address, key, objects[key])
+    assert not [each for each in tmp_path.rglob("*") if each.is_file()]
+
+
+def test_vertex_ais_bucket_is_the_images_source():
+    assert default_source({"AIP_STORAGE_URI": "gs://models/p"}) == "gs://models/p"
 
 
 def test_a_change_counts_once_its_model_has_been_quiet(tmp_path, monkeypatch):

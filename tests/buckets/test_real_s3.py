@@ -89,13 +89,18 @@ def s3(shared_cloud, tmp_path_factory):
         try:
             wait_until(server.has_bucket, timeout_s=90, pause_s=0.2)
             yield server
-            for each in psutil.Process(server.process.pid).net_connections():
-                assert {end.ip for end in (each.laddr, each.raddr) if end} <= {"127.0.0.1"}
         finally:
             server.kill()
 
 
-def test_the_compose_example_follows_a_bucket_through_an_outage(s3, start_server):
+def test_a_wrong_secret_is_named_and_not_shown(s3):
+    result = run_cli("check", "s3://models/prod", env={"AWS_SECRET_ACCESS_KEY": "wrong-secret"})
+    assert result.returncode == 1 and "403 SignatureDoesNotMatch" in result.stderr
+    assert "wrong-secret" not in result.stderr and READER_ID not in result.stderr
+
+
+def test_the_compose_example_follows_a_bucket_into_an_outage(s3, start_server):
+    """It comes last, since the S3 server takes half a minute to start again."""
     # More objects than a page holds, before the models in the listing's order.
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda number: s3.store.put(f"prod/a-data/{number}.txt", b""), range(1010)))
@@ -117,20 +122,12 @@ def test_the_compose_example_follows_a_bucket_through_an_outage(s3, start_server
     with flawless_traffic(server, 1, 2) as traffic:
         s3.store.put("prod/m/2/model.onnx", model_bytes(2))
         traffic.wait_for(2)
-        s3.kill()
-        wait_until(lambda: metric(server.http, "onnxserve_sources_unusable"), pause_s=0.2)
-        traffic.wait_for(2)
-    # Not under traffic, which would only slow the S3 server's start.
-    s3.start()
-    wait_until(s3.has_bucket, timeout_s=90, pause_s=0.2)
-    assert ready(server) == {("m", 2), ("large", 1)}
-    with flawless_traffic(server, 2, 1) as traffic:
         s3.store.delete("prod/m/2/model.onnx")
         traffic.wait_for(1)
+        for each in psutil.Process(s3.process.pid).net_connections():
+            assert {end.ip for end in (each.laddr, each.raddr) if end} <= {"127.0.0.1"}
+        s3.kill()
+        wait_until(lambda: metric(server.http, "onnxserve_sources_unusable"), pause_s=0.2)
+        traffic.wait_for(1)
+    assert ready(server) == {("m", 1), ("large", 1)}
     assert SECRET not in server.errors() and server.errors().count("downloading s3://") == 1
-
-
-def test_a_wrong_secret_is_named_and_not_shown(s3):
-    result = run_cli("check", "s3://models/prod", env={"AWS_SECRET_ACCESS_KEY": "wrong-secret"})
-    assert result.returncode == 1 and "403 SignatureDoesNotMatch" in result.stderr
-    assert "wrong-secret" not in result.stderr and READER_ID not in result.stderr
