@@ -9,7 +9,7 @@ from support.clients import CLIENTS
 from support.folders import put_model, write
 from support.metrics import metric
 from support.releases import add_model, answering, compared, load, put_release, status_of
-from support.server import wait_until
+from support.server import run_cli, wait_until
 from support.stubs import InferenceStub
 from support.text_models import put_text_model
 from support.traffic import WIDTH, fill_of, flawless_traffic
@@ -83,6 +83,20 @@ def test_a_tasks_replies_are_compared(releasing, repository):
     found = compared(releasing, "texts", lambda: releasing.http.post("/v1/embeddings", json=body))
     assert (found["same"], found["errors"]) == (0, {})
     assert found["largest_difference"] > 0
+
+
+def test_a_large_request_is_compared(releasing, repository):
+    for version in (1, 2):
+        put_model(repository / f".large/{version}/model.onnx", version)
+    write(repository / ".large/config.yaml", "placement: worker")
+    write(repository / ".large/release.yaml", "shadow: 2")
+    (repository / ".large").rename(repository / "large")
+    assert load(releasing, "large").status_code == 200
+    client, inputs = CLIENTS["v2-rest-json"](releasing), {"x": np.ones((1000, WIDTH), np.float32)}
+    found = compared(releasing, "large", lambda: client.infer("large", inputs), count=1)
+    assert (found["errors"], found["largest_difference"]) == ({}, WIDTH)
+    shown = run_cli("release", releasing.url, "large").stdout
+    assert "shadow 2 against version 1" in shown and "100.0%, in y" in shown
 
 
 def test_python_code_is_a_shadow_only_when_asked(releasing, repository):
