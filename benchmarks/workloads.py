@@ -41,6 +41,12 @@ def write_tiny(path: Path, seed: int = 0) -> Path:
     return _write(path, graph, seed, w=(16, 16))
 
 
+def write_square(path: Path, width: int) -> Path:
+    """As tiny, of any width."""
+    signature = f"square (float[n, {width}] x) => (float[n, {width}] y)"
+    return _write(path, signature + "{ h = MatMul(x, w) y = Relu(h) }", w=(width, width))
+
+
 def tiny_inputs(seed: int = 1) -> Inputs:
     return {"x": np.random.default_rng(seed).standard_normal((1, 16), np.float32)}
 

@@ -15,7 +15,7 @@ from onnxserve.codecs.v2.grpc_format import GrpcCodec
 from onnxserve.config.settings import Settings
 from onnxserve.console.routes import console_routes
 from onnxserve.control import messages as control
-from onnxserve.control.public_text import public_statuses
+from onnxserve.control.public_text import public_reason, public_statuses
 from onnxserve.flow.decoders import Decoders
 from onnxserve.flow.flow import Flow
 from onnxserve.flow.payloads import PayloadLog
@@ -24,8 +24,10 @@ from onnxserve.flow.shadows import Shadows
 from onnxserve.flow.turns import Turns
 from onnxserve.models.calls import Calling
 from onnxserve.models.ensembles.linking import Ensembles
+from onnxserve.models.eviction import Eviction
+from onnxserve.models.load_waits import LoadWaits
 from onnxserve.models.loader import Loader
-from onnxserve.models.reconciler import Reconciler
+from onnxserve.models.reconciler import Demand, Reconciler
 from onnxserve.models.registry import Registry
 from onnxserve.models.remote_models import RemoteModels
 from onnxserve.routes import tensorproto_grpc, v2_grpc
@@ -83,7 +85,9 @@ class Engine:
         self._owner = owner
         self._loop = asyncio.get_running_loop()
         self.gate = Gate(settings.api_keys, settings.admin_tokens)
-        self._registry = Registry(settings.any_name_matches, settings.default_model)
+        self._demand = demand = _demand(resources, owner)
+        waits = demand.waits if demand else None
+        self._registry = Registry(settings.any_name_matches, settings.default_model, waits)
         self.memory = RunMemory(resources.run_memory_bytes)
         self.observer = _observer(settings)
         self.service = Service(self._registry, settings, self._ask, owner.upload_folder)
@@ -105,7 +109,7 @@ class Engine:
             shadows.tap_for_copies,
         ).submit
         loader = Loader(
-            PoolOpener(resources.cpu_budget, resources.shares_weights),
+            PoolOpener(resources.cpu_budget, resources.shares_weights, bool(demand)),
             RunThreads(owner.run_board),
             self.memory,
             turns.at_end,
@@ -119,7 +123,13 @@ class Engine:
         remote = RemoteModels(self.links, load_task, owner.report, calling)
         ensembles = Ensembles(calling, loader, owner.report)
         self.reconciler = Reconciler(
-            self._registry, loader, owner.report, settings.stuck_timeout_s, remote, ensembles
+            self._registry,
+            loader,
+            owner.report,
+            settings.stuck_timeout_s,
+            remote,
+            ensembles,
+            demand=demand,
         )
 
     def _on_gpu_lost(self, serial: int) -> None:
@@ -128,15 +138,23 @@ class Engine:
 
     def want(self, changes: control.Changes) -> None:
         entries = {
-            name: entry._replace(statuses=public_statuses(entry.statuses))
+            name: entry._replace(
+                statuses=public_statuses(entry.statuses),
+                fault=entry.fault and public_reason(entry.fault),
+            )
             for name, entry in changes.entries.items()
         }
         self.reconciler.want(replace(changes, entries=entries))
         self.service.set_ready(changes.is_ready)
 
+    def each_second(self) -> None:
+        self.links.give_back()
+        if self._demand:
+            self._demand.eviction.each_second()
+
     def changed_statistics(self) -> WorkerStatistics:
         """Without the models that have not changed since the last call."""
-        return WorkerStatistics(
+        statistics = WorkerStatistics(
             self._registry.take_changed_statistics(),
             self.observer.refused,
             self._registry.queue_depths(),
@@ -144,6 +162,13 @@ class Engine:
             shadows=dict(self._shadows.statistics),
             payload_lines=self.observer.payloads.counts() if self.observer.payloads else Counter(),
         )
+        if demand := self._demand:
+            closing = self.reconciler.closing_names()
+            statistics.evicted = self._registry.take_statistics_of_evicted(closing)
+            statistics.load_waits = demand.waits.times
+            statistics.eviction_count = demand.eviction.evicted_count
+            statistics.model_memory_bytes = demand.eviction.total_bytes
+        return statistics
 
     def http_app(self, address: str, grpc_port: int) -> HttpApp:
         """`address` is the one that is listened on. The console tells its users of `grpc_port`."""
@@ -202,3 +227,10 @@ def _tracer(settings: Settings) -> "Tracer | None":
     from onnxserve.telemetry.traces import Tracer
 
     return Tracer()
+
+
+def _demand(resources: control.Resources, owner: Owner) -> Demand | None:
+    if (limit_bytes := resources.model_memory_bytes) is None:
+        return None
+    eviction = Eviction(limit_bytes, resources.memory_bytes, owner.report)
+    return Demand(LoadWaits(owner.report), eviction)

@@ -62,7 +62,7 @@ class Worker:
         """Returns once it has drained."""
         async with asyncio.TaskGroup() as tasks:
             engine = self.engine
-            beat = child.beat(self._channel, engine.memory, engine.links.give_back)
+            beat = child.beat(self._channel, engine.memory, engine.each_second)
             background = [
                 tasks.create_task(each)
                 for each in (self._listen(), beat, engine.reconciler.run(), engine.links.run())

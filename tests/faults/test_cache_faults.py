@@ -117,12 +117,12 @@ def test_a_new_worker_takes_no_model_from_the_others_and_gets_it_from_no_source(
     def update(state):
         return metric(server.http, "onnxserve_model_update", model="m", state=state)
 
-    assert (update("failed"), update("waiting")) == (0, 0)
+    assert (update("failed"), update("waiting")) == (None, None)
     write(models / "m/weights.bin", (models / "m/weights.bin").read_bytes()[::-1])
     wait_until(lambda: update("waiting"))
     write(models / "m/model.onnx", "junk")
     wait_until(lambda: update("failed"))
-    assert update("waiting") == 0
+    assert update("waiting") is None
 
     lost, kept = server.workers()
     with unusable(server.cache):
@@ -144,13 +144,13 @@ def test_a_model_whose_files_disappear_shows_unless_it_was_deleted_on_request(se
     for name in ("lost", "retired"):
         put_model(models / f"{name}.onnx", 1)
         wait_for_model(server, name)
-    assert removed("lost") == 0
+    assert removed("lost") is None
     assert server.http.delete("/v1/models/retired/versions/1", headers=ADMIN).is_success
     (models / "lost.onnx").unlink()
     wait_until(lambda: removed("lost"))
     assert removed("retired") is None
     put_model(models / "lost.onnx", 1)
-    wait_until(lambda: removed("lost") == 0)
+    wait_until(lambda: removed("lost") is None)
 
 
 def test_a_config_that_the_disk_failed_to_give_is_read_again(tmp_path, monkeypatch):

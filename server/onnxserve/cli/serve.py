@@ -83,6 +83,8 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
                 given["model_path"] = Path(model_file)
             else:
                 sources = [container.default_source(own)]
+    if given.get("model_control_mode", "poll") != "poll":
+        given.setdefault("poll_interval_s", 0.0)
     settings = Settings(tuple(sources), **given)
     if settings.has_tracing:
         require_extra("tracing", "opentelemetry.exporter.otlp.proto.http", "--tracing")

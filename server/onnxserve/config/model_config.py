@@ -352,6 +352,7 @@ class ModelConfig:
     placement: _Placement = _key("auto", "auto, worker (a copy in each) or process (one, apart)")
     breaking_changes: _Breaking = _key("warn", "warn of, or hold, a version that breaks callers")
     allow_shadow: Switch = _key(False, "let one with Python code, steps or state be a shadow")
+    pinned: Switch = _key(False, "with --load on-demand, keep it loaded", is_shared=False)
     session: SessionConfig = _key(SessionConfig(), "onnxruntime's session options")
     pool: PoolConfig = _key(PoolConfig(), "how many sessions there are, and runs at once")
     queue: QueueConfig = _key(QueueConfig(), "how much may wait")

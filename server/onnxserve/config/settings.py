@@ -107,6 +107,8 @@ SecretsFile = Annotated[Any, Expected(
     holds=lambda secrets: secrets.keys, metavar="FILE")]
 _LogLevel = Annotated[str, one_of("verbose", "info", "warning", "error", "fatal", metavar="LEVEL")]
 _LogFormat = Annotated[str, one_of("auto", "text", "json", metavar="FORMAT")]
+_Load = Annotated[str, one_of("all", "on-demand", metavar="WHEN")]
+_ControlMode = Annotated[str, one_of("none", "poll", "explicit", metavar="MODE")]
 _OnOrOff = Annotated[str, one_of("on", "off")]
 _GrpcEngine = Annotated[str, one_of("nghttp2", "grpcio")]
 
@@ -129,7 +131,18 @@ class Settings:
     repositories: tuple[Name, ...] = _models(
         (), "a folder or bucket of models, as in Triton", "model-repository", also=("model-store",),
         metavar="FOLDER")
-    poll_interval_s: Seconds = _models(2.0, "the time between looks at the sources; 0 turns it off")
+    load: _Load = _models("all", "all at start-up, or on-demand: each at its first request")
+    max_model_memory_bytes: Size | None = _models(
+        None, "with on-demand, idle models are unloaded to stay within this (default: two fifths "
+        "of the memory limit)", "max-model-memory")
+    model_control_mode: _ControlMode = _models(
+        "poll", "as in Triton: poll, none (no polling), or explicit (only what is asked for loads)")
+    startup_models: tuple[Name, ...] = _models(
+        (), "with explicit or on-demand, load this model at start-up and keep it; * is all",
+        "load-model", metavar="NAME")
+    poll_interval_s: Seconds = _models(
+        2.0, "the time between looks at the sources; 0 turns it off",
+        also=("repository-poll-secs",))
     bucket_poll_interval_s: Seconds | None = _models(
         None, "the same for buckets (default: 15 times --poll-interval)")
     bucket_quiet_time_s: Seconds = _models(
@@ -240,8 +253,32 @@ class Settings:
                 object.__setattr__(self, f"{name}_file", None)
         if self.model_name and not self.model_path:
             raise StartupFailed("--model-name names the model of --model-path; or use NAME=FILE")
+        self._check_loading()
         if self.max_buffered_bytes and self.max_buffered_bytes < self.max_request_bytes:
             raise StartupFailed("--max-buffered-bytes must be at least --max-request-bytes")
+
+    def _check_loading(self) -> None:
+        if self.is_on_demand and self.is_explicit:
+            raise StartupFailed(
+                "--load on-demand loads a model at its first request, and --model-control-mode "
+                "explicit only when told to; choose one"
+            )
+        if self.max_model_memory_bytes and not self.is_on_demand:
+            raise StartupFailed("--max-model-memory needs --load on-demand")
+        if self.startup_models and not (self.is_on_demand or self.is_explicit):
+            raise StartupFailed(
+                "--load-model needs --model-control-mode explicit or --load on-demand"
+            )
+        if "*" in self.startup_models and len(self.startup_models) > 1:
+            raise StartupFailed("--load-model '*' means every model, so give no other")
+
+    @property
+    def is_on_demand(self) -> bool:
+        return self.load == "on-demand"
+
+    @property
+    def is_explicit(self) -> bool:
+        return self.model_control_mode == "explicit"
 
     @property
     def model_defaults(self) -> dict[str, Any]:

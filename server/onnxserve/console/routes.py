@@ -107,7 +107,7 @@ def _server_route(settings: Settings, grpc_port: int) -> HttpRoute:
 def _grpc_request_routes(service: Service) -> list[HttpRoute]:
     async def convert(request: HttpRequest) -> Reply:
         name, version = model_of(request)
-        arguments = (service.model_info(name, version), version, service.max_request_values)
+        arguments = (await service.loaded_info(name, version), version, service.max_request_values)
         return Reply(await run_sized(len(request.body), grpc_request, request.body, *arguments))
 
     row = [5.1, 3.5, 1.4, 0.2]
@@ -128,7 +128,7 @@ def _grpc_request_routes(service: Service) -> list[HttpRoute]:
 
 def _made_up_request_routes(service: Service) -> list[HttpRoute]:
     async def make_up(request: HttpRequest) -> Reply:
-        info = service.model_info(*model_of(request))
+        info = await service.loaded_info(*model_of(request))
         return Reply(await run_sized(_MADE_UP_BYTES, made_up_request, info))
 
     iris = {"body": '{"inputs": {"measurements": [[1,1,1,1]]}}', "unfilled": [], "works": True}

@@ -44,6 +44,7 @@ class Build:
     # With them, workers hold its requests while it loads.
     moved_from: int = 0
     description: bytes = field(default=b"", repr=False)
+    size_bytes: int = 0  # Of its files.
 
 
 class State(enum.Enum):
@@ -51,6 +52,10 @@ class State(enum.Enum):
     READY = "ready"
     FAILED = "failed"
     UNLOADED = "unloaded"
+    STANDBY = "standby"  # It loads at its next request.
+
+
+AVAILABLE = (State.READY, State.STANDBY)
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +88,7 @@ class Resources:
     memory_bytes: int
     run_memory_bytes: int
     shares_weights: bool
+    model_memory_bytes: int | None = None  # Only where models are loaded on demand.
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,6 +152,12 @@ class Entry(NamedTuple):
     staged: tuple[Build, ...] = ()  # To load and warm up, but not yet to serve.
     statuses: tuple[VersionStatus, ...] = ()
     draining: tuple[Build, ...] = ()  # They serve only the sequences that began on them.
+    # The rest is for loading on demand. A worker gets the builds only of the models that it holds.
+    is_held: bool = True
+    is_pinned: bool = False
+    is_starting: bool = False  # Its files are being looked at, or its first builds are to come.
+    fault: str = ""  # Why nothing of it has loaded, if the model is not to blame.
+    shared_bytes: int = 0  # Each worker's part of what it holds in model processes.
 
     @property
     def builds(self) -> tuple[Build, ...]:
@@ -222,6 +234,7 @@ class Loaded:
     warm_up_doubt: str  # Why it has not been seen to run, if it has not.
     warnings: tuple[str, ...] = ()  # Of what its config says in vain.
     description: bytes = field(default=b"", repr=False)  # All that another process needs of it.
+    memory_bytes: int = 0  # An estimate.
     interface: Interface = field(default_factory=Interface, repr=False)
 
 
@@ -238,6 +251,20 @@ class Linked:
 
     serial: int
     problem: str  # Empty if it fits.
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    """From a worker that has a request for a model on standby."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class LetGo:
+    """From a worker that evicts a model. Its entry comes again, and says whether it is held."""
+
+    name: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -354,3 +381,5 @@ class ListRepository:
 @dataclass(frozen=True, slots=True)
 class WholeStatistics:
     """Answered with the server's ServerStatistics."""
+
+    also_of: str = ""  # A model whose counts are wanted even if it is on standby.

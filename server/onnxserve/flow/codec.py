@@ -109,6 +109,10 @@ class Codec:
         """
         raise NotImplementedError
 
+    def timeout_in_body_s(self, request: Request) -> float | None:
+        """Of one that is parsed, and must wait before it is decoded. It never raises."""
+        return None
+
     def peek(self, request: Request) -> bool:
         """Whether a body that is too large for a group names a sequence. It never raises.
 

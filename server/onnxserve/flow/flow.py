@@ -27,6 +27,7 @@ from onnxserve.flow.sequences import Sequences, require_fit
 from onnxserve.flow.splits import divide
 from onnxserve.flow.taps import Tap
 from onnxserve.flow.turns import Turns
+from onnxserve.models.load_waits import NotLoadedYet
 from onnxserve.models.model import Model
 from onnxserve.models.registry import Registry
 from onnxserve.scheduling.job import Deadline
@@ -79,7 +80,7 @@ class Flow:
         self._arrived.append(request)
 
     def _resume(self, request: Request) -> None:
-        """For a step of a sequence that was held back, and perhaps parsed already."""
+        """For one that was held back, and perhaps parsed already."""
         request.codec = request.route_codec
         request.is_peeked = len(request.body) > self._max_grouped_bytes
         if not self._arrived:
@@ -267,10 +268,15 @@ class Flow:
     def _fail(self, requests: list[Request], group: Group | None, error: Exception) -> None:
         """It counts against the model that the requests name, if there is one."""
         first = requests[0]
+        if group is None and isinstance(error, NotLoadedYet):
+            self._wait_for_load(requests, error)
+            return
         first.message = None
         if group is None and (first.model_name or isinstance(error, Conflict | Unavailable)):
             try:
                 group = self._lease(self._model_for(first), requests, is_refused=True)
+            except NotLoadedYet:  # No model is loaded for a request that is refused anyway.
+                pass
             except Exception as not_found:
                 error = not_found if first.model_name else error
         if group is not None:
@@ -278,7 +284,35 @@ class Flow:
         elif len(requests) > 1:
             self._take_alone(requests)
         else:
-            first.is_over = True
-            self._observer.refused[outcome_of(error)] += 1
-            self._sequences.end(first, None)
-            first.refuse(error)
+            self._refuse(first, error)
+
+    def _refuse(self, request: Request, error: Exception) -> None:
+        request.is_over, request.on_abandon = True, None
+        self._observer.refused[outcome_of(error)] += 1
+        self._sequences.end(request, None)
+        request.refuse(error)
+
+    def _wait_for_load(self, requests: list[Request], cold: NotLoadedYet) -> None:
+        """Each keeps only its body, and then starts again."""
+        first = requests[0]
+        own_timeout_s = first.message is not None and first.codec.timeout_in_body_s(first)
+        for request in requests:
+            request.message = request.values = None
+            if request.is_over:
+                self._drop(request)
+                continue
+            timeout_s = min(self._deadline([request]).timeout_s, own_timeout_s or math.inf)
+            deadline = Deadline.after(request.received_ns, timeout_s)
+            leave = cold.wait(deadline, functools.partial(self._after_load, request))
+            request.on_abandon = functools.partial(self._leave_wait, leave)
+
+    def _after_load(self, request: Request, error: Exception | None) -> None:
+        request.on_abandon = None
+        if error:
+            self._refuse(request, error)
+        else:
+            self._resume(request)
+
+    def _leave_wait(self, leave: Callable[[], None], request: Request) -> None:
+        leave()
+        self._drop(request)

@@ -53,7 +53,7 @@ class Request:
     pinned_version = ""  # Only a shadow's copy of a request has one.
     id: str  # The caller's own, where its dialect has one.
     parameters: Mapping[str, Any] | None = None  # Likewise. Of a group, only the first has them.
-    message: Any  # What the codec has parsed, until it is decoded.
+    message: Any = None  # What the codec has parsed, until it is decoded.
     values: Any  # What the codec has split off, until it is stacked.
     sequence_fields: SequenceFields | None = None  # Where its body names a sequence.
     sequence_step: SequenceStep | None = None

@@ -24,6 +24,7 @@ from onnxserve.models.adapter import Adapter
 from onnxserve.models.config_warnings import config_warnings
 from onnxserve.models.fingerprint import fingerprint
 from onnxserve.models.info import ModelInfo, Task
+from onnxserve.models.memory_estimate import graph_bytes
 from onnxserve.models.model import Model
 from onnxserve.models.public_signature import public_signature, served_signature
 from onnxserve.models.state import read_state
@@ -32,7 +33,7 @@ from onnxserve.models.triton_tensors import completed
 from onnxserve.models.warm_up import ConfigValues, public_example_body, warm_up
 from onnxserve.runtime.failures import plain_reason
 from onnxserve.runtime.memory import RunMemory
-from onnxserve.runtime.pool import Pool, PoolOpener
+from onnxserve.runtime.pool import ON_DEMAND_SMALL_BYTES, Pool, PoolOpener
 from onnxserve.runtime.providers import CPU_PROVIDER
 from onnxserve.scheduling.admission import Admission
 from onnxserve.scheduling.batcher import Batcher
@@ -86,9 +87,7 @@ class Loader:
             return await self._load(build)
 
     async def _load(self, build: Build) -> Model:
-        outline = await asyncio.to_thread(read_outline, build.path)
-        pruner = await asyncio.to_thread(pruner_of, build.path, outline)
-        pool = await asyncio.to_thread(self.opener.open, build.path, outline, build.config, pruner)
+        outline, pool = await asyncio.to_thread(self._open, build)
         for lane in pool.lanes:
             lane.on_gpu_lost = functools.partial(self.on_gpu_lost, build.serial)
         queue = build.config.queue
@@ -105,7 +104,10 @@ class Loader:
             )
             if build.config.warmup:
                 await warm_up(model, self.values, len(pool.sessions))
-                await batcher.probe_with_synthetic_rows(model.info.made_up_shapes)
+                if self.opener.is_on_demand and build.size_bytes < ON_DEMAND_SMALL_BYTES:
+                    batcher.probe_once_busy(model.info.made_up_shapes)
+                else:
+                    await batcher.probe_with_synthetic_rows(model.info.made_up_shapes)
             public_example = model.public_example(await public_example_body(model, self.values))
             model.info = replace(model.info, public_example=public_example)
             pool.require_no_gpu_fault()
@@ -116,6 +118,11 @@ class Loader:
         if build.path.stat().st_size > _TIDY_AFTER_BYTES:
             await asyncio.to_thread(self.memory.give_back)
         return model
+
+    def _open(self, build: Build) -> tuple[onnx_pb.ModelProto, Pool]:
+        outline = read_outline(build.path)
+        pruner = pruner_of(build.path, outline)
+        return outline, self.opener.open(build.path, outline, build.config, pruner)
 
     def _assemble(
         self, build: Build, outline: onnx_pb.ModelProto, pool: Pool, scheduler: Scheduler
@@ -165,8 +172,10 @@ class Loader:
             await batcher.wait_until_idle()
             await scheduler.wait_until_idle()
             await asyncio.to_thread(pool.close)
+            scheduler.forget_hooks()
 
         model = Model(info, adapter, scheduler, release)
+        model.memory_bytes = graph_bytes(build, outline, pool)
         model.warnings += config_warnings(info, graph, layout)
         return model, batcher
 

@@ -14,6 +14,7 @@ from onnxserve.core.sequences import SequenceStep
 from onnxserve.core.tensors import INLINE_BYTES, Array, Stack, Value, total_bytes
 from onnxserve.models.adapter import Adapter
 from onnxserve.models.info import ModelInfo
+from onnxserve.models.memory_estimate import BASE_BYTES
 from onnxserve.models.state_text import state_lines
 from onnxserve.scheduling.job import Deadline, Job, Queue, RunResult
 from onnxserve.scheduling.long_work import LongWork
@@ -37,6 +38,8 @@ class Model:
         self.example_body: str | None = None  # A request that warm-up saw work. It may be private.
         self.warm_up_doubt = "" if info.config.warmup else "warmup is off"
         self.warnings: list[str] = []  # For the operator: what its config says in vain.
+        self.memory_bytes = BASE_BYTES  # An estimate of what it holds in this process.
+        self.used_at = 0.0  # When its last lease began, on the monotonic clock.
         self._release = release
         self._lease_count = 0
         self._last_lease_ended: asyncio.Event | None = None
@@ -136,8 +139,13 @@ class Model:
             return task.example(name)
         return (f"/v1/models/{quote(name, safe='')}:predict", body) if body else None
 
+    @property
+    def is_leased(self) -> bool:
+        return self._lease_count > 0
+
     def begin_lease(self) -> None:
         self._lease_count += 1
+        self.used_at = time.monotonic()
 
     def end_lease(self) -> None:
         self._lease_count -= 1

@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Container, Iterable, Sequence, Sized
 from typing import TypeVar
 
 from onnxserve.control.messages import SHADOW, State, VersionStatus
 from onnxserve.core.errors import ModelNotFound, Unavailable, quoted, quoted_list
 from onnxserve.core.names import DEFAULT_MODEL, parse_version
 from onnxserve.models.lineup import Lineup
+from onnxserve.models.load_waits import LoadWaits, NotLoadedYet
 from onnxserve.models.model import Model
 from onnxserve.models.routing import Routing, routings_of
 from onnxserve.telemetry.statistics import ModelStatistics, StatisticsByVersion
@@ -19,7 +20,14 @@ Items = TypeVar("Items", bound=Sized)
 class Registry:
     """For the event loop only."""
 
-    def __init__(self, any_name_matches: bool, default_name: str | None) -> None:
+    def __init__(
+        self, any_name_matches: bool, default_name: str | None, waits: LoadWaits | None = None
+    ) -> None:
+        """With `waits`, models are loaded on demand."""
+        self._waits = waits
+        self._cold: set[str] = set()  # The models that a request must wait for.
+        self._standby_names: set[str] = set()
+        self._faults: dict[str, str] = {}
         self._default_name = default_name
         self._any_name_matches = any_name_matches
         self.has_heard = False  # From the supervisor, of which models there are.
@@ -60,16 +68,31 @@ class Registry:
         own = {
             each.version: each
             if each.state is not State.READY or each.version in ready
-            else dataclasses.replace(each, state=State.LOADING, reason="")
+            else dataclasses.replace(
+                each, state=State.STANDBY if self._waits else State.LOADING, reason=""
+            )
             for each in statuses
         }
         _set_unless_empty(self._ready, name, ready)
         _set_unless_empty(self._statuses, name, own)
         _set_unless_empty(self._holders, name, holders)
+        self._standby_names.discard(name)
+        if any(each.state is State.STANDBY for each in own.values()):
+            self._standby_names.add(name)
         self._names_with_rivals.discard(name)
         if holders and (len(holders) > 1 or holders != list(ready.values())):
             self._names_with_rivals.add(name)
         self.has_state, self.has_rivals = bool(self._holders), bool(self._names_with_rivals)
+
+    def set_cold(self, name: str, is_cold: bool, is_evicted: bool, fault: str) -> None:
+        """Comes before `update`. `fault` says why it has not loaded, if it is not to blame."""
+        (self._cold.add if is_cold else self._cold.discard)(name)
+        _set_unless_empty(self._faults, name, fault)
+        if is_evicted:  # No lineup keeps it: a request that still needs it loads it again.
+            self._ready.pop(name, None)
+
+    def is_ready(self, name: str) -> bool:
+        return name in self._ready
 
     def _keep_for_lineups(self, name: str) -> None:
         lineups = (*self._older_lineups, self.lineup)
@@ -107,10 +130,8 @@ class Registry:
         return next((version for version in routing.shares if version in found), "")
 
     def ready_names(self) -> list[str]:
-        return sorted(self._ready)
-
-    def ready_versions(self) -> list[tuple[str, int]]:
-        return [(name, version) for name, versions in self._ready.items() for version in versions]
+        """With the models on standby."""
+        return sorted(self._ready.keys() | self._standby_names)
 
     def take_changed_statistics(self) -> StatisticsByVersion:
         """Those that requests or runs have added to since the last call."""
@@ -122,6 +143,19 @@ class Registry:
             if count != self._reported_counts.get(version, 0):
                 self._reported_counts[version], changed[version] = count, statistics
         return changed
+
+    def take_statistics_of_evicted(self, is_closing: Container[str]) -> StatisticsByVersion:
+        """They are forgotten here, and start from nothing when the model is loaded again."""
+        gone = {
+            version: statistics
+            for version, statistics in self._statistics.items()
+            if version[0] in self._cold or version[0] not in self._statuses
+            if version[0] not in is_closing and version[0] not in self._holders
+        }
+        for version in gone:
+            del self._statistics[version]
+            self._reported_counts.pop(version, None)
+        return gone
 
     def queue_depths(self) -> Counter[tuple[str, int]]:
         models = (model for versions in self._ready.values() for model in versions.values())
@@ -138,6 +172,8 @@ class Registry:
         """
         if not version and (ready := self._ready.get(name)) and name not in self.routings:
             return ready[max(ready)]
+        if self._waits and (meant := self.statuses(name, "")[0].name) in self._cold:
+            raise NotLoadedYet(meant, self._waits)  # Also for a version that is not known yet.
         statuses = self.statuses(name, version)
         if statuses[0].role and len(statuses) > 1:
             statuses = [max(statuses, key=lambda each: each.role.share if each.role else 0)]
@@ -147,6 +183,9 @@ class Registry:
         newest = statuses[0]
         if any(status.state is State.LOADING for status in statuses):
             raise Unavailable(f"model {quoted(newest.name)} is still loading")
+        if newest.name in self._faults or any(each.state is State.STANDBY for each in statuses):
+            fault = self._faults.get(newest.name, "its files cannot be read")
+            raise Unavailable(f"model {quoted(newest.name)} cannot be loaded just now: {fault}")
         named = f"model {quoted(newest.name)}" + (f" version {newest.version}" if version else "")
         if failed := [status for status in statuses if status.state is State.FAILED]:
             raise ModelNotFound(f"{named} failed to load: {failed[0].reason}")

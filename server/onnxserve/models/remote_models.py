@@ -12,6 +12,7 @@ from onnxserve.models.adapter import Adapter
 from onnxserve.models.calls import Calling
 from onnxserve.models.info import ModelInfo, Task
 from onnxserve.models.loader import LoadTask, as_load_failure
+from onnxserve.models.memory_estimate import task_bytes
 from onnxserve.models.model import Model
 from onnxserve.models.python.stand_in import PythonStandIn
 from onnxserve.scheduling.remote import ProcessLinks, RemoteScheduler
@@ -88,6 +89,7 @@ class RemoteModels:
                 await model.close()
                 raise
             model.info = dataclasses.replace(info, task=task)
+            model.memory_bytes += task_bytes(build)
         return model
 
     def stand_in(self, build: control.Build, task: Task | None) -> Model:

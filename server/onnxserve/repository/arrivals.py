@@ -90,6 +90,14 @@ def after_update(before: MatchedFiles, version: Version, is_serving: bool) -> Ma
     return as_found(version)
 
 
+def while_not_loaded(before: MatchedFiles, version: Version) -> MatchedFiles:
+    """Blocks. What a later load is to compare the files with, after they have changed."""
+    try:
+        return after_update(before, version, is_serving=False)
+    except Waiting:
+        return before
+
+
 def _parts(version: Version) -> dict[Path, _Part]:
     sources = version.files.sources()
     copied = {sources[name]: _Part(at, name) for name, at in version.files.stamps().items() if at}
@@ -104,9 +112,11 @@ def _is_rewritten(stamp: Stamp, old: Stamp) -> bool:
 def _differs(path: Path, part: _Part, old: _Part, copy: Path | None) -> bool:
     if part.stamp == old.stamp or part.labels is not None:
         return part.labels != old.labels
+    if copy is None:  # It has not been loaded, so its old content is not known.
+        return _is_rewritten(part.stamp, old.stamp)
     try:
         filecmp.clear_cache()  # It goes by the time of modification, which can be put back.
-        return not (copy and filecmp.cmp(path, copy.parent / old.name_in_copy, shallow=False))
+        return not filecmp.cmp(path, copy.parent / old.name_in_copy, shallow=False)
     except OSError:
         return True
 

@@ -23,7 +23,9 @@ class Version:
 
     def key(self) -> str:
         """A text that changes whenever it must be loaded again."""
-        settings = dataclasses.replace(self.config, versions=VersionPolicy(), allow_shadow=False)
+        settings = dataclasses.replace(
+            self.config, versions=VersionPolicy(), allow_shadow=False, pinned=False
+        )
         digest = hashlib.sha256(repr(settings).encode(errors="replace")).hexdigest()
         label_stamps = [each.stamp for each in self.label_files]
         return f"{digest} {self.files.stamps()} {label_stamps} {self.problem}"
@@ -42,6 +44,9 @@ class Listing:
     is_disputed: bool = False  # Another place has the same name.
     release: ReleaseFile = NO_FILE
     unread_versions: tuple[int, ...] = ()  # Until its files are read, those that it seems to have.
+
+    def is_pinned(self) -> bool:
+        return any(each.config.pinned for each in self.versions.values())
 
     def has_code(self) -> bool:
         """Its code may then read any file in its folder."""

@@ -54,6 +54,9 @@ class Sources:
         mirror = self._mirror_of(place.path)
         return mirror is not None and not mirror.is_whole(place.name)
 
+    def is_in_bucket(self, place: Place) -> bool:
+        return self._mirror_of(place.path) is not None
+
     def require_writable(self, path: Path) -> None:
         """Raises Conflict for a place in a bucket."""
         if mirror := self._mirror_of(path):

@@ -1,5 +1,6 @@
 """Management over both transports: V2's repository calls, and uploading or deleting a version."""
 
+import dataclasses
 from collections.abc import Collection
 from typing import Any
 
@@ -7,7 +8,7 @@ import orjson
 
 from onnxserve.codecs.error_bodies import plain_error_body
 from onnxserve.codecs.json_values.parsing import expect, parse_json
-from onnxserve.control.messages import State, VersionStatus
+from onnxserve.control.messages import AVAILABLE, State, VersionStatus
 from onnxserve.core.errors import InvalidInput
 from onnxserve.flow.request import Reply
 from onnxserve.routes.model_paths import model_of
@@ -25,7 +26,7 @@ from onnxserve.transports.endpoints import (
     UnaryMethod,
 )
 
-_STATE_NAMES = {State.READY: "READY", State.LOADING: "LOADING"}
+_STATE_NAMES = {State.READY: "READY", State.STANDBY: "READY", State.LOADING: "LOADING"}
 _ENTRY = openapi.record(
     dict.fromkeys(("name", "version", "state"), openapi.STRING),
     reason=openapi.STRING,
@@ -127,11 +128,13 @@ def _document(request: HttpRequest) -> dict[str, Any]:
 
 async def _index(service: Service, only_ready: bool) -> list[dict[str, str]]:
     statuses = await service.repository_index()
-    return [_entry(each) for each in statuses if each.state is State.READY or not only_ready]
+    return [_entry(each) for each in statuses if each.state in AVAILABLE or not only_ready]
 
 
 def _entry(status: VersionStatus) -> dict[str, str]:
     state = _STATE_NAMES.get(status.state, "UNAVAILABLE")
+    if status.state is State.STANDBY and not status.reason:
+        status = dataclasses.replace(status, reason="standby")
     entry = {"name": status.name, "version": str(status.version), "state": state}
     return entry | ({"reason": status.reason} if status.reason else {})
 

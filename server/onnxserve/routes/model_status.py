@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 
 from onnxserve.codecs.error_bodies import plain_error_body
-from onnxserve.control.messages import State, VersionStatus
+from onnxserve.control.messages import AVAILABLE, State, VersionStatus
 from onnxserve.control.public_text import public_reason, without_paths
 from onnxserve.core.sequences import ONE_STEP_HEADERS
 from onnxserve.flow.request import Reply
@@ -21,6 +21,7 @@ from onnxserve.transports.endpoints import HttpRequest, HttpRoute
 _STATE_NAMES = {
     State.LOADING: "LOADING",
     State.READY: "AVAILABLE",
+    State.STANDBY: "AVAILABLE",
     State.FAILED: "END",
     State.UNLOADED: "END",
 }
@@ -39,7 +40,7 @@ def model_status_routes(service: Service) -> list[HttpRoute]:
         return Reply(orjson.dumps(_status_body(service.model_statuses(*model_of(request)))))
 
     async def metadata(request: HttpRequest) -> Reply:
-        return Reply(orjson.dumps(_metadata_body(service.model_info(*model_of(request)))))
+        return Reply(orjson.dumps(_metadata_body(await service.loaded_info(*model_of(request)))))
 
     return [
         HttpRoute("GET", "/v1/models", names, plain_error_body, openapi.MODEL_NAMES),
@@ -62,7 +63,7 @@ def _status_body(statuses: list[VersionStatus]) -> dict[str, Any]:
     return {
         **_openai_model(statuses[0].name),
         "name": statuses[0].name,
-        "ready": any(status.state is State.READY for status in statuses),
+        "ready": any(status.state in AVAILABLE for status in statuses),
         "model_version_status": [
             {
                 "version": str(status.version),

@@ -5,6 +5,7 @@ An empty model name or version leaves the choice to the server.
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterable, Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,12 +13,21 @@ from typing import Any, TypeVar
 from onnxserve.config.release import Release
 from onnxserve.config.settings import Settings
 from onnxserve.control import messages as control
-from onnxserve.control.messages import VersionStatus
+from onnxserve.control.messages import AVAILABLE, State, VersionStatus
 from onnxserve.control.scratch import scratch_folder
-from onnxserve.core.errors import DiskFull, InvalidInput, Unavailable, is_disk_full, quoted
+from onnxserve.core.errors import (
+    DiskFull,
+    InvalidInput,
+    ModelNotFound,
+    Unavailable,
+    is_disk_full,
+    quoted,
+)
 from onnxserve.core.names import check_model_name, parse_version
 from onnxserve.models.info import ModelInfo
+from onnxserve.models.load_waits import NotLoadedYet
 from onnxserve.models.registry import Registry
+from onnxserve.scheduling.job import Deadline
 from onnxserve.telemetry.statistics import ModelStatistics, ServerStatistics, StatisticsByVersion
 
 Result = TypeVar("Result")
@@ -33,6 +43,7 @@ class Service:
     ) -> None:
         self.max_request_values = settings.max_request_values
         self._max_upload_bytes = settings.max_upload_bytes
+        self._timeout_s = settings.request_timeout_s
         self.is_ready = False
         self.is_stopping = False
         self.closing = asyncio.Event()  # Set when the listeners close: open streams should end.
@@ -44,27 +55,45 @@ class Service:
     def model_info(self, name: str, version: str) -> ModelInfo:
         return self._registry.find(name, version).info
 
+    async def loaded_info(self, name: str, version: str) -> ModelInfo:
+        """As `model_info`, and a model on standby is loaded for it."""
+        deadline = Deadline.after(time.monotonic_ns(), self._timeout_s)
+        while True:
+            try:
+                return self.model_info(name, version)
+            except NotLoadedYet as cold:
+                await cold.ended(deadline)
+
+    def require_ready(self, name: str, version: str) -> str:
+        """Gives the model's name. One on standby is ready, and is not loaded for this."""
+        try:
+            return self.model_info(name, version).name
+        except NotLoadedYet:
+            statuses = self.model_statuses(name, version)
+        if not any(each.state is State.STANDBY for each in statuses):
+            reason = next(filter(None, (each.reason for each in statuses)), "unloaded")
+            raise ModelNotFound(f"model {quoted(statuses[0].name)} is not ready: {reason}")
+        return statuses[0].name
+
     def model_names(self) -> list[str]:
         return self._registry.ready_names()
 
     def model_statuses(self, name: str, version: str) -> list[VersionStatus]:
         return self._registry.statuses(name, version)
 
-    async def server_statistics(self) -> ServerStatistics:
-        statistics: ServerStatistics = await self._ask_owner(control.WholeStatistics())
+    async def server_statistics(self, also_of: str = "") -> ServerStatistics:
+        statistics: ServerStatistics = await self._ask_owner(control.WholeStatistics(also_of))
         return statistics
 
     async def statistics(self, name: str, version: str) -> StatisticsByVersion:
-        """Of ready versions. Here an empty name or version means all of them."""
-        versions = self._registry.ready_versions()
+        """Of loaded versions, or those of one model. An empty name or version means all."""
         if name:
-            info = self.model_info(name, version)
-            versions = [
-                each
-                for each in versions
-                if each[0] == info.name and (not version or each[1] == info.version)
-            ]
-        found = (await self.server_statistics()).totals.models
+            name = self.require_ready(name, version)
+            statuses = self.model_statuses(name, version)
+        whole = await self.server_statistics(name)
+        found = whole.totals.models
+        statuses = statuses if name else whole.statuses
+        versions = [(each.name, each.version) for each in statuses if each.state in AVAILABLE]
         return {each: found.get(each) or ModelStatistics() for each in versions}
 
     async def repository_index(self) -> list[VersionStatus]:

@@ -34,13 +34,13 @@ def _tei_routes(service: Service) -> list[HttpRoute]:
     error_body = error_bodies.tei_error_body
 
     async def info(request: HttpRequest) -> Reply:
-        return Reply(tei.info_body(service.model_info(*model_of(request))))
+        return Reply(tei.info_body(await service.loaded_info(*model_of(request))))
 
     async def health(request: HttpRequest) -> Reply:
         if not service.is_ready:
             raise Unavailable("the server is not ready")
         if request.model_name:
-            service.model_info(*model_of(request))
+            service.require_ready(*model_of(request))
         return Reply(b'{"ready":true}')
 
     codecs = [

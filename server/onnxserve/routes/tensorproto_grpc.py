@@ -28,7 +28,7 @@ def grpc_methods(service: Service) -> list[GrpcMethod]:
 
     async def metadata_method(call: GrpcCall, payload: bytes) -> bytes:
         request = parse_message(pb.GetModelMetadataRequest, payload)
-        info = service.model_info(*_chosen_model(call.headers, request))
+        info = await service.loaded_info(*_chosen_model(call.headers, request))
         return pb.GetModelMetadataResponse(
             model_name=info.name,
             model_version=str(info.version),

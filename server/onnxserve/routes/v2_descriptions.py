@@ -41,8 +41,8 @@ def server_metadata() -> dict[str, Any]:
     return {"name": "onnxserve", "version": __version__, "extensions": _EXTENSIONS}
 
 
-def model_metadata(service: Service, name: str, version: str) -> dict[str, Any]:
-    info = service.model_info(name, version)
+async def model_metadata(service: Service, name: str, version: str) -> dict[str, Any]:
+    info = await service.loaded_info(name, version)
     statuses = reversed(service.model_statuses(name, version))
 
     def tensors(specs: Iterable[Spec]) -> list[dict[str, Any]]:
@@ -60,8 +60,8 @@ def model_metadata(service: Service, name: str, version: str) -> dict[str, Any]:
     }
 
 
-def model_config(service: Service, name: str, version: str) -> dict[str, Any]:
-    info = service.model_info(name, version)
+async def model_config(service: Service, name: str, version: str) -> dict[str, Any]:
+    info = await service.loaded_info(name, version)
     config = info.config
 
     def tensors(

@@ -25,19 +25,19 @@ def grpc_methods(service: Service, streams: InferStreams) -> list[GrpcMethod]:
     async def model_ready(_: GrpcCall, payload: bytes) -> bytes:
         request = parse_message(pb.ModelReadyRequest, payload)
         try:
-            service.model_info(request.name, request.version)
+            service.require_ready(request.name, request.version)
         except ServeError:  # Clients poll this, and raise on an error.
             return pb.ModelReadyResponse(ready=False).SerializeToString()
         return pb.ModelReadyResponse(ready=not service.is_stopping).SerializeToString()
 
     async def model_metadata(_: GrpcCall, payload: bytes) -> bytes:
         request = parse_message(pb.ModelMetadataRequest, payload)
-        fields = descriptions.model_metadata(service, request.name, request.version)
+        fields = await descriptions.model_metadata(service, request.name, request.version)
         return pb.ModelMetadataResponse(**fields).SerializeToString()
 
     async def model_config(_: GrpcCall, payload: bytes) -> bytes:
         request = parse_message(pb.ModelConfigRequest, payload)
-        config = descriptions.model_config(service, request.name, request.version)
+        config = await descriptions.model_config(service, request.name, request.version)
         return pb.ModelConfigResponse(config=config).SerializeToString()
 
     async def model_statistics(_: GrpcCall, payload: bytes) -> bytes:

@@ -25,17 +25,17 @@ def rest_routes(service: Service) -> list[HttpRoute]:
         return Reply(orjson.dumps(descriptions.server_metadata()))
 
     async def metadata(request: HttpRequest) -> Reply:
-        return Reply(orjson.dumps(descriptions.model_metadata(service, *model_of(request))))
+        return Reply(orjson.dumps(await descriptions.model_metadata(service, *model_of(request))))
 
     async def config(request: HttpRequest) -> Reply:
-        return Reply(orjson.dumps(descriptions.model_config(service, *model_of(request))))
+        return Reply(orjson.dumps(await descriptions.model_config(service, *model_of(request))))
 
     async def statistics(request: HttpRequest) -> Reply:
         found = await descriptions.model_statistics(service, *model_of(request))
         return Reply(orjson.dumps(found))
 
     async def ready(request: HttpRequest) -> Reply:
-        name = service.model_info(*model_of(request)).name
+        name = service.require_ready(*model_of(request))
         if service.is_stopping:
             raise Unavailable("the server is shutting down")
         return Reply(orjson.dumps({"name": name, "ready": True}))

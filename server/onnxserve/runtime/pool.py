@@ -35,6 +35,8 @@ log = logging.getLogger(__name__)
 
 # A model this small rarely gains from splitting one run, and a folder may hold hundreds of them.
 _SINGLE_THREAD_MODEL_BYTES = 256 * 1024
+# There a worker may hold a thousand of this size, and a caller waits for each load.
+ON_DEMAND_SMALL_BYTES = 4 * 2**20
 # From this size, sessions that have the same weights map them from one pre-packed file.
 _SHARED_WEIGHTS_FROM_BYTES = 2**20
 # Up to this size, a copy of the weights for each step is a small part of a GPU's memory.
@@ -93,6 +95,7 @@ class Pool:
 class PoolOpener:
     cpu_budget: int
     shares_weights: bool = False  # With other workers.
+    is_on_demand: bool = False
 
     def open(
         self, source: Path | bytes, outline: onnx_pb.ModelProto, config: ModelConfig, prune: Pruner
@@ -101,13 +104,14 @@ class PoolOpener:
         asked = config.session.execution_providers
         providers.require_available(asked)
         size_bytes = _size_bytes(source, outline)
-        threads = 1 if size_bytes < _SINGLE_THREAD_MODEL_BYTES else self.cpu_budget
+        small_bytes = ON_DEMAND_SMALL_BYTES if self.is_on_demand else _SINGLE_THREAD_MODEL_BYTES
+        threads = 1 if size_bytes < small_bytes else self.cpu_budget
         weights_folder = source.parent if isinstance(source, Path) else None
         source = _as_run(source, outline)
         is_on_cpu = [each.name for each in asked] == [providers.CPU_PROVIDER]
         # Threads that share a run wait for each other, and with no core to spare they wait long.
         wants_twin = is_on_cpu and threads > 1 and _leaves_threads_open(config)
-        is_large = size_bytes >= _SHARED_WEIGHTS_FROM_BYTES
+        is_large = size_bytes >= max(_SHARED_WEIGHTS_FROM_BYTES, small_bytes)
         should_prepack = is_on_cpu and is_large and (self.shares_weights or wants_twin)
 
         session_config = config.session

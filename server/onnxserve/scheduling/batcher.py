@@ -32,6 +32,7 @@ _NO_GAIN = f"{_SAFE}, but merged runs have proved no faster"
 _PROBE_TIMEOUT_S = 10.0
 _MAX_SAMPLE_BYTES = 4 * 2**20
 _MAX_SAMPLES = 8
+_REQUESTS_BEFORE_LATE_PROBE = 64
 
 
 class Batcher:
@@ -75,6 +76,28 @@ class Batcher:
             ):
                 await self.decide(requests)
 
+    def probe_once_busy(self, working_shapes: Shapes | None) -> None:
+        """For a model that may be evicted after one request. A probe costs more than its load."""
+        if self._scheduler.on_answered is None:
+            return
+        requests_left = _REQUESTS_BEFORE_LATE_PROBE
+
+        def count(jobs: Sequence[Job], *_: int) -> None:
+            nonlocal requests_left
+            requests_left -= sum(job.count for job in jobs)
+            if requests_left <= 0:
+                self._scheduler.on_run = None
+                self._probing = asyncio.create_task(probe_now())
+
+        async def probe_now() -> None:
+            self._want_samples(True)
+            await self.probe_with_synthetic_rows(working_shapes)
+
+        self._want_samples(False)
+        self._scheduler.on_run = count
+        if not self.verdict.active:
+            self.verdict.reason = f"it is probed after {requests_left} requests"
+
     async def wait_until_idle(self) -> None:
         if self._probing:
             await asyncio.wait([self._probing])
@@ -84,6 +107,8 @@ class Batcher:
 
     def _take_sample(self, job: Job) -> None:
         """Probes once the model has answered two different requests that could merge."""
+        if self._probing and not self._probing.done():
+            return
         request = job.inputs
         extent = self._merger.extent(request, ())
         if extent is None or total_bytes(request) > _MAX_SAMPLE_BYTES:

@@ -211,6 +211,12 @@ class Scheduler:
             await self._lane_ended.wait()
             self._lane_ended.clear()
 
+    def forget_hooks(self) -> None:
+        """Once it is idle. They refer back to it, and cycles wait long for the collector."""
+        self.merging = self.brief_runs = self.on_answered = self.on_run = None
+        self.on_mismatch = lambda _: None
+        del self._in_thread, self._on_loop
+
     def _queue(self, job: Job) -> None:
         self._admit(job)
         self._enqueue(job)

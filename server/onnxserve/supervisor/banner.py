@@ -21,14 +21,18 @@ def address_lines(ports: Ports, settings: Settings) -> list[str]:
     ]
 
 
-def model_lines(models: Sequence[Served]) -> list[str]:
+def model_lines(models: Sequence[Served], standby_count: int) -> list[str]:
     lines = [f"onnxserve {__version__}", ""]
     for model in models[:_MAX_DESCRIBED_MODELS]:
         lines.append(f"Model {model.build.name}, version {model.build.version}")
         lines += [f"  {line}" for line in model.announcement.signature_lines]
     if len(models) > _MAX_DESCRIBED_MODELS:
         lines.append(f"... and {len(models) - _MAX_DESCRIBED_MODELS} more")
-    return [*lines, ""] if models else [*lines, "No model is being served yet.", ""]
+    if standby_count:
+        lines.append(f"On standby, each to be loaded at its first request: {standby_count:,}")
+    return (
+        [*lines, ""] if models or standby_count else [*lines, "No model is being served yet.", ""]
+    )
 
 
 def curl_lines(models: Sequence[Served], ports: Ports, settings: Settings) -> list[str]:

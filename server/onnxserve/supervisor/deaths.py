@@ -19,6 +19,9 @@ class Plan(Protocol):
     def builds_of(self, name: str) -> tuple[control.Build, ...]: ...
     def entry(self, name: str, worker_pid: int) -> control.Entry: ...
     def is_ready(self) -> bool: ...
+    def hold(self, name: str, worker_pid: int) -> None: ...
+    def let_go(self, name: str, worker_pid: int) -> None: ...
+    def note_worker_ended(self, worker_pid: int) -> None: ...
     def build_failed(self, serial: int, failure: LoadFailed) -> None: ...
     def note_crash(self, suspects: Collection[str], cause: str, is_of_load: bool) -> None: ...
     def note_linked(self, linked: control.Linked) -> None: ...
@@ -30,7 +33,7 @@ class Plan(Protocol):
 class Deaths:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._doubted_loads: set[int] = set()
+        self._doubted_loads: set[str] = set()  # By name, since each try on demand is a new build.
         self.names: dict[int, str] = {}  # By serial, for the builds that a process may be running.
         self._tidy_from = _MIN_NAMES_TO_TIDY
 
@@ -58,7 +61,7 @@ class Deaths:
         if process.loading_serial == serial:  # A model that has moved is taken over meanwhile.
             process.loading_serial = None
         process.loaded_memory_bytes = private_memory_bytes(process.pid)
-        self._doubted_loads.discard(serial)
+        self._doubted_loads.difference_update(self.names_of([serial]))
 
     def note_crashed_thread(self, process: ChildProcess) -> None:
         """Its connections are still open, so other workers hear before its callers come to them."""
@@ -76,12 +79,14 @@ class Deaths:
             self._plan.note_crash(self.names_of(found.suspects), cause, found.suspects == {loading})
         if loading is None:
             return False
-        if found.suspects == {loading} or found.doubted_load in self._doubted_loads:
+        doubted = self.names_of([found.doubted_load])
+        if found.suspects == {loading} or self._doubted_loads.intersection(doubted):
+            self._doubted_loads.difference_update(doubted)
             stage = "its warm-up" if any(run.serial == loading for run in runs) else "loading it"
             self._plan.build_failed(loading, LoadFailed(f"{stage} ended {what} ({cause})"))
             return True
         if loading in found.suspects:  # It is tried again in a process of its own.
             self._plan.build_failed(loading, MachineFault(f"{what} ended meanwhile ({cause})"))
-        elif found.doubted_load:
-            self._doubted_loads.add(loading)
+        else:
+            self._doubted_loads.update(doubted)
         return False

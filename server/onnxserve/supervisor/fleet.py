@@ -15,6 +15,7 @@ from onnxserve.supervisor.child_process import ChildProcess
 from onnxserve.supervisor.deaths import Deaths, Plan
 from onnxserve.supervisor.ledger import Ledger
 from onnxserve.supervisor.model_processes import ModelProcesses
+from onnxserve.supervisor.model_record import EVERY_WORKER
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ class _Knowledge:
 
     stale_names: dict[str, None]  # Of the models whose entries may have changed since.
     entries: dict[str, control.Entry] = dataclasses.field(default_factory=dict)
+    unanswered_names: set[str] = dataclasses.field(default_factory=set)  # Told even if unchanged.
     is_ready: bool | None = None
     applied_revision: int = 0
 
@@ -84,6 +86,13 @@ class Fleet:
             knowledge.stale_names[name] = None
         self.readiness_changed()
 
+    def tell_again(self, name: str, worker_pid: int) -> None:
+        for worker, knowledge in self._knowledge.items():
+            if worker.pid == worker_pid:
+                knowledge.stale_names[name] = None
+                knowledge.unanswered_names.add(name)
+        self.readiness_changed()
+
     def readiness_changed(self) -> None:
         self._wanted_revision += 1
         self.notify()
@@ -113,8 +122,14 @@ class Fleet:
             )
         )
 
-    def loaded_everywhere(self, serial: int) -> control.Loaded | None:
-        reports = [worker.loaded.get(serial) for worker in self._staying()]
+    def loaded_everywhere(
+        self, serial: int, is_wanted_by: Callable[[int], bool]
+    ) -> control.Loaded | None:
+        """`is_wanted_by` takes a pid. A worker that is leaving counts only if it alone wants it."""
+        wanting = [worker for worker in self._staying() if is_wanted_by(worker.pid)]
+        if not (wanting or is_wanted_by(EVERY_WORKER)):
+            wanting = [worker for worker in self.workers if is_wanted_by(worker.pid)]
+        reports = [worker.loaded.get(serial) for worker in wanting]
         if not (reports and all(reports) and (first := reports[0])):
             return None
         load_s = first.load_s + self.model_processes.load_time_s(serial)
@@ -189,6 +204,7 @@ class Fleet:
         self._ledger.close_account(worker)
         if not was_expected:
             self._report_death(worker, ending)
+        self._plan.note_worker_ended(worker.pid)
         for name in self._deaths.names_of(worker.described):
             self.plan_changed(name)  # It holds no build of a model process any more.
         self.notify()
@@ -224,16 +240,22 @@ class Fleet:
         entries, builds = {}, list[control.Build]()
         for name in names:
             entry = self._plan.entry(name, worker.pid)
-            if own := tuple(build for build in draining if build.name == name):
+            own = tuple(build for build in draining if build.name == name)
+            if own and entry.is_held:
                 entry = entry._replace(draining=own)
+            if self._start.settings.is_on_demand and (planned := self._plan.builds_of(name)):
+                # Every worker makes room for its part, whether or not it holds the model.
+                size_bytes = sum(map(self.model_processes.memory_bytes, planned))
+                entry = entry._replace(shared_bytes=size_bytes // self._count)
             builds += entry.builds
             before = knowledge.entries.pop(name, control.NO_ENTRY)
             if entry != control.NO_ENTRY:
                 knowledge.entries[name] = entry
-            if entry != before:
+            if entry != before or name in knowledge.unanswered_names:
                 entries[name] = entry
                 for serial in _serials(before) - _serials(entry):
                     worker.loaded.pop(serial, None)
+        knowledge.unanswered_names.clear()
         descriptions = self.model_processes.news_for(worker, builds)
         was_ready, knowledge.is_ready = knowledge.is_ready, self._plan.is_ready()
         if entries or descriptions or knowledge.is_ready != was_ready:
@@ -268,6 +290,10 @@ class Fleet:
                 self._ledger.count_restart(cause, [name])
                 self._deaths.note_culprit(worker, serial, cause)
                 self._replace(worker)
+            case control.Hold(name):
+                self._plan.hold(name, worker.pid)
+            case control.LetGo(name):
+                self._plan.let_go(name, worker.pid)
             case control.Linked():
                 self._plan.note_linked(message)
             case control.Released(serial):
@@ -286,6 +312,9 @@ class Fleet:
         elif not report.is_machine_fault:
             self._plan.build_failed(serial, LoadFailed(reason))
             return
+        elif self._start.settings.is_on_demand and self._serves(worker, serial):
+            log.error("a worker cannot load model '%s': %s", self._deaths.names.get(serial), reason)
+            return  # It tries again by itself, and the others serve on.
         is_served = any(each.is_accepting and serial in each.loaded for each in self._staying())
         if is_served and not worker.is_accepting:
             # One worker fewer for a while is better than taking the model from the others.
@@ -295,6 +324,10 @@ class Fleet:
             worker.kill(FAILED_LOAD)
         elif not worker.killed_for:
             self._plan.build_failed(serial, MachineFault(reason))
+
+    def _serves(self, worker: ChildProcess, serial: int) -> bool:
+        entry = self._knowledge[worker].entries.get(self._deaths.names.get(serial, ""))
+        return entry is not None and any(build.serial == serial for build in entry.serving)
 
     def _replace(self, worker: ChildProcess) -> None:
         worker.is_leaving = True

@@ -8,13 +8,19 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from onnxserve.control import messages as control
+from onnxserve.control.messages import State
 from onnxserve.core.errors import Unavailable
 from onnxserve.supervisor.child_process import ChildProcess
 from onnxserve.supervisor.credentials import CredentialFiles
 from onnxserve.supervisor.model_record import ModelRecord
 from onnxserve.telemetry.logs import dropped_log_lines
 from onnxserve.telemetry.process_memory import resident_memory_bytes
-from onnxserve.telemetry.statistics import ServerStatistics, WorkerStatistics
+from onnxserve.telemetry.statistics import (
+    DemandStatistics,
+    ServerStatistics,
+    Version,
+    WorkerStatistics,
+)
 
 # A worker that is this slow to report is counted by its previous report.
 _REPORT_TIMEOUT_S = 2.0
@@ -45,16 +51,23 @@ class Ledger:
         records: Collection[ModelRecord],
         removed: Iterable[str],
         unusable_source_count: int,
+        demand: DemandStatistics | None,
+        also_of: str,
     ) -> ServerStatistics:
+        """With `demand`, models that are not loaded are left out, unless they have failed."""
+        statuses = [status for record in records for status in record.statuses()]
+        if demand:
+            statuses = [each for each in statuses if each.state in (State.READY, State.FAILED)]
+        names = {also_of, *(each.name for each in records if each.serving)} if demand else None
         totals = WorkerStatistics(cpu_s=time.process_time(), dropped_log_lines=dropped_log_lines())
         children = (*workers, *model_processes)
         for report in (self._departed, *self._reports.values()):
-            totals.include(report)
+            totals.include(report, names)
         return ServerStatistics(
             totals,
             dict(self._restarts),
             dict(self._interrupted),
-            [status for record in records for status in record.statuses()],
+            statuses,
             {
                 (record.name, version): served.announcement.load_s
                 for record in records
@@ -78,11 +91,18 @@ class Ledger:
             sum(each.is_accepting for each in model_processes),
             dict(self._model_process_restarts),
             sum(each.shared_memory_bytes() for each in model_processes),
+            demand,
         )
+
+    def has_sequences(self, versions: Collection[Version]) -> bool:
+        """Open ones, as last reported."""
+        found = (report.models.get(each) for report in self._reports.values() for each in versions)
+        return any(each and each.sequences.open_count for each in found)
 
     def close_account(self, worker: ChildProcess) -> None:
         self._departed.include(self._reports.pop(worker, WorkerStatistics()))
         self._departed.queue_depths.clear()
+        self._departed.model_memory_bytes = 0
         for statistics in self._departed.models.values():
             statistics.sequences.lose_all()
 
@@ -98,4 +118,7 @@ class Ledger:
             report: WorkerStatistics = await worker.channel.ask(control.ChangedStatistics())
             if earlier := self._reports.get(worker):
                 report.models = earlier.models | report.models
-            self._reports[worker] = report
+            for version in report.evicted:
+                report.models.pop(version, None)
+            self._departed.include(WorkerStatistics(report.evicted))
+            self._reports[worker], report.evicted = report, {}

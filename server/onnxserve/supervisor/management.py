@@ -25,10 +25,15 @@ from onnxserve.supervisor.ledger import Ledger
 from onnxserve.supervisor.model_record import ModelRecord
 from onnxserve.supervisor.releases import Releases
 from onnxserve.supervisor.rollout import Rollout
+from onnxserve.telemetry.statistics import DemandStatistics
 
 
 class Management:
-    def __init__(self, rollout: Rollout, fleet: Fleet, ledger: Ledger) -> None:
+    def __init__(
+        self, rollout: Rollout, fleet: Fleet, ledger: Ledger, model_memory_bytes: int | None
+    ) -> None:
+        """There is a `model_memory_bytes` only where models are loaded on demand."""
+        self._model_memory_bytes = model_memory_bytes
         self._rollout = rollout
         self._fleet = fleet
         self._ledger = ledger
@@ -36,6 +41,19 @@ class Management:
         self._listing: asyncio.Task[list[VersionStatus]] | None = None
 
     async def answer(self, question: object) -> object:
+        rollout, holds = self._rollout, self._rollout.holds
+        needs_model = control.LoadModel | control.PublishUpload | control.SetRelease
+        if not (holds and isinstance(question, needs_model)):
+            return await self._answer(question)
+        with holds.managing(question.name):  # What is new is checked against what serves.
+            await rollout.look_at(question.name)
+            holds.hold_everywhere(question.name)
+            if record := rollout.records.get(question.name):
+                rollout.converge(record)
+                await rollout.converged(question.name)
+            return await self._answer(question)
+
+    async def _answer(self, question: object) -> object:
         match question:
             case control.LoadModel(name):
                 await self._load(name)
@@ -59,18 +77,34 @@ class Management:
                 if self._listing is None or self._listing.done():
                     self._listing = asyncio.create_task(self._index())
                 return await self._listing
-            case control.WholeStatistics():
+            case control.WholeStatistics(also_of):
                 await self._ledger.refresh(self._fleet.children())
                 records, removed = self._rollout.records.values(), self._rollout.removed
                 model_processes = self._fleet.model_processes.processes()
                 unusable_count = self._rollout.catalog.count_unusable()
                 return self._ledger.totals(
-                    self._fleet.workers, model_processes, records, removed, unusable_count
+                    self._fleet.workers,
+                    model_processes,
+                    records,
+                    removed,
+                    unusable_count,
+                    self._demand(),
+                    also_of,
                 )
         return None
 
-    async def _load(self, name: str) -> None:
+    def _demand(self) -> DemandStatistics | None:
+        if self._model_memory_bytes is None:
+            return None
+        loaded_count = sum(bool(each.serving) for each in self._rollout.records.values())
+        standby_count = max(self._rollout.count_available() - loaded_count, 0)
+        return DemandStatistics(loaded_count, standby_count, self._model_memory_bytes)
+
+    async def load_members(self, name: str) -> None:
         await self._load_members(name, {name})
+
+    async def _load(self, name: str) -> None:
+        await self.load_members(name)
         record = await self._reload(name)
         if problems := record.problems():
             refusal = _refusal_for(record.failures.values())
@@ -96,6 +130,8 @@ class Management:
         if record is None or record.listing is None:
             raise ModelNotFound(f"no source has a model {quoted(name)}")
         record.is_unloaded = False
+        if self._rollout.holds:
+            self._rollout.holds.hold_everywhere(name)
         record.failures.clear()
         record.asked_for |= {key for each, key in record.keys.items() if version in (None, each)}
         self._rollout.converge(record)

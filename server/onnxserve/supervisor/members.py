@@ -12,7 +12,9 @@ Records = Mapping[str, ModelRecord]
 
 def member_serials(config: ModelConfig, records: Records) -> list[object]:
     """It changes whenever an ensemble that failed is worth another try."""
-    members = filter(None, (records.get(step.model) for step in config.ensemble))
+    members = list(filter(None, (records.get(step.model) for step in config.ensemble)))
+    if any(each.is_on_demand for each in members):  # Their builds come and go with no change.
+        return [(each.listing, each.is_unloaded, set(each.failures)) for each in members]
     return [
         (served.build.serial, record.link_problems.get(served.build.serial, ""))
         for record in members
@@ -29,7 +31,7 @@ def refuse_cycle(name: str, config: ModelConfig, records: Records) -> None:
             raise LoadFailed(f"ensembles form a cycle: {' runs '.join(map(quoted, path))}")
         if path[-1] not in seen and (record := records.get(path[-1])):
             seen.add(path[-1])
-            paths += [[*path, member] for member in _members_of(record)]
+            paths += [[*path, member] for member in members_of(record)]
 
 
 def require_members(config: ModelConfig, records: Records) -> None:
@@ -45,7 +47,7 @@ def require_members(config: ModelConfig, records: Records) -> None:
             raise LoadFailed(f"{label} is not ready: {'; '.join(record.problems()) or serving}")
 
 
-def _members_of(record: ModelRecord) -> Iterator[str]:
+def members_of(record: ModelRecord) -> Iterator[str]:
     configs = [served.build.config for served in record.serving.values()]
     if record.listing and record.loading_version in record.listing.versions:
         configs.append(record.listing.versions[record.loading_version or 0].config)

@@ -33,6 +33,7 @@ _FIRST_BACKOFF_S = 0.5
 _MAX_BACKOFF_TO_START_TIME = 4
 _MIN_LONGEST_BACKOFF_S = 5.0
 _LINK_RETRY_S = 0.1
+_PROCESS_BYTES = 50 * 2**20
 # For Triton's `finalize`.
 _FINALIZE_LIMIT_S = 2.0
 
@@ -47,6 +48,7 @@ class _Host:
     kept: dict[int, control.Build] = dataclasses.field(default_factory=dict)
     descriptions: dict[int, bytes] = dataclasses.field(default_factory=dict)
     load_times_s: dict[int, float] = dataclasses.field(default_factory=dict)
+    memory_bytes: dict[int, int] = dataclasses.field(default_factory=dict)
     process: ChildProcess | None = None
     runs_code: bool = False
     told: dict[str, control.Entry] = dataclasses.field(default_factory=dict)
@@ -103,6 +105,12 @@ class ModelProcesses:
     def load_time_s(self, serial: int) -> float:
         return max((host.load_times_s.get(serial, 0) for host in self._hosts.values()), default=0)
 
+    def memory_bytes(self, build: control.Build) -> int:
+        """In all its processes. Until one has loaded it, a guess."""
+        hosts = map(self._hosts.get, build.placement.processes)
+        guess = build.size_bytes + _PROCESS_BYTES
+        return sum(host.memory_bytes.get(build.serial, guess) if host else guess for host in hosts)
+
     def follow(self, changed: Mapping[str, Iterable[control.Build]]) -> None:
         """Takes all the builds, wherever they run, of each model that has changed."""
         is_affected = not self._kept_names.isdisjoint(changed)
@@ -134,7 +142,7 @@ class ModelProcesses:
         for host in self._hosts.values():
             held = host.kept.keys() & held_serials
             host.kept = {serial: host.kept[serial] for serial in held} | host.planned
-            for by_serial in (host.descriptions, host.load_times_s):
+            for by_serial in (host.descriptions, host.load_times_s, host.memory_bytes):
                 for serial in by_serial.keys() - host.kept.keys():
                     del by_serial[serial]
             self._tell(host)
@@ -286,6 +294,10 @@ class ModelProcesses:
             case control.Loaded(serial):
                 self._deaths.note_loaded(process, serial)
                 host.load_times_s[serial] = message.load_s
+                # A process of its own can be measured, which also shows what code has taken.
+                host.memory_bytes[serial] = max(
+                    message.memory_bytes, process.loaded_memory_bytes * (len(host.kept) == 1)
+                )
                 if process.is_shadow:
                     lower_priority(process.pid)
                 self._describe(host, serial, message.description)

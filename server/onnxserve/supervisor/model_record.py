@@ -2,15 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from onnxserve.control.messages import Build, Loaded, Role, State, VersionStatus
 from onnxserve.core.errors import LoadFailed, MachineFault
 from onnxserve.repository import policy
 from onnxserve.repository.arrivals import Waiting
 from onnxserve.repository.cache import Copy
-from onnxserve.repository.listing import Listing
+from onnxserve.repository.listing import Listing, Version
 from onnxserve.repository.model_files import ModelFiles
 from onnxserve.supervisor.release_state import ReleaseState
+
+# Among the holders of a model, in place of a pid.
+EVERY_WORKER = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +24,14 @@ class Served:
     copy: Copy
     build: Build
     announcement: Loaded
+
+
+class Evicted(NamedTuple):
+    """A version as it last served. It comes back from the cache if newer files do not load."""
+
+    key: str
+    listed: Version
+    copy: Copy | None  # Kept in use only if the files on disk were already of no use.
 
 
 @dataclass(slots=True)
@@ -36,6 +48,13 @@ class ModelRecord:
     loading_version: int | None = None
     is_unloaded: bool = False  # By an operator, and so until they load it again.
     release: ReleaseState = field(default_factory=ReleaseState)
+    is_on_demand: bool = False
+    holders: set[int] = field(default_factory=lambda: {EVERY_WORKER})  # The workers that load it.
+    is_starting: bool = False  # It has got its first holder, and has neither loaded nor failed yet.
+    evicted: dict[int, Evicted] = field(default_factory=dict)
+
+    def is_held_by(self, pid: int) -> bool:
+        return EVERY_WORKER in self.holders or pid in self.holders
 
     def set_listing(self, listing: Listing | None) -> None:
         self.listing = listing
@@ -48,8 +67,41 @@ class ModelRecord:
         self.release.take_listing(self)
 
     def next_step(self) -> policy.Load | policy.Unload | None:
-        if self.is_unloaded or self.listing is None:
+        if self.is_unloaded or self.listing is None or not self.holders:
             return policy.Unload(min(self.serving)) if self.serving else None
+        return self._policy_step()
+
+    def note_listed_problems(self) -> None:
+        """For one on standby: what is known not to load need not wait for a request to fail."""
+        while self.listing and isinstance(step := self._policy_step(), policy.Load):
+            key, problem = self.keys[step.version], self.listing.versions[step.version].problem
+            if not problem or key in self.failures:
+                return
+            self.failures[key] = LoadFailed(problem)
+
+    def versions_to_restore(self) -> list[int]:
+        """The evicted ones that would have served on through an update that has failed."""
+        return [
+            number
+            for number, former in self.evicted.items()
+            if number not in self.serving and former.key != self.keys.get(number)
+            if self._whole_problem() or self.keys.get(number) in self.failures
+        ]
+
+    def standby_versions(self) -> list[int]:
+        """Those that a request would have loaded."""
+        is_settled = self.serving and self.holders and not self.is_starting
+        if not self.is_on_demand or self.is_unloaded or is_settled or self.listing is None:
+            return []
+        if self._whole_problem():
+            return self.versions_to_restore()
+        usable = [number for number, key in self.keys.items() if key not in self.failures]
+        named = [number for number in self.release.kept(self) if number in usable]
+        others = {*usable, *self.listing.unread_versions} - {self.release.target.shadow or -1}
+        return [*self.versions_to_restore(), *named, *policy.select(self.listing.policy, others)]
+
+    def _policy_step(self) -> policy.Load | policy.Unload | None:
+        assert self.listing
         (release := self.release).advance(self)
         if self.listing.problem or release.in_force is None:
             return None
@@ -102,7 +154,8 @@ class ModelRecord:
     def statuses(self) -> Iterator[VersionStatus]:
         whole = self._whole_problem()
         roles, unreleased = self.release.roles(self), self.release.problem(self)
-        numbers = self.keys.keys() | self.serving.keys() | roles.keys()
+        standby, unread = self.standby_versions(), self.listing and self.listing.unread_versions
+        numbers = {*self.keys, *self.serving, *roles, *standby, *(unread or ())}
         for number in sorted(numbers or ([self.listing.place.version] if self.listing else [])):
             failure = self.failures.get(self.keys.get(number, ""))
             reason = whole or str(failure or "")
@@ -113,6 +166,8 @@ class ModelRecord:
             elif number in self.serving:
                 state, reason = State.READY, reason and f"an update failed: {reason}"
                 reason = reason or (unreleased if number == self.release.main else "")
+            elif number in standby:
+                state, reason = State.STANDBY, reason and f"an update failed: {reason}"
             elif self.is_unloaded:
                 state, reason = State.UNLOADED, "unloaded"
             elif number == self.loading_version and not failure:

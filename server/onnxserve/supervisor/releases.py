@@ -97,7 +97,7 @@ class Releases:
             raise Unavailable(f"the files of model {quoted(record.name)} are still changing")
 
     async def _look(self, name: str) -> None:
-        await self._rollout.look(is_trusted=lambda each: each == name)
+        await self._rollout.look_at(name)
 
     def _record(self, name: str) -> ModelRecord:
         record = self._rollout.records.get(name)

@@ -10,15 +10,21 @@ from onnxserve.control.messages import Resources
 
 _RUN_MEMORY_SHARE = 0.5
 _USABLE_MEMORY_SHARE = 0.9
+_MODEL_MEMORY_SHARE = 0.4
 
 
 def share_of(settings: Settings, cores: int, memory_bytes: int, count: int) -> Resources:
     """For each of so many processes."""
+    own_bytes = settings.max_worker_memory_bytes or memory_bytes // count
+    model_bytes = (settings.max_model_memory_bytes or 0) // count or int(
+        min(own_bytes, memory_bytes // count) * _MODEL_MEMORY_SHARE
+    )
     return Resources(
         max(1, cores // count),
         settings.max_worker_memory_bytes or usable_bytes(memory_bytes // count),
         settings.max_run_memory_bytes or int(memory_bytes // count * _RUN_MEMORY_SHARE),
         shares_weights=count > 1,
+        model_memory_bytes=model_bytes if settings.is_on_demand else None,
     )
 
 

@@ -7,6 +7,7 @@ its model's entry make it serve, and drop the build that it replaces, in one ste
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
 from onnxserve.config.model_config import ModelConfig
+from onnxserve.config.settings import Settings
 from onnxserve.control import messages as control
 from onnxserve.control.interface import Interface
 from onnxserve.core.errors import LoadFailed, MachineFault
@@ -22,11 +24,14 @@ from onnxserve.repository import arrivals, policy
 from onnxserve.repository.arrivals import MatchedFiles, Waiting
 from onnxserve.repository.cache import Cache, SourceChanged
 from onnxserve.repository.catalog import Catalog
+from onnxserve.repository.layout import Origin
 from onnxserve.repository.listing import Listing, Version
 from onnxserve.repository.model_files import size_with_weights
 from onnxserve.supervisor import members
 from onnxserve.supervisor.fleet import Fleet
-from onnxserve.supervisor.model_record import ModelRecord, Served
+from onnxserve.supervisor.holds import Holds
+from onnxserve.supervisor.ledger import Ledger
+from onnxserve.supervisor.model_record import EVERY_WORKER, Evicted, ModelRecord, Served
 from onnxserve.supervisor.placement import Placer
 from onnxserve.supervisor.shadow_processes import as_shadow
 from onnxserve.supervisor.successions import check_succession
@@ -44,8 +49,21 @@ _TIDY_PAUSE_S = 1.0
 _COPIES_CHECKED_PER_POLL = 128
 
 
+class _Unheld(Exception):
+    """The last worker that wanted a build has let go of its model, or has ended."""
+
+
 class Rollout:
-    def __init__(self, catalog: Catalog, cache: Cache, fleet: Fleet, placer: Placer) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        cache: Cache,
+        fleet: Fleet,
+        placer: Placer,
+        ledger: Ledger,
+        settings: Settings,
+    ) -> None:
+        self._settings = settings
         self.catalog = catalog
         self.records: dict[str, ModelRecord] = {}
         self.has_settled = False  # Until then the banner speaks, and the log does not.
@@ -57,6 +75,11 @@ class Rollout:
         self.download: Callable[[ModelRecord, int], Awaitable[None]] | None = None
         self._fleet = fleet
         self._placer = placer
+        self.holds = (
+            Holds(self, fleet, ledger, settings.startup_models) if settings.is_on_demand else None
+        )
+        self._trials: set[int] = set()  # The staged builds that every worker loads, held or not.
+        self._said: dict[str, dict[object, list[str]]] = {}  # By model, and then by topic.
         self._moves: set[asyncio.Task[None]] = set()
         # One thread, so the catalog and the cache need no locks.
         self._disk = ThreadPoolExecutor(1, thread_name_prefix="disk")
@@ -94,38 +117,116 @@ class Rollout:
             lambda: (look(*arguments), self.catalog.take_changes())
         )
         for name, listing in changes.items():
-            self._take_in(self.records.get(name) or self._new_record(name), listing)
+            self._take_in(self.records.get(name) or self._new_record(name, listing), listing)
+        if self.holds and changes:
+            self.holds.review_pins()
+            self._retry_ensembles()
         return result
 
     def names_in_use(self) -> list[str] | None:
-        """None if that is all of them."""
-        return None
+        """None if every model is to be followed closely."""
+        settings, records = self._settings, self.records.values()
+        is_checking_all = settings.exit_on_error and settings.is_on_demand and not self.has_settled
+        if "*" in settings.startup_models or is_checking_all:
+            return None
+        if not (settings.is_on_demand or settings.is_explicit):
+            return None
+        in_use = (each.name for each in records if each.holders and not each.is_unloaded)
+        return [*settings.startup_models, *in_use]
 
-    def _new_record(self, name: str) -> ModelRecord:
-        self.records[name] = ModelRecord(name)
-        return self.records[name]
+    def _new_record(self, name: str, listing: Listing | None) -> ModelRecord:
+        self.records[name] = record = ModelRecord(name)
+        if self.holds:
+            record.is_on_demand, record.holders = True, set()
+        elif self._settings.is_explicit and listing and listing.place.origin is Origin.REPOSITORY:
+            record.is_unloaded = {"*", name}.isdisjoint(self._settings.startup_models)
+        return record
 
     def _take_in(self, record: ModelRecord, listing: Listing | None) -> None:
+        before = record.listing
         record.set_listing(listing)
         self._note_removal(record)
+        if self.holds:
+            is_local = self._is_local(record)
+            if is_local and before and listing and not record.serving:
+                self._follow_arrivals(record.name, before, listing)
+            self.holds.note_listing(record)
+            if is_local and not record.holders:
+                record.note_listed_problems()
         self.publish(record.name)
-        self.converge(record)
+        is_wanted = record.holders and not record.is_unloaded
+        if is_wanted or record.serving or listing is None or record.problems():
+            self.converge(record)
+
+    def _is_local(self, record: ModelRecord) -> bool:
+        """A bucket's files come and go as they are needed, and its updates arrive whole."""
+        return bool(record.listing and not self.catalog.sources.is_in_bucket(record.listing.place))
+
+    def _follow_arrivals(self, name: str, before: Listing, listing: Listing) -> None:
+        """Of a model on standby, so that it is not loaded from an update that is half there."""
+        for number in before.versions.keys() & listing.versions.keys():
+            old, new = before.versions[number], listing.versions[number]
+            known = self._matched.get(name, {}).get(number) or arrivals.as_found(old)
+            if len(known.stamps) > 1 and old != new:
+                # Without its copy, which would be compared on this thread.
+                known = arrivals.while_not_loaded(dataclasses.replace(known, copy=None), new)
+                self._matched.setdefault(name, {})[number] = known
+
+    def hold(self, name: str, worker_pid: int) -> None:
+        assert self.holds
+        self.holds.hold(name, [worker_pid])
+
+    def let_go(self, name: str, worker_pid: int) -> None:
+        assert self.holds
+        self.holds.let_go(name, worker_pid)
+
+    def note_worker_ended(self, worker_pid: int) -> None:
+        if self.holds:
+            self.holds.note_worker_ended(worker_pid)
+
+    def note_holder_left(self, record: ModelRecord) -> None:
+        staged = self._staged_by_name.get(record.name, {}).keys() - self._trials
+        for serial in () if record.holders else staged:
+            if not (loaded := self._staged[serial][1]).done():
+                loaded.set_exception(_Unheld())
+        self.collect_loads(staged)
+        self.publish(record.name)
+        if record.serving and not record.holders:
+            self.converge(record)
 
     def converge(self, record: ModelRecord) -> None:
         if record.name not in self._converging:
             self._converging[record.name] = asyncio.create_task(self._converge(record))
 
     def unload(self, record: ModelRecord, version: int) -> None:
-        del record.serving[version]
-        matched = self._matched[record.name]
-        if version in record.keys or len(matched[version].stamps) == 1:
-            del matched[version]
+        served = record.serving.pop(version)
+        is_evicted = record.listing and not (record.holders or record.is_unloaded)
+        matched = self._matched.get(record.name, {})
+        is_lone = version in matched and len(matched[version].stamps) == 1
+        if is_lone or (version in record.keys and not (is_evicted and self._is_local(record))):
+            matched.pop(version, None)
+        if not matched:
+            self._matched.pop(record.name, None)
+        if is_evicted:
+            copy = served.copy if served.key != record.keys.get(version) else None
+            listed = Version(served.files, served.build.config)
+            record.evicted[version] = Evicted(served.key, listed, copy)
         self.publish(record.name)
-        log.info("model '%s' version %d is unloaded", record.name, version)
+        level = logging.DEBUG if is_evicted else logging.INFO
+        log.log(level, "model '%s' version %d is unloaded", record.name, version)
+
+    async def converged(self, name: str) -> None:
+        while task := self._converging.get(name):
+            await asyncio.wait([task])
 
     async def settled(self, name: str | None = None) -> None:
         """Returns once the model, or every model, has no step left and the workers follow."""
-        while tasks := [task for each, task in self._converging.items() if name in (None, each)]:
+        starting = self.holds.starting if self.holds and name is None else {}
+        while tasks := [
+            task
+            for each, task in (*self._converging.items(), *starting.items())
+            if name in (None, each)
+        ]:
             await asyncio.wait(tasks)
         await self._fleet.in_effect()
 
@@ -137,7 +238,7 @@ class Rollout:
     async def try_out(self, name: str, version: int, path: Path, config: ModelConfig) -> None:
         """Loads and warms up a file without serving it. Raises LoadFailed."""
         size_bytes = await self.on_disk(size_with_weights, path)
-        interface = await self._interface_of(name, version, path, config, size_bytes)
+        interface = await self._interface_of(name, version, path, config, size_bytes, is_trial=True)
         if record := self.records.get(name):
             await check_succession(record, version, config, interface, self._look_at)
 
@@ -152,10 +253,19 @@ class Rollout:
         return await self._interface_of(record.name, version, copy.path, listed.config, size_bytes)
 
     async def _interface_of(
-        self, name: str, version: int, path: Path, config: ModelConfig, size_bytes: int
+        self,
+        name: str,
+        version: int,
+        path: Path,
+        config: ModelConfig,
+        size_bytes: int,
+        is_trial: bool = False,
     ) -> Interface:
         placement = await self.on_disk(self._placer.place, name, config, size_bytes)
-        with self._staging(name, version, path, config, placement) as (_, loaded):
+        with self._staging(name, version, path, config, placement, size_bytes, is_trial) as (
+            _,
+            loaded,
+        ):
             return (await loaded).interface
 
     def note_crash(self, suspects: Collection[str], cause: str, is_of_load: bool) -> None:
@@ -167,15 +277,18 @@ class Rollout:
     def collect_loads(self, serials: Iterable[int] | None = None) -> None:
         """Of those builds, or of all."""
         for serial in self._staged.keys() & (self._staged if serials is None else serials):
-            _, loaded = self._staged[serial]
-            if not loaded.done() and (report := self._fleet.loaded_everywhere(serial)):
+            build, loaded = self._staged[serial]
+            is_wanted_by = functools.partial(self._is_for, build)
+            if not loaded.done() and (
+                report := self._fleet.loaded_everywhere(serial, is_wanted_by)
+            ):
                 loaded.set_result(report)
 
     def publish(self, name: str) -> None:
         """Call it whenever a model's builds or statuses have changed."""
         record = self.records.get(name)
         self._ready_names.discard(name)
-        if record and record.ready_versions():
+        if record and (record.ready_versions() or record.standby_versions()):
             self._ready_names.add(name)
         self._fleet.plan_changed(name)
 
@@ -188,10 +301,30 @@ class Rollout:
     def entry(self, name: str, worker_pid: int) -> control.Entry:
         record, staged = self.records.get(name), self._staged_by_name.get(name, {})
         statuses = tuple(record.statuses()) if record else ()
-        return control.Entry(self._serving_builds(name), tuple(staged.values()), statuses)
+        if not (record and record.is_on_demand and statuses):
+            return control.Entry(self._serving_builds(name), tuple(staged.values()), statuses)
+        own = tuple(build for build in staged.values() if self._is_for(build, worker_pid))
+        if not record.is_held_by(worker_pid):  # It need not hear of other workers' loads.
+            return control.Entry((), own, tuple(map(_on_standby, statuses)), is_held=False)
+        faults = () if record.serving else record.machine_faults().values()
+        return control.Entry(
+            *(self._serving_builds(name), own, statuses),
+            is_pinned=EVERY_WORKER in record.holders,
+            is_starting=record.is_starting or (name in self._converging and not record.serving),
+            fault=str(next(iter(faults), "")),
+        )
 
     def is_ready(self) -> bool:
-        return self.has_settled and not self.is_held_back and bool(self._ready_names)
+        has_models = bool(self._ready_names) or self._settings.is_explicit
+        return self.has_settled and not self.is_held_back and has_models
+
+    def count_available(self) -> int:
+        """The models that serve, or are on standby."""
+        return len(self._ready_names)
+
+    def _is_for(self, build: control.Build, worker_pid: int) -> bool:
+        record = self.records.get(build.name)
+        return build.serial in self._trials or record is None or record.is_held_by(worker_pid)
 
     def _serving_builds(self, name: str) -> tuple[control.Build, ...]:
         record = self.records.get(name)
@@ -278,8 +411,10 @@ class Rollout:
         """It serves on from where it is, also if it cannot be loaded in the new place."""
         old = served.build
         with (
-            contextlib.suppress(LoadFailed),
-            self._staging(old.name, old.version, old.path, old.config, placement) as (new, loaded),
+            contextlib.suppress(LoadFailed, _Unheld),
+            self._staging(
+                old.name, old.version, old.path, old.config, placement, old.size_bytes
+            ) as (new, loaded),
         ):
             await loaded
             self._swap(served, dataclasses.replace(new, moved_from=old.serial))
@@ -324,8 +459,13 @@ class Rollout:
     async def _wait_for_members(self, name: str, config: ModelConfig) -> None:
         """Raises LoadFailed."""
         members.refuse_cycle(name, config, self.records)
-        if tasks := {self._converging.get(step.model) for step in config.ensemble} - {None}:
-            await asyncio.wait(list(filter(None, tasks)))
+        names = {step.model for step in config.ensemble}
+        if self.holds:
+            self.holds.hold_members(self.records[name])
+            if starts := list(filter(None, map(self.holds.starting.get, names))):
+                await asyncio.wait(starts)
+        if tasks := list(filter(None, map(self._converging.get, names))):
+            await asyncio.wait(tasks)
 
     def _all_served(self) -> list[Served]:
         return [served for record in self.records.values() for served in record.serving.values()]
@@ -333,11 +473,10 @@ class Rollout:
     async def _converge(self, record: ModelRecord) -> None:
         self._interrupted.discard(record.name)
         try:
-            while step := record.next_step():
-                if isinstance(step, policy.Load):
-                    await self._load(record, step.version)
-                else:
-                    self.unload(record, step.version)
+            while True:
+                with contextlib.suppress(_Unheld):
+                    if not await self._take_step(record):
+                        break
             for key in record.retrying:  # Its version is no longer wanted.
                 record.failures.pop(key, None)
         except SourceChanged:
@@ -348,8 +487,11 @@ class Rollout:
             record.retrying.clear()
             self._plan_retry(record)
             self.publish(record.name)
+        if self.holds:
+            self.holds.review_pins()
+        problems = self._news(record.name, "problems", record.problems())
         if self.has_settled:
-            for problem in record.problems():
+            for problem in problems:
                 if problem == record.release.problem(record):
                     log.error("model '%s': %s", record.name, problem)
                     continue
@@ -360,10 +502,32 @@ class Rollout:
         if record.listing is None and not (record.serving or record.is_unloaded):
             self.records.pop(record.name, None)
             self._interrupted.discard(record.name)
+            self._said.pop(record.name, None)
         self._retry_ensembles()
         if self._tidying is None:
             loop = asyncio.get_running_loop()
             self._tidying = loop.call_at(self._next_tidy_at, self._tidy)
+
+    async def _take_step(self, record: ModelRecord) -> bool:
+        """Whether there was one."""
+        if record.holders and not record.is_unloaded and (lost := record.versions_to_restore()):
+            with contextlib.suppress(SourceChanged):  # The cache no longer has it.
+                await self._load(record, lost[0], record.evicted.pop(lost[0]))
+        elif isinstance(step := record.next_step(), policy.Load):
+            await self._load(record, step.version)
+        elif step:
+            self.unload(record, step.version)
+        else:
+            return False
+        return True
+
+    def _news(self, name: str, topic: object, messages: list[str]) -> list[str]:
+        """Those to log. A model that is loaded on demand would say the same at each load."""
+        if self.holds is None or not (messages or name in self._said):
+            return messages
+        said = self._said.setdefault(name, {})
+        before, said[topic] = said.get(topic, []), messages
+        return [each for each in messages if each not in before]
 
     def _tidy(self) -> None:
         self._tidying = None
@@ -371,15 +535,18 @@ class Rollout:
         if self.has_settled or not self._converging:  # At start-up, old copies may yet be used.
             self._disk.submit(self.cache.tidy)
 
-    async def _load(self, record: ModelRecord, version: int) -> None:
+    async def _load(self, record: ModelRecord, version: int, former: Evicted | None = None) -> None:
+        """From the files that are listed, or from the cache's copy of the `former` ones."""
         assert record.listing is not None
-        key, listed = record.keys[version], record.listing.versions[version]
+        key, listed = (
+            former[:2] if former else (record.keys[version], record.listing.versions[version])
+        )
         files, config = listed.files, listed.config
         record.loading_version, copy = version, None
         self.publish(record.name)
         member_serials = members.member_serials(config, self.records)
         try:
-            if self.download:
+            if self.download and not former:
                 await self.download(record, version)
                 if record.keys.get(version) != key:
                     return
@@ -389,14 +556,17 @@ class Rollout:
                 await self._wait_for_members(record.name, config)
                 member_serials = members.member_serials(config, self.records)
                 members.require_members(config, self.records)
-            matched = await self._match(record, version, listed)
+            matched = None if former else await self._match(record, version, listed)
             copy = await self.on_disk(self.cache.copy_of, files)
             size_bytes = sum(copy.sizes().values())
             is_apart = record.release.runs_apart(record, version)
             placed = dataclasses.replace(config, placement="process") if is_apart else config
             place = await self.on_disk(self._placer.place, record.name, placed, size_bytes)
             place = as_shadow(place) if is_apart else place
-            with self._staging(record.name, version, copy.path, config, place) as (build, loaded):
+            with self._staging(record.name, version, copy.path, config, place, size_bytes) as (
+                build,
+                loaded,
+            ):
                 announcement = await loaded
                 if not copy.is_whole():  # A worker may have missed a file that it can do without.
                     raise MachineFault
@@ -408,11 +578,16 @@ class Rollout:
                 record.release.advance(record)
             self._move_if_misplaced(record.serving[version])  # It may have crashed meanwhile.
             record.failures.pop(key, None)
-            self._matched.setdefault(record.name, {})[version] = matched.with_copy(copy.path)
-            for warning in filter(None, (*announcement.warnings, breaks)):
+            if record.holders:
+                record.evicted.pop(version, None)
+            if matched:
+                self._matched.setdefault(record.name, {})[version] = matched.with_copy(copy.path)
+            warnings = list(filter(None, (*announcement.warnings, breaks)))
+            for warning in self._news(record.name, version, warnings):
                 log.warning("model '%s' version %d: %s", record.name, version, warning)
             if self.has_settled:
-                log.info("model '%s' version %d is ready", record.name, version)
+                level = logging.DEBUG if record.is_starting else logging.INFO
+                log.log(level, "model '%s' version %d is ready", record.name, version)
         except LoadFailed as error:
             # A new error has no traceback, which would keep the copy in use.
             record.failures[key] = type(error)(*error.args)
@@ -439,9 +614,22 @@ class Rollout:
 
     @contextlib.contextmanager
     def _staging(
-        self, name: str, version: int, path: Path, config: ModelConfig, placement: control.Placement
+        self,
+        name: str,
+        version: int,
+        path: Path,
+        config: ModelConfig,
+        placement: control.Placement,
+        size_bytes: int,
+        is_trial: bool = False,
     ) -> Iterator[tuple[control.Build, asyncio.Future[control.Loaded]]]:
-        build = control.Build(next(self._serials), name, version, path, config, placement)
+        """Raises _Unheld, as its future may."""
+        if not is_trial and (record := self.records.get(name)) and not record.holders:
+            raise _Unheld
+        build = control.Build(
+            next(self._serials), name, version, path, config, placement, size_bytes=size_bytes
+        )
+        self._trials.update([build.serial] * is_trial)
         self._staged[build.serial] = (build, asyncio.get_running_loop().create_future())
         self._staged_by_name.setdefault(name, {})[build.serial] = build
         self.publish(name)
@@ -449,6 +637,12 @@ class Rollout:
             yield self._staged[build.serial]
         finally:
             del self._staged[build.serial], self._staged_by_name[name][build.serial]
+            self._trials.discard(build.serial)
             if not self._staged_by_name[name]:
                 del self._staged_by_name[name]
             self.publish(name)
+
+
+def _on_standby(status: control.VersionStatus) -> control.VersionStatus:
+    is_ready = status.state is control.State.READY
+    return dataclasses.replace(status, state=control.State.STANDBY) if is_ready else status

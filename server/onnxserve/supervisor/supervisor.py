@@ -6,6 +6,7 @@ import dataclasses
 import ipaddress
 import logging
 import signal
+import time
 from collections.abc import Callable
 
 from onnxserve.config.settings import Settings
@@ -80,9 +81,10 @@ class Supervisor:
             + max(settings.max_reply_bytes, 8 * settings.max_request_bytes),
         )
         self._fleet = Fleet(start, start_models, self._ledger)
-        self._rollout = Rollout(catalog, cache, self._fleet, Placer(count))
+        self._rollout = Rollout(catalog, cache, self._fleet, Placer(count), self._ledger, settings)
         self._remote = RemoteSources(settings, self._rollout)
-        self._management = Management(self._rollout, self._fleet, self._ledger)
+        model_memory_bytes = for_worker.model_memory_bytes and count * for_worker.model_memory_bytes
+        self._management = Management(self._rollout, self._fleet, self._ledger, model_memory_bytes)
         self._has_printed_addresses = False
         self._signals: list[int] = []
 
@@ -130,11 +132,20 @@ class Supervisor:
         rollout = self._rollout
         while True:
             await rollout.look(is_trusted=lambda _: True)
+            if self._settings.is_explicit:
+                await self._load_members()
             self._fleet.readiness_changed()  # Workers hear of the models even if there are none.
             await rollout.settled()
             if not any(record.next_step() for record in rollout.records.values()):
                 return
             await asyncio.sleep(self._settings.poll_interval_s or 1)  # Files are still changing.
+
+    async def _load_members(self) -> None:
+        """Of the ensembles that are to load at start-up, as in Triton."""
+        for record in list(self._rollout.records.values()):
+            versions = record.listing.versions.values() if record.listing else ()
+            if not record.is_unloaded and any(each.config.ensemble for each in versions):
+                await self._management.load_members(record.name)
 
     async def _visit(self, visit: Visit) -> None:
         await self._remote.open(is_patient=False)
@@ -158,7 +169,19 @@ class Supervisor:
         await rollout.begin_serving()
         slow_start.cancel()
         await self._report_start()
-        await asyncio.gather(self._follow_folders(), self._remote.follow())
+        await asyncio.gather(self._follow_folders(), self._remote.follow(), self._read_the_rest())
+
+    async def _read_the_rest(self) -> None:
+        """Of the models that were only listed, a few at a time, so that no load waits for long."""
+        rollout, has_more = self._rollout, self._rollout.names_in_use() is not None
+        while has_more:
+            began = time.monotonic()
+            try:
+                has_more = await rollout.consult(rollout.catalog.read_on)
+            except Exception:  # Polls come to the others in time.
+                log.exception("looking at the sources failed")
+                return
+            await asyncio.sleep(time.monotonic() - began)
 
     async def _follow_folders(self) -> None:
         rollout = self._rollout
@@ -181,11 +204,15 @@ class Supervisor:
         for mirror in sources.mirrors:
             if settings.exit_on_error and mirror.problems:
                 raise StartupFailed(mirror.problems[0])
+        for name in set(settings.startup_models) - {"*", *self._rollout.records}:
+            raise StartupFailed(f"--load-model names {quoted(name)}, and no source has that model")
         for record in records:
             assert record.listing is not None
             is_named = record.listing.place.origin is not Origin.REPOSITORY
+            is_named |= record.name in settings.startup_models
             if (problems := record.problems()) and (
-                settings.exit_on_error or (is_named and not record.serving)
+                settings.exit_on_error
+                or (is_named and not (record.serving or record.standby_versions()))
             ):
                 place = sources.shown(str(record.listing.place.path))
                 raise StartupFailed(
@@ -203,6 +230,8 @@ class Supervisor:
                 log.error("cannot load model '%s': %s", record.name, problem)
         if not records:
             log.warning("no model was found yet; %s", self._layout_advice())
+        if settings.is_explicit and not settings.admin_tokens:
+            log.warning("without --admin-token no caller can load or unload a model")
         host = self._ports.http.getsockname()[0]
         if not (
             ipaddress.ip_address(host).is_loopback or settings.api_keys or settings.tls_client_ca
@@ -212,8 +241,9 @@ class Supervisor:
             )
         served = [each for record in records for each in record.serving.values()]
         mains = [it.serving[at] for it in records if (at := it.release.main or 0) in it.serving]
+        standby_count = sum(not each.serving and bool(each.standby_versions()) for each in records)
         await asyncio.to_thread(logs.flush_logs)  # On a terminal, the banner comes last.
-        logs.print_lines(banner.model_lines(served))
+        logs.print_lines(banner.model_lines(served, standby_count))
         self._print_addresses()
         logs.print_lines(banner.curl_lines(mains, self._ports, settings))
 

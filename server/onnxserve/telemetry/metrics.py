@@ -43,8 +43,12 @@ def metrics_text(statistics: ServerStatistics, with_triton_names: bool) -> bytes
     ready = [(each.name, each.version) for each in statistics.statuses if each.state is State.READY]
     models = dict.fromkeys(ready, ModelStatistics()) | statistics.totals.models
     depths = [(_labels(each), statistics.totals.queue_depths[each]) for each in ready]
-    families = [*_request_families(statistics, models), *_state_families(statistics, depths)]
+    families = [
+        *_request_families(statistics, statistics.totals.models),
+        *_state_families(statistics, depths),
+    ]
     families += _placement_families(statistics)
+    families += _demand_families(statistics)
     families += _release_families(statistics)
     families += _sequence_families(statistics, models)
     if with_triton_names:
@@ -93,24 +97,23 @@ def _state_families(statistics: ServerStatistics, depths: Samples) -> Iterator[I
         (
             (_labels((each.name, each.version)) | {"state": state.value}, int(each.state is state))
             for each in statistics.statuses
-            for state in State
+            for state in dict.fromkeys((State.READY, each.state))
+            if each.state is state or not statistics.demand
         ),
     )
     yield _gauge(
         "onnxserve_model_update",
         "1 while a ready version is older than its files, because their load failed or waits.",
         (
-            (_labels(version) | {"state": state}, int(state == update))
+            (_labels(version) | {"state": update}, 1)
             for version, update in statistics.updates.items()
-            for state in ("failed", "waiting")
+            if update
         ),
     )
-    is_removed = dict.fromkeys((each.name for each in statistics.statuses), 0)
-    is_removed |= dict.fromkeys(statistics.removed_models, 1)
     yield _gauge(
         "onnxserve_model_removed",
         "1 for a model that was served until its files disappeared.",
-        (({"model": name}, flag) for name, flag in is_removed.items()),
+        (({"model": name}, 1) for name in statistics.removed_models),
     )
     yield _gauge(
         "onnxserve_sources_unusable",
@@ -154,6 +157,29 @@ def _state_families(statistics: ServerStatistics, depths: Samples) -> Iterator[I
     cpu_s, resident_bytes = statistics.totals.cpu_s, statistics.resident_bytes
     yield _counter("process_cpu_seconds_total", "Of all the server's processes.", [({}, cpu_s)])
     yield _gauge("process_resident_memory_bytes", "Of them too.", [({}, resident_bytes)])
+
+
+def _demand_families(statistics: ServerStatistics) -> Iterator[Iterable[str]]:
+    if (demand := statistics.demand) is None:
+        return
+    totals, waits = statistics.totals, statistics.totals.load_waits
+    counts = [
+        ({"state": "loaded"}, demand.loaded_count),
+        ({"state": "standby"}, demand.standby_count),
+    ]
+    yield _gauge(
+        "onnxserve_models", "Models that are loaded, or load at their next request.", counts
+    )
+    meaning = "What loaded models are estimated to hold."
+    yield _gauge("onnxserve_model_memory_bytes", meaning, [({}, totals.model_memory_bytes)])
+    yield _gauge(
+        "onnxserve_model_memory_limit_bytes", "--max-model-memory.", [({}, demand.limit_bytes)]
+    )
+    meaning = "Idle models that a worker has unloaded to make room."
+    yield _counter("onnxserve_model_evictions_total", meaning, [({}, totals.eviction_count)])
+    name = "onnxserve_load_wait_seconds"
+    yield _header(name, "histogram", "What requests waited for their model to load.")
+    yield _histogram(name, {}, _BOUNDS_S, waits.buckets, waits.total_ns / 1e9)
 
 
 def _placement_families(statistics: ServerStatistics) -> Iterator[Iterable[str]]:
@@ -291,7 +317,7 @@ def _gauge(name: str, meaning: str, samples: Samples) -> Iterable[str]:
 def _histogram(
     name: str, labels: dict[str, str], bounds: Sequence[object], buckets: list[int], total: float
 ) -> Iterator[str]:
-    start = f"{name}_bucket{{{_pairs(labels)},le="
+    start = f"{name}_bucket{{{_pairs(labels)}{',' * bool(labels)}le="
     for bound, count in zip([*bounds, "+Inf"], itertools.accumulate(buckets), strict=True):
         yield f'{start}"{bound}"}} {count}\n'
     yield _line(f"{name}_sum", labels, total)

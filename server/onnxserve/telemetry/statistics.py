@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from onnxserve.control.messages import Placement, VersionStatus
@@ -124,17 +124,35 @@ class WorkerStatistics:
     dropped_log_lines: int = 0
     payload_lines: Counter[str] = field(default_factory=Counter)  # Empty while that log is off.
     shadows: dict[ShadowKey, ShadowStatistics] = field(default_factory=dict)
+    # Where models are loaded on demand. The worker forgets the counts of those that it has evicted.
+    evicted: StatisticsByVersion = field(default_factory=dict)
+    load_waits: Histogram = field(default_factory=Histogram)
+    eviction_count: int = 0
+    model_memory_bytes: int = 0
 
-    def include(self, other: "WorkerStatistics") -> None:
+    def include(self, other: "WorkerStatistics", names: Container[str] | None = None) -> None:
+        """With `names`, the counts of other models are left out."""
         for key, compared in other.shadows.items():
-            self.shadows.setdefault(key, ShadowStatistics()).include(compared)
+            if names is None or key[0] in names:
+                self.shadows.setdefault(key, ShadowStatistics()).include(compared)
         for version, statistics in other.models.items():
-            self.models.setdefault(version, ModelStatistics()).include(statistics)
+            if names is None or version[0] in names:
+                self.models.setdefault(version, ModelStatistics()).include(statistics)
+        self.load_waits.include(other.load_waits)
+        self.eviction_count += other.eviction_count
+        self.model_memory_bytes += other.model_memory_bytes
         self.refused.update(other.refused)
         self.queue_depths.update(other.queue_depths)
         self.cpu_s += other.cpu_s
         self.dropped_log_lines += other.dropped_log_lines
         self.payload_lines.update(other.payload_lines)
+
+
+@dataclass(frozen=True, slots=True)
+class DemandStatistics:
+    loaded_count: int  # Of models.
+    standby_count: int
+    limit_bytes: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,3 +172,4 @@ class ServerStatistics:
     model_process_count: int
     model_process_restarts: dict[tuple[str, str], int]  # By cause, and by a model that it held.
     shared_tensor_bytes: int
+    demand: DemandStatistics | None = None  # Where models are loaded on demand.

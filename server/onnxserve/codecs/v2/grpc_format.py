@@ -99,6 +99,9 @@ class GrpcCodec(Codec):
             del entries[:]
         return message.SerializeToString(deterministic=True), len(request.values), *fields
 
+    def timeout_in_body_s(self, request: Request) -> float | None:
+        return rules.timeout_if_valid_s(_parameters(request.message[0].parameters))
+
     def decode(self, request: Request, info: ModelInfo) -> Decoded:
         request.parameters = _parameters(request.message[0].parameters)
         return rules.decode(read_request(*request.message), info, _write_replies, _stack)

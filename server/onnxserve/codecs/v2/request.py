@@ -109,6 +109,13 @@ def read_sequence(parameters: Mapping[str, Any]) -> SequenceFields | None:
     )
 
 
+def timeout_if_valid_s(parameters: Mapping[str, Any]) -> float | None:
+    try:
+        return read_count(parameters, "timeout") / 1e6 or None
+    except InvalidInput:
+        return None
+
+
 def read_wanted_output(parameters: Mapping[str, Any], is_binary: bool) -> WantedOutput:
     refuse_shared_memory(parameters)
     _OUTPUT_PARAMETERS.strays(parameters, 'the "parameters" of an output')

@@ -98,6 +98,10 @@ class RestCodec(Codec):
             values.append(data)
         return None if binary else form_of(document, text)
 
+    def timeout_in_body_s(self, request: Request) -> float | None:
+        given = type(request.message) is dict and request.message.get("parameters")
+        return rules.timeout_if_valid_s(given) if type(given) is dict else None
+
     def decode(self, request: Request, info: ModelInfo) -> Decoded:
         if request.message is _RAW_REQUEST:
             wire = _read_raw_request(request.body, info)

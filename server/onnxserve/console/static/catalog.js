@@ -23,6 +23,7 @@ export function versionsOf(index) {
       const state = stateOf(entry);
       const isNewest = state === "ready" && !namesSeenReady.has(entry.name);
       if (isNewest) namesSeenReady.add(entry.name);
+      if (entry.reason === "standby") return { ...entry, state, isNewest, isOnStandby: true, reason: "" };
       return { ...entry, state, isNewest, reason: state === "unloaded" ? whyUnloaded(entry, index) : entry.reason };
     });
 }
@@ -66,7 +67,7 @@ export function listItems(versions) {
       addressOf(each),
       element("bdi", { title: each.name }, each.name),
       element("small", {}, ` v${each.version} `),
-      badge(each.state),
+      badge(each.isOnStandby ? "standby" : each.state),
     ),
   );
   return [item(OVERVIEW, "All models"), ...own];
@@ -96,7 +97,7 @@ export function versionTable(versions) {
   const rows = versions.map((each) => [
     element("a", { href: addressOf(each) }, each.name),
     each.version,
-    badge(each.state),
+    badge(each.isOnStandby ? "standby" : each.state),
     each.reason,
   ]);
   return card("Versions", table(["Model", "Version", "State", "Reason"], rows));

@@ -19,6 +19,7 @@ from onnxserve.core.tensors import Array, Stack, Value, first_of
 from onnxserve.core.value_types import TensorType, present_type
 from onnxserve.models.calls import Call, Calling, Origin, Piece, named_error
 from onnxserve.models.info import ModelInfo
+from onnxserve.models.load_waits import NotLoadedYet
 from onnxserve.models.model import Model
 from onnxserve.models.python.values import with_element
 from onnxserve.scheduling.admission import no_room
@@ -139,11 +140,33 @@ class PythonStandIn(RemoteScheduler):
     def _serve_call(self, link: ProcessLink, message: wire.Message) -> None:
         _, number, member, options, packed, plain_names, deadline = message
         inputs = cast(dict[str, Array], link.tensors.unpack(packed))
+        self._begin_call(link, number, member, options, inputs, plain_names, deadline)
+
+    def _begin_call(
+        self,
+        link: ProcessLink,
+        number: int,
+        member: int,
+        options: CallOptions,
+        inputs: Mapping[str, Array],
+        plain_names: Sequence[str],
+        deadline: Deadline,
+    ) -> None:
+        def after_load(error: ServeError | None) -> None:
+            del link.calls[number]
+            if error:
+                link.send((wire.REPLY, number, error))
+            else:
+                self._begin_call(link, number, member, options, inputs, plain_names, deadline)
+
         origin = self._origin_of_call(link, member, options)
         label = f"model {quoted(options.name)}"
         try:
             model = self._find(origin, options)
             stacks = _stacks_for(model, inputs, plain_names, options.output_names)
+        except NotLoadedYet as cold:
+            link.calls[number] = cold.wait(deadline, after_load)
+            return
         except ServeError as error:
             is_named = not isinstance(error, ModelFailed)
             error = error.with_traceback(None)
