@@ -68,6 +68,10 @@ class GrpcCall:
     watch: Watch | None
     path: str
     served_version: int | None = None  # Of a unary inference call that has reached a model.
+    # Waking a stream's tasks costs more than a small message does, so either side may offer one to
+    # the other directly. What is declined goes through the handler's iterators.
+    offer_request: Callable[[bytes], bool] | None = None  # The handler's, for while it awaits one.
+    offer_reply: Callable[[bytes], bool] | None = None  # The engine's.
 
     def origin(self) -> Origin:
         return Origin("grpc", self.path, self.request_id)

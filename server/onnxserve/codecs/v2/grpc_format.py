@@ -64,7 +64,8 @@ class GrpcCodec(Codec):
         )
         request.id = message.id
         request.model_name, request.model_version = message.model_name, message.model_version
-        if "sequence_id" in (parameters := message.parameters):
+        is_read = is_hasty and request.sequence_fields  # A step that has waited in its line.
+        if not is_read and "sequence_id" in (parameters := message.parameters):
             request.sequence_fields = rules.read_sequence(_parameters(parameters))
 
     def peek(self, request: Request) -> bool:
@@ -167,9 +168,11 @@ def _write_replies(
 
 
 def _parameters(parameters: Mapping[str, pb.InferParameter]) -> dict[str, Any]:
-    if not parameters:
-        return {}
-    return {key: value for key, each in parameters.items() for _, value in each.ListFields()}
+    values = {}
+    for key in parameters or ():  # `items` and `ListFields` would take twice as long.
+        if field := (parameter := parameters[key]).WhichOneof("parameter_choice"):
+            values[key] = getattr(parameter, field)
+    return values
 
 
 def _read_contents(

@@ -229,9 +229,12 @@ class Connection(ListenedConnection):
         if not self._is_flush_due:
             self._flush_soon()
 
+    def has_room(self, stream_id: int) -> bool:
+        return self._unsent_bytes(stream_id) < _WRITE_BYTES
+
     def room_to_send(self, stream_id: int) -> asyncio.Future[None] | None:
         """None if there is room already."""
-        if self._unsent_bytes(stream_id) < _WRITE_BYTES:
+        if self.has_room(stream_id):
             return None
         self._waiting_to_send[stream_id] = room = asyncio.get_running_loop().create_future()
         return room

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from onnxserve.core.errors import DeadlineExceeded, InvalidInput, outcome_of
 from onnxserve.core.names import VERSION_HEADER
@@ -191,8 +192,13 @@ class TaskCall:
         self._deadline = _NEVER if call.timeout_s is None else time.monotonic() + call.timeout_s
         self._receive_by = self._send_by = _NEVER
         self._task = asyncio.ensure_future(self._serve(method))
+        call.offer_reply = self._write_at_once
 
     def on_data(self, data: bytes, is_last: bool) -> None:
+        if self._call.offer_request and self._arrival and not self._arrival.done():
+            data = self._offer_messages(self._call.offer_request, data)
+            if not (data or is_last):
+                return
         self._messages.add(data)
         self._unconsumed_bytes += len(data)
         self._has_all_data = is_last
@@ -203,6 +209,7 @@ class TaskCall:
 
     def on_close(self) -> None:
         self._is_over = True
+        self._call.offer_request = self._call.offer_reply = None
         self._task.cancel()
         self._consume()
         self._call.permit.release()
@@ -236,6 +243,20 @@ class TaskCall:
             self._connection.send(self._stream_id, self._headers, pieces, trailers)
             self.on_close()
 
+    def _offer_messages(self, offer: Callable[[bytes], bool], data: bytes) -> bytes:
+        """Those at its start that are small, whole and uncompressed. Returns the rest."""
+        if self._messages.size_bytes or self._messages.length is not None:
+            return data
+        taken_bytes, max_bytes = 0, min(FREE_BYTES, self._calls.max_request_bytes)
+        while (start := taken_bytes + PREFIX.size) <= len(data):
+            flag, length = PREFIX.unpack_from(data, taken_bytes)
+            end = start + length
+            if flag or length > max_bytes or end > len(data) or not offer(data[start:end]):
+                break
+            taken_bytes = end
+        self._connection.consume(self._stream_id, taken_bytes)
+        return data[taken_bytes:]
+
     async def _read(self) -> bytes | None:
         """The caller is held back for as long as this is not called."""
         messages, permit = self._messages, self._call.permit
@@ -262,6 +283,13 @@ class TaskCall:
         if permit.held_bytes:
             permit.release()  # Whoever takes the message holds it.
         return message
+
+    def _write_at_once(self, message: bytes) -> bool:
+        if not self._connection.has_room(self._stream_id):
+            return False
+        self._connection.send(self._stream_id, self._headers, _framed(message), None)
+        self._headers = None
+        return True
 
     async def _write(self, message: bytes) -> None:
         self._connection.send(self._stream_id, self._headers, _framed(message), None)
