@@ -15,7 +15,8 @@ import pytest
 import trustme
 from ruamel.yaml import YAML
 
-from support.folders import put_model, ready, reason, write
+from support.folders import model_bytes, put_model, ready, reason, write
+from support.mock_cloud import running_cloud, variables_without_a_cloud
 from support.programs import program, run
 from support.refusals import refused
 from support.server import ROOT, free_ports, wait_until
@@ -440,6 +441,20 @@ def test_a_pod_waits_for_its_models_without_a_restart_and_a_bad_one_stops_a_roll
     wait_until(lambda: probe("readiness"))
     assert fill_of(server) == 2
     server.process.kill()
+
+
+def test_a_pod_follows_a_bucket_and_waits_for_a_bad_model_in_it(start_pod, tmp_path, monkeypatch):
+    values = {"models": {"buckets": ["s3://models/prod"]}, "extraArgs": ["--poll-interval=0.05"]}
+    with running_cloud() as cloud:
+        variables_without_a_cloud(monkeypatch, tmp_path, cloud.url)  # As from secrets.bucket.
+        cloud.put("prod/m/1/model.onnx", model_bytes(1), age_s=60)
+        cloud.put("prod/bad/1/model.onnx", "corrupt", age_s=60)
+        server, probe = start_pod(pod_of(render(IMAGE | values)))
+        assert probe("startup") and probe("liveness") and not probe("readiness")
+        cloud.delete("prod/bad")
+        wait_until(lambda: probe("readiness"))
+        assert fill_of(server) == 1
+        server.process.kill()
 
 
 def test_the_grace_period_outlasts_the_drain():

@@ -7,6 +7,7 @@ file would take them all out of service, although each still serves what it had.
 import asyncio
 import logging
 
+from onnxserve.config.settings import Settings
 from onnxserve.core.errors import quoted_list
 from onnxserve.supervisor.rollout import Rollout
 
@@ -15,9 +16,10 @@ log = logging.getLogger(__name__)
 _INTERVAL_S = 0.25
 
 
-def hold_until_loaded(rollout: Rollout) -> asyncio.Task[None] | None:
+def hold_until_loaded(rollout: Rollout, settings: Settings) -> asyncio.Task[None] | None:
     """Call it before serving begins, and keep the task."""
-    if _has_loaded_all(rollout):
+    # Such a server is ready with no model, since it is there to be told which to load.
+    if _has_loaded_all(rollout) or (settings.is_explicit and not rollout.records):
         return None
     if failed := [name for name, record in rollout.records.items() if record.problems()]:
         log.warning(

@@ -165,7 +165,7 @@ class Supervisor:
         self._require_what_must_load()
         await self._fleet.wait_until(self._fleet.is_complete)
         if self._settings.has_strict_readiness:
-            self._holding_back = strict_readiness.hold_until_loaded(rollout)
+            self._holding_back = strict_readiness.hold_until_loaded(rollout, self._settings)
         await rollout.begin_serving()
         slow_start.cancel()
         await self._report_start()
