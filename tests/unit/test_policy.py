@@ -25,3 +25,10 @@ LATEST, ALL = VersionPolicy(), VersionPolicy(latest=None)
 )
 def test_the_next_step(policy, present, serving, failed, step):
     assert next_step(policy, present, serving, failed) == step
+
+
+def test_a_shadow_is_loaded_last_and_displaces_nothing():
+    present = {1: "a", 2: "b"}
+    assert next_step(LATEST, present, {}, [], [2], shadow=2) == Load(1)
+    assert next_step(LATEST, present, {1: "a"}, [], [2], shadow=2) == Load(2)
+    assert next_step(LATEST, present, present, [], [2], shadow=2) is None

@@ -27,11 +27,11 @@ def next_step(
     """`present` and `serving` give each version's key; `failed` holds the keys that did not load.
 
     Loads come before unloads, and nothing is unloaded for the sake of a version that failed. The
-    versions `named` by a release come first and stay, and its `shadow` is not the policy's to pick.
+    versions `named` by a release come first and stay, but its `shadow` is loaded last.
     """
     usable = [number for number, key in present.items() if key not in failed or number in serving]
     chosen = select(policy, [number for number in usable if number != shadow])
-    wanted = [*named, *chosen]
+    wanted = sorted([*named, *chosen], key=lambda number: number == shadow)
     for number in filter(present.__contains__, wanted):
         if present[number] != serving.get(number) and present[number] not in failed:
             return Load(number)

@@ -82,7 +82,7 @@ def _status_body(
 ) -> dict[str, Any]:
     statuses = public_statuses(report.statuses)
     shares = {each.version: each.role.share for each in statuses if each.role}
-    ready = [each.version for each in statuses if each.state is State.READY]
+    ready = [each.version for each in statuses if each.state in (State.READY, State.STANDBY)]
     shares = shares or ({max(ready): 100} if ready else {})
     total = sum(shares.values()) or 100
     return {

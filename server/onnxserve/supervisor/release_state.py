@@ -58,9 +58,7 @@ class ReleaseState:
         release = self.file.release or self.in_force
         if release is None or not record.keys:
             return
-        if release != self.in_force and (
-            not record.serving or not (self.obstacle(record, release) or self.due(record, release))
-        ):
+        if self.in_force is None or (release != self.in_force and self._is_ready(record, release)):
             self.in_force = release
         self.lost = {
             version
@@ -160,6 +158,12 @@ class ReleaseState:
             )
             for version in {*record.keys, *record.serving, *release.versions()}
         }
+
+    def _is_ready(self, record: "ModelRecord", release: Release) -> bool:
+        """While nothing serves, as on standby, no caller could be kept from waiting for a load."""
+        return not (
+            self.obstacle(record, release) or (record.serving and self.due(record, release))
+        )
 
     def _needed(self, record: "ModelRecord", release: Release) -> list[int]:
         return release.versions() + ([] if release.traffic else self._selected(record, release)[:1])
