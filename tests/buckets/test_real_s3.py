@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -75,6 +76,9 @@ class Seaweed:
     def kill(self):
         self.process.kill()
         self.process.wait()
+        for name, port in self._ports.items():  # No flag moves these.
+            part = name.partition(".")[0]
+            Path(f"/tmp/seaweedfs-{part}-grpc-{port}.sock").unlink(missing_ok=True)
 
 
 @pytest.fixture(scope="module")

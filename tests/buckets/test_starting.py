@@ -12,6 +12,7 @@ from support.folders import (
     NO_POLL,
     QUICK_POLL,
     WITH_ADMIN,
+    index,
     model_bytes,
     put_model,
     ready,
@@ -19,6 +20,7 @@ from support.folders import (
 )
 from support.mock_cloud import DROP, SECRET
 from support.pipelines import answer, put_chain, put_code, scaling
+from support.refusals import refused
 from support.server import FREE_PORTS, run_cli, wait_until
 from support.traffic import WIDTH, fill_of
 
@@ -137,6 +139,34 @@ def test_without_polling_only_a_load_takes_a_change_in(cloud, start_server, tmp_
     for name in ("m", "chain"):
         assert server.http.post(f"/v2/repository/models/{name}/load", headers=ADMIN).is_success
     assert (fill_of(server), fill_of(server, "other"), answer(server, "chain")) == (2, 1, 9)
+
+
+def test_on_demand_a_model_is_downloaded_for_its_first_request(cloud, start_server, tmp_path):
+    put_model(tmp_path / "external/1/model.onnx", 7, external=True)
+    put_chain(tmp_path / "chain", "member", "member")
+    cloud.put_folder("tenants", tmp_path, **OLD)
+    cloud.put("tenants/member.onnx", scaling(3), **OLD)
+    for number in range(300):  # More than the catalog reads at once.
+        cloud.put(f"tenants/t{number}/1/model.onnx", model_bytes(number), **OLD)
+    flags = ("--load=on-demand", "--workers=2", "--bucket-poll-interval=1", "--bucket-quiet-time=0")
+    server = start_server("s3://models/tenants", *flags)
+
+    def downloads():
+        return [key for key in cloud.downloads if key.startswith("tenants/")]
+
+    assert len(index(server)) == 303 and downloads() == ["tenants/chain/config.yaml"]
+    assert "FAILED" not in str(index(server)) and "empty" not in str(index(server))
+    assert (fill_of(server, "t299"), fill_of(server, "external")) == (299, 7)
+    assert answer(server, "chain") == 9 and len(downloads()) == 5
+
+    cloud.faults = {"tenants/t1/1/model.onnx": (403, "ExpiredToken")}
+    with refused(503, "cannot download s3://models/tenants/t1/1/model.onnx", "ExpiredToken"):
+        fill_of(server, "t1")
+    cloud.faults = {}
+    cloud.put("tenants/t299/2/model.onnx", model_bytes(5))
+    wait_until(lambda: fill_of(server, "t299") == 5)
+    wait_until(lambda: server.http.get("/v2/models/t1").is_success)
+    assert fill_of(server, "t1") == 1
 
 
 def test_the_ports_answer_and_a_signal_is_obeyed_while_the_hub_is_slow(cloud, start_server):
