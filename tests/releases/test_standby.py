@@ -30,7 +30,12 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cold(folder):
     with Server(
-        folder, "--load=on-demand", "--poll-interval=0.25", WITH_ADMIN, "--workers=2"
+        folder,
+        "--load=on-demand",
+        "--poll-interval=0.25",
+        WITH_ADMIN,
+        "--workers=2",
+        "--allow-python",
     ) as server:
         yield server
 
@@ -44,6 +49,19 @@ def test_a_split_holds_from_the_first_request(cold):
 def test_a_shadow_is_loaded_with_its_model(cold):
     assert answering(cold, "shaded") == 1
     assert compared(cold, "shaded", lambda: answering(cold, "shaded"))["largest_difference"] == 1
+
+
+def test_no_caller_waits_for_a_shadow_to_load(cold, folder):
+    write(folder / "slow/config.yaml", "inputs: {x: 'float32[n]'}\noutputs: {y: 'float32[n]'}")
+    write(folder / "slow/release.yaml", "shadow: 2")
+    write(folder / "slow/2/config.yaml", "allow_shadow: true")
+    code = "def predict(inputs, models):\n    return {'y': inputs['x']}\n"
+    write(folder / "slow/2/model.py", f"import threading\nthreading.Event().wait()\n{code}")
+    write(folder / "slow/1/model.py", code)
+    wait_until(lambda: len(status_of(cold, "slow").get("versions", ())) == 2)
+    reply = cold.http.post("/v1/models/slow:predict", json={"instances": [5]})
+    assert reply.json() == {"predictions": [5]}
+    assert [each["state"] for each in status_of(cold, "slow")["versions"]] == ["ready", "loading"]
 
 
 def test_a_change_is_tried_before_it_is_written(cold, folder):

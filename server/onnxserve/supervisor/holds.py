@@ -133,8 +133,10 @@ class Holds:
             while record.holders:
                 listing = record.listing
                 rollout.converge(record)
-                await rollout.converged(name)
-                if record.serving and not record.next_step():
+                await self._fleet.wait_until(
+                    lambda: not rollout.is_converging(name) or record.lacks_only_its_shadow()
+                )
+                if record.lacks_only_its_shadow() or (record.serving and not record.next_step()):
                     break
                 if await rollout.look_at(name, is_trusted=False):
                     if record.serving:

@@ -71,6 +71,11 @@ class ModelRecord:
             return policy.Unload(min(self.serving)) if self.serving else None
         return self._policy_step()
 
+    def lacks_only_its_shadow(self) -> bool:
+        """No caller is to wait for that, and it is loaded last."""
+        loading = self.loading_version
+        return bool(self.serving and loading and self.release.runs_apart(self, loading))
+
     def note_listed_problems(self) -> None:
         """For one on standby: what is known not to load need not wait for a request to fail."""
         while self.listing and isinstance(step := self._policy_step(), policy.Load):

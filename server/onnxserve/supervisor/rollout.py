@@ -215,6 +215,9 @@ class Rollout:
         level = logging.DEBUG if is_evicted else logging.INFO
         log.log(level, "model '%s' version %d is unloaded", record.name, version)
 
+    def is_converging(self, name: str) -> bool:
+        return name in self._converging
+
     async def converged(self, name: str) -> None:
         while task := self._converging.get(name):
             await asyncio.wait([task])
