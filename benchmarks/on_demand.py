@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import gc
 import itertools
 import json
 import shutil
@@ -129,6 +130,7 @@ def measure(folder: Path, arguments: argparse.Namespace) -> None:
         for model in range(min(count, 500), -1, -1):
             http.post(f"/v1/models/m{model}:predict", content=BODY).raise_for_status()
 
+        gc.disable()  # Its pauses would count as the server's.
         # A shared machine's speed swings, so the two kinds of traffic take turns.
         mixed, hot = zipf(count, arguments.exponent), zipf(HOT_COUNT, arguments.exponent)
         alone, beside, cold, memory_mb, before = [], [], [], [], figures(http)
@@ -140,6 +142,7 @@ def measure(folder: Path, arguments: argparse.Namespace) -> None:
             cold += [each for each in answers if is_new.pop(each.model, False)]
             memory_mb.append(server.resident_mb())
             check(folder, answers)
+            gc.collect()
         after = figures(http)
         loaded = after['models{state="loaded"}']
         waits = after["load_wait_seconds_count"] - before["load_wait_seconds_count"]
@@ -151,7 +154,7 @@ def measure(folder: Path, arguments: argparse.Namespace) -> None:
             f"a model's first call: {percentile_ms(cold, 50):.0f} ms at the median, and "
             f"{percentile_ms(cold, 99):.0f} ms at p99, of {len(cold)}"
         )
-        for share in (50, 99):
+        for share in (50, 90, 99):
             quiet_ms, busy_ms = percentile_ms(alone, share), percentile_ms(beside, share)
             print(
                 f"p{share} of the {HOT_COUNT} hottest: {quiet_ms:.2f} ms alone, and {busy_ms:.2f} "
@@ -160,7 +163,10 @@ def measure(folder: Path, arguments: argparse.Namespace) -> None:
         levels = ", ".join(f"{each:.0f}" for each in memory_mb)
         print(f"MB after each tenth: {levels}; {server.thread_count()} threads")
         time.sleep(3)
-        print(f"idle, with polling: {100 * idle_share(server, 10):.1f} % of a core", flush=True)
+        print(
+            f"idle, with polling: {100 * idle_share(server, min(seconds / 2, 20)):.1f} % of a core",
+            flush=True,
+        )
 
 
 def main() -> None:

@@ -31,6 +31,7 @@ Life = Callable[[Channel, memoryview, Any], Awaitable[None]]
 _HEARTBEAT_S = 0.25
 _HEARTBEATS_BETWEEN_MEMORY_CHECKS = 4
 _SWITCH_INTERVAL_S = 0.001
+_SWITCH_INTERVAL_BESIDE_LOADS_S = 0.0002
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000
 _PR_SET_PDEATHSIG = 1
 
@@ -51,7 +52,7 @@ async def beat(channel: Channel, memory: RunMemory, each_second: Callable[[], No
             giving_back = asyncio.create_task(asyncio.to_thread(memory.give_back))
 
 
-def tune_interpreter() -> None:
+def tune_interpreter(loads_often: bool = False) -> None:
     """Call it once everything is imported and wired."""
     # Imported modules never become garbage; without this, each full collection walks them.
     gc.freeze()
@@ -60,7 +61,7 @@ def tune_interpreter() -> None:
     gc.enable()
     keep_freed_memory()
     # Beside a thread that decodes, the loop waits this long each time that it needs the lock.
-    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    sys.setswitchinterval(_SWITCH_INTERVAL_BESIDE_LOADS_S if loads_often else _SWITCH_INTERVAL_S)
 
 
 async def _main(life: Life, control_fd: int) -> None:

@@ -146,7 +146,7 @@ async def _live(channel: Channel, board: memoryview, start: control.Start) -> No
     if warning := installation_warning():
         log.warning(warning)
     worker = Worker(channel, board, start)
-    child.tune_interpreter()
+    child.tune_interpreter(loads_often=start.settings.is_on_demand)
     await worker.serve()
     worker.engine.observer.close()
 

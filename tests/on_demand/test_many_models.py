@@ -104,5 +104,6 @@ def test_looks_come_to_every_unused_model_in_turn(tmp_path, only_footprints):
     assert all(each.versions for each in catalog.take_changes().values())
     for number in range(1, COUNT, 2):
         write(tmp_path / f"m{number}/2/model.onnx", "")
+    assert len(catalog.unaccepted(in_use=[])) < COUNT // 2
     catalog.unaccepted(in_use=[])
     assert len(catalog.unaccepted(in_use=[])) == COUNT // 2

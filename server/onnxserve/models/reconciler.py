@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -175,6 +176,10 @@ class Reconciler:
             report_stuck = functools.partial(self._report, stuck)
             model.scheduler.stuck_watch = StuckWatch(self._stuck_timeout_s, report_stuck)
         self._add(build, model, time.monotonic() - began)
+        if self._demand:
+            # Evictions free as many objects as loads make, so the collector would come seldom, and
+            # then hold up every request while it went through hundreds of new models.
+            gc.collect(1)
 
     async def _make_room(self, build: control.Build) -> None:
         """Raises MachineFault."""

@@ -159,6 +159,8 @@ class Registry:
 
     def queue_depths(self) -> Counter[tuple[str, int]]:
         models = (model for versions in self._ready.values() for model in versions.values())
+        if self._waits:  # Of a thousand, few have requests. In a worker each of those has a lease.
+            models = (model for model in models if model.is_leased)
         depths = {
             (each.info.name, each.info.version): each.scheduler.depth() + each.long_work.depth()
             for each in models

@@ -37,7 +37,8 @@ MIN_SETTLE_S = 0.5
 # A look that takes this long is waiting for a mount that does not answer.
 _HUNG_SCAN_S = 60.0
 _NO_STAMP = Stamp(0, 0, 0, 0, 0)
-_UNUSED_PER_LOOK = 256  # Also the most new ones that a look reads at once.
+_UNUSED_PER_LOOK = 128
+_MAX_READ_AT_ONCE = 256  # Of new models that are not in use.
 _READ_AT_A_TIME = 8
 _MAX_GLANCED_BYTES = 2**16
 # Some mounts never change a folder's time. So each look lists some models in full: all, if there
@@ -184,7 +185,7 @@ class Catalog:
         self._follow_places()
         names: Iterable[str] = list(self._sites)
         if in_use is not None:
-            if len(self._due) > _UNUSED_PER_LOOK:
+            if len(self._due) > _MAX_READ_AT_ONCE:
                 self._put_off_reading(self._due.keys() - in_use)
             unused = self._next_of(self._sweep, _UNUSED_PER_LOOK)
             unsettled = [name for name in self._unsettled if name not in self._unread]

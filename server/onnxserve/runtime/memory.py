@@ -34,6 +34,9 @@ _REPLY_PAUSE_S = 0.2
 _IDLE_SLACK_BYTES = 16 * 2**20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _REUSED_BLOCK_BYTES = 16 * 2**20
+_SMALL_BLOCK_BYTES = 128 * 1024
+
+_libc = ctypes.CDLL(None)
 
 
 class RunMemory:
@@ -103,7 +106,7 @@ class RunMemory:
         with contextlib.suppress(Exception):  # Even this can fail while the arena is full.
             self._shrinker.run(None, {"x": np.zeros(0, np.float32)}, self._shrinking)
         with contextlib.suppress(AttributeError):
-            ctypes.CDLL(None).malloc_trim(0)
+            _libc.malloc_trim(0)
         self._busy_level_bytes = _private_bytes()
         if not self._active_runs and self._started_runs == self._runs_at_last_look:
             self._idle_level_bytes = self._busy_level_bytes
@@ -145,8 +148,20 @@ def _register_allocators(limit_bytes: int) -> None:
 def keep_freed_memory() -> None:
     """Has glibc reuse the memory of large bodies. Fresh pages cost more than copying into them."""
     with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _REUSED_BLOCK_BYTES)
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 4 * _REUSED_BLOCK_BYTES)
+        _libc.mallopt(_M_MMAP_THRESHOLD, _REUSED_BLOCK_BYTES)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 4 * _REUSED_BLOCK_BYTES)
+
+
+@contextlib.contextmanager
+def blocks_apart() -> Iterator[None]:
+    """For a load. Its passing copies of the weights would leave holes as large as the weights."""
+    if set_option := getattr(_libc, "mallopt", None):
+        set_option(_M_MMAP_THRESHOLD, _SMALL_BLOCK_BYTES)
+    try:
+        yield
+    finally:
+        if set_option:
+            set_option(_M_MMAP_THRESHOLD, _REUSED_BLOCK_BYTES)
 
 
 def _private_bytes() -> int:
