@@ -193,8 +193,13 @@ class Connection(ListenedConnection):
 
     def consume(self, stream_id: int, size_bytes: int) -> None:
         """Lets the caller send that much more."""
-        if size_bytes:
-            self._try(self._h2.acknowledge_received_data, size_bytes, stream_id)
+        if not size_bytes:
+            return
+        try:
+            self._h2.acknowledge_received_data(size_bytes, stream_id)
+        except ngh2.NGH2Error:  # The stream or its connection has just closed.
+            return
+        self._flush_if_needed()
 
     def widen(self, stream_id: int, size_bytes: int) -> None:
         """Lets a large message come without waiting for a round trip at each window."""
@@ -259,7 +264,7 @@ class Connection(ListenedConnection):
                 self._unread = bytes(view)
                 break
         self._server.end_of_read()
-        self._flush_soon()
+        self._flush_if_needed()
 
     def _dispatch(self, events: Sequence[Any]) -> None:
         streams = self._streams
@@ -319,6 +324,17 @@ class Connection(ListenedConnection):
         except ngh2.NGH2Error:  # The stream or its connection has just closed.
             return True
         return min(windows) > 0
+
+    def _flush_if_needed(self) -> None:
+        """Most reads leave nothing to write, no unsent bytes to count again, and no end to note."""
+        if self._is_flush_due or self._is_closed:
+            return
+        try:
+            is_needed = self._h2.want_write or not self._h2.want_read
+        except ngh2.NGH2Error:  # It is ending.
+            is_needed = True
+        if is_needed or self.backlog.held_bytes or self._waiting_to_send:
+            self._flush_soon()
 
     def _flush_soon(self) -> None:
         """All the replies of one turn of the loop leave in one write."""
