@@ -1,7 +1,7 @@
 """What a loaded model holds, for `--max-model-memory`.
 
 It is worked out and not measured, since requests and other models change the process's memory
-during a load. The factors were fitted to exported models.
+during a load.
 """
 
 from onnxserve.config.task_files import COPIED_TASK_FOLDER
