@@ -81,6 +81,7 @@ bench: .venv/dev.stamp
 	$(BIN)/python benchmarks/pipelines.py
 	$(BIN)/python benchmarks/streams.py
 	$(BIN)/python benchmarks/releases.py
+	$(BIN)/python benchmarks/on_demand.py
 	$(BIN)/python benchmarks/lifecycle.py
 	$(BIN)/python benchmarks/overload.py
 	$(BIN)/python benchmarks/admission.py
