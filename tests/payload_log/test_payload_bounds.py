@@ -144,6 +144,15 @@ def test_writers_that_share_a_folder_keep_its_bound_and_the_newest_lines(tmp_pat
         assert kept == list(range(300 - len(kept), 300))
 
 
+def test_a_lower_bound_holds_from_the_first_line_after_a_restart(tmp_path):
+    for hour in range(10):
+        write(tmp_path / f"payloads-20000101T0{hour}0000.000000Z.jsonl", b"0\n" * 10_000)
+    list(PayloadFiles(tmp_path, 2**30).append([b"1\n"]))
+    list(PayloadFiles(tmp_path, 80_000).append([b"2\n"]))
+    assert 60_000 <= sum(path.stat().st_size for path in tmp_path.glob("*.jsonl")) <= 80_000
+    assert lines_in(tmp_path)[-2:] == [1, 2]
+
+
 @pytest.mark.parametrize("is_same_hour", [True, False])
 def test_part_of_a_line_that_a_killed_writer_left_is_taken_away(tmp_path, is_same_hour):
     files = PayloadFiles(tmp_path, 2**30)

@@ -252,6 +252,30 @@ def test_no_key_is_written_wherever_it_is_sent(logged, folder):
     assert not any(path.stat().st_mode & 0o007 for path in (folder, *folder.iterdir()))
 
 
+def test_a_key_is_hidden_when_it_is_escaped_or_cut_short(logged):
+    key, http = "s3cr3t+of/the=" + "c4ller" * 20, logged.server.http
+    headers = {"authorization": f"Bearer {key}"}
+    http.post("/models/moods", params={"user": key}, json={"inputs": "a"}, headers=headers)
+    for old, new in (("+", "+"), ("/", r"\/"), ("+", r"\u002B"), ("=", r"\u003d")):
+        content = '{"instances": [{"for ' + key.replace(old, new) + '": 1}]}'
+        http.post("/v1/models/double:predict", content=content, headers=headers)
+    lines = logged.next(5)
+    assert sum("'for ****" in line["error"] for line in lines) == 4
+    for line in lines:
+        assert line["key_masked"] and not re.search("s3cr3t|c4ller", json.dumps(line))
+
+
+def test_hiding_a_key_spoils_no_json_and_drops_no_line(logged):
+    for key in (b"123456", b'{"x":[[', b"\xa9abcde"):
+        logged.server.http.post(
+            "/v1/models/double:predict",
+            json={"instances": [{"éabcde": 1}] if key[0] > 127 else [[0.123456, 2, 3]]},
+            headers={"authorization": b"Bearer " + key},
+        )
+        (line,) = logged.next()
+        assert json.loads(line["inputs"]) is None
+
+
 def test_all_workers_write_to_one_file_and_are_counted(logged, folder):
     server = logged.server
     for worker in server.workers():

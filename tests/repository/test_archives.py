@@ -1,7 +1,10 @@
 """Uploads of a version's folder as a tar or zip file."""
 
+import bz2
+import errno
 import gzip
 import io
+import lzma
 import os
 import stat
 import tarfile
@@ -15,6 +18,8 @@ import onnxruntime
 import pytest
 from onnx import helper
 
+from onnxserve.core.errors import Unavailable
+from onnxserve.repository import uploaded_folders
 from support import sequences, zoo
 from support.clients import CLIENTS
 from support.folders import ADMIN, NO_POLL, WITH_ADMIN, model_bytes, put_model, write
@@ -138,6 +143,26 @@ def test_it_is_tried_and_served_with_its_config_and_its_tokenizer(server, models
     assert server.http.post("/models/shared", json={"inputs": "a b"}).json() == vector
 
 
+@pytest.mark.parametrize(("version", "top"), [(1, "onnx/"), (2, "out/onnx/"), (3, "")])
+def test_a_subfolder_that_the_models_config_names(server, models, version, top):
+    write(models / "hub/config.yaml", "file: onnx/model.onnx")
+    files = with_weights(version)
+    for _ in range(2):
+        upload(server, "hub", version, tarred({top + name: files[name] for name in files}))
+    assert fill_of(server, "hub") == version
+    assert contents(models / f"hub/{version}") == {f"onnx/{name}": files[name] for name in files}
+
+
+def test_a_config_that_cannot_be_read_just_now_does_not_pass(tmp_path, monkeypatch):
+    def out_of_files(_):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    archive = write(tmp_path / "upload", config("session: {custom_op_libraries: [ops.bin]}"))
+    monkeypatch.setattr(Path, "read_bytes", out_of_files)
+    with pytest.raises(Unavailable, match="cannot be checked now"):
+        uploaded_folders.unpacked(archive, 1, LIMIT_BYTES)
+
+
 def test_a_model_with_state(server):
     graph = "g (float[1] x, float[1] s) => (float[1] y, float[1] n) { n = Add(s, x) y = Neg(n) }"
     model = zoo.from_text(graph).SerializeToString()
@@ -213,8 +238,14 @@ REFUSED = {
         zipped({}),
         zipped({"a.onnx": model_bytes(1), "b.onnx": model_bytes(1)}),
         zipped({"1/model.onnx": model_bytes(1), "2/model.onnx": model_bytes(1)}),
-        config("file: model.py"),
     ],
+    "folder starts with a dot": [tarred({"home/.cache/net/model.onnx": model_bytes(1)})],
+    "sets file to Python code": [
+        config("file: model.py"),
+        zipped({"net.py/model.onnx": model_bytes(1), "config.yaml": b"file: net.py"}),
+    ],
+    "packed with xz; send a zip file": [lzma.compress(TWO, preset=0)],
+    "packed with bzip2": [bz2.compress(TWO)],
     "holds no tar archive": [gzip.compress(model_bytes(1))],
     "damaged or cut short": [
         *(TWO[:end] for end in (1000, SECOND_HEADER, SECOND_HEADER + 100)),
@@ -236,6 +267,7 @@ TOO_LARGE = {
     ],
     "--max-upload-bytes": [tarred({"a": bytes(LIMIT_BYTES)})],
     "more than 10000 entries": [zipped({f".{n}": b"" for n in range(10_001)}, zipfile.ZIP_STORED)],
+    "more than 10000 folders": [zipped({f"{n}/" + "a/" * 14 + "b": b"" for n in range(700)})],
     "description of its entries": [gzipped({"a" * 10**6: b""})],
 }
 

@@ -6,8 +6,11 @@ DuckDB and pandas settle on types from the first lines, and could not follow cal
 
 import base64
 import contextlib
+import json
+import re
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
+from urllib.parse import quote
 
 import orjson
 
@@ -29,6 +32,10 @@ _MAX_ID_BYTES = 300
 _MAX_ERROR_CHARACTERS = 2000
 # A shorter one turns up by chance, and hiding it would spoil lines that never held it.
 _MIN_KEY_BYTES = 6
+_NEVER_ESCAPED = re.compile(rb"[\w.~-]+")
+# What Go, Gson and .NET escape although JSON does not ask for it. A key in base64 has + and =.
+_JSON_ESCAPES = ((b"<>&", rb"\u%04x"), (b"<>&'=", rb"\u%04x"), (b"<>&'+`", rb"\u%04X"))
+_CUT_QUOTE = re.compile(r"['\"]\.\.\.")
 # Each is written by one call, which holds the interpreter's lock. Base64 joins at multiples of 3.
 _PIECE_BYTES = 3 * 2**16
 _NO_REPLY = Reply(b"", content_type=None)
@@ -38,17 +45,47 @@ class _Masker:
     """Hides the caller's key, wherever else it has put that. No length changes."""
 
     def __init__(self, headers: Mapping[bytes, bytes]) -> None:
-        self._key = headers.get(b"authorization", b"").strip().rpartition(b" ")[2]
+        key = headers.get(b"authorization", b"").strip().rpartition(b" ")[2]
+        self._spellings = _spellings(key) if len(key) >= _MIN_KEY_BYTES and key.isascii() else []
         self.has_masked = False
 
     def __call__(self, data: bytes) -> bytes:
-        if len(self._key) < _MIN_KEY_BYTES or self._key not in data:
-            return data
-        self.has_masked = True
-        return data.replace(self._key, b"*" * len(self._key))
+        for key in self._spellings:
+            if key in data:
+                self.has_masked = True
+                data = data.replace(key, b"*" * len(key))
+        return data
 
     def text(self, text: str) -> str:
         return self(text.encode(errors="backslashreplace")).decode()
+
+    def message(self, text: str) -> str:
+        """What a message quotes may be cut short, in the middle of the key."""
+        text = self.text(text)[:_MAX_ERROR_CHARACTERS]
+        for end in (cut.start() for cut in _CUT_QUOTE.finditer(text)):
+            for key in map(bytes.decode, self._spellings):
+                start = text.find(key[:_MIN_KEY_BYTES], max(end - len(key), 0), end)
+                while start >= 0 and not key.startswith(text[start:end]):
+                    start = text.find(key[:_MIN_KEY_BYTES], start + 1, end)
+                if start >= 0:
+                    self.has_masked = True
+                    text = text[:start] + "*" * (end - start) + text[end:]
+        return text
+
+
+def _spellings(key: bytes) -> list[bytes]:
+    """As it is, and as common libraries escape it in a URL or in JSON. The longest comes first."""
+    if _NEVER_ESCAPED.fullmatch(key):
+        return [key]
+    in_json = orjson.dumps(key.decode())[1:-1]
+    found = {key, in_json, in_json.replace(b"/", rb"\/")}
+    found |= {quote(key, safe).encode() for safe in ("", "/", "/:@")}
+    for characters, form in _JSON_ESCAPES:
+        escaped = in_json
+        for character in characters:
+            escaped = escaped.replace(bytes([character]), form % character)
+        found.add(escaped)
+    return sorted(found, key=len, reverse=True)
 
 
 def payload_line(payload: Payload) -> bytes:
@@ -72,7 +109,7 @@ def payload_line(payload: Payload) -> bytes:
         "sequence_id": masked.text(payload.sequence_id),
         "dialect": payload.dialect,
         "outcome": payload.outcome,
-        "error": masked.text(payload.error)[:_MAX_ERROR_CHARACTERS],
+        "error": masked.message(payload.error),
         "duration_ms": duration_ns // 1000 / 1000,
         "inputs": _values(payload.inputs, masked),
         "outputs": _values(payload.outputs, masked),
@@ -104,9 +141,12 @@ def _values(values: Mapping[str, Value] | None, masked: _Masker) -> str:
     def encoded_file(content: bytes) -> dict[str, str]:
         return {"b64": base64.b64encode(masked(content)).decode()}
 
-    with contextlib.suppress(TooLarge):
+    with contextlib.suppress(TooLarge, json.JSONDecodeError):
         written = values and {name: value_json(value) for name, value in values.items()}
-        return masked(orjson.dumps(written, encoded_file)).decode()
+        if (hidden := masked(text := orjson.dumps(written, encoded_file))) != text:
+            # A key of digits may be part of a number, and one bad value fails a whole query.
+            json.loads(hidden)
+        return hidden.decode()
     return "null"
 
 

@@ -20,6 +20,14 @@ from onnxserve.core.errors import InvalidInput, TooLarge, quoted
 
 _GZIP_START = b"\x1f\x8b"
 _ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")
+# By their first bytes, so that a refusal can name them.
+_OTHER_PACKINGS = {
+    "xz": rb"\xfd7zXZ\0",
+    "bzip2": rb"BZh[1-9]1AY&SY",
+    "zstd": rb"\x28\xb5\x2f\xfd",
+    "7-Zip": rb"7z\xbc\xaf\x27\x1c",
+    "RAR": rb"Rar!\x1a\x07",
+}
 _MAX_ENTRIES = 10_000
 _MAX_DEPTH = 16
 _MAX_NAME_BYTES = 255
@@ -78,15 +86,27 @@ class _Metered(io.BufferedIOBase):
 
 
 def is_archive(path: Path) -> bool:
-    """By its first bytes. A tar header has a checksum, so no model passes for one."""
+    """By its first bytes. A tar header has a checksum, so no model passes for one.
+
+    Raises InvalidInput for a kind of archive that is not taken.
+    """
     with path.open("rb") as file:
         head = file.read(tarfile.BLOCKSIZE)
-    return head.startswith((_GZIP_START, *_ZIP_STARTS)) or _is_tar_header(head)
+    if head.startswith((_GZIP_START, *_ZIP_STARTS)) or _is_tar_header(head):
+        return True
+    for name, start in _OTHER_PACKINGS.items():
+        if re.match(start, head):
+            raise InvalidInput(
+                f"the upload is packed with {name}; send a zip file, or a tar file that is plain "
+                "or has gzip"
+            )
+    return False
 
 
 def unpack(archive: Path, folder: Path, max_bytes: int) -> None:
     """Into an empty folder, less what a repository ignores. An OSError is the disk's fault."""
     total_bytes = 0
+    folders: set[tuple[str, ...]] = set()
     try:
         with archive.open("rb") as file, contextlib.closing(_entries(file)) as entries:
             for count, entry in enumerate(entries):
@@ -100,6 +120,10 @@ def unpack(archive: Path, folder: Path, max_bytes: int) -> None:
                     )
                 is_hidden = any(part.startswith(".") or part == _MACOS_FOLDER for part in parts)
                 if entry.kind == "file" and not is_hidden:
+                    # They need no entries of their own, and each takes a block of the disk.
+                    folders.update(tuple(parts[:end]) for end in range(1, len(parts)))
+                    if len(folders) > _MAX_ENTRIES:
+                        raise TooLarge(f"the archive has more than {_MAX_ENTRIES} folders")
                     _write(entry, folder, parts)
     except _DAMAGE as error:
         raise InvalidInput(f"the archive is damaged or cut short: {quoted(str(error))}") from None

@@ -77,6 +77,19 @@ def link_task_files(model: Path, folder: Path, model_folder: Path) -> None:
         (model.parent / name).symlink_to(source)
 
 
+def move_into_subfolder(folder: Path, file: Path) -> None:
+    """Where the config's `file:` is `onnx/model.onnx`, say, and that folder has been taken off."""
+    is_at_top = (folder / file.name).is_file() and not (folder / file.parts[0]).exists()
+    if is_at_top and not layout.config_paths(folder):
+        try:
+            entries = layout.visible_entries(folder)
+            (folder / file.parent).mkdir(parents=True)
+            for entry in entries:
+                (folder / entry.name).rename(folder / file.parent / entry.name)
+        except OSError as error:
+            raise cache_cannot_take(error) from None
+
+
 def _content_of(folder: Path) -> Path:
     """People pack a folder as often as the files in it."""
     while len(entries := list(folder.iterdir())) == 1 and entries[0].is_dir():
@@ -96,9 +109,12 @@ def _refuse_code(folder: Path, path: Path) -> None:
             "of its own in a config.yaml"
         )
     # Every one, since a change to `file:` would bring another into effect.
-    if path.suffix in (".yaml", ".yml") and (
-        key := _unsafe_key(read_model_config(folder / path).layer)
-    ):
+    if path.suffix not in layout.YAML_SUFFIXES:
+        return
+    config = read_model_config(folder / path)
+    if config.is_machine_fault:  # It would pass unread, and hold once it can be read.
+        raise Unavailable(f"the upload cannot be checked now: {config.problem}")
+    if key := _unsafe_key(config.layer):
         raise InvalidInput(
             f"{named} sets {key}, and an upload's settings may name no code, library or path; "
             "that belongs in the config of the model's own folder"
@@ -111,4 +127,6 @@ def _unsafe_key(layer: Layer) -> str:
     keys += [f"session.{key}" for key in session if key not in _SESSION_KEYS]
     if any(provider.options for provider in session.get("execution_providers", ())):
         keys.append("a provider's options")
+    if (layer.get("file") or "").endswith(".py"):  # Even a folder of that name makes it Python.
+        keys.append("file to Python code")
     return next(iter(keys), "")

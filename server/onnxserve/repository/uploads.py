@@ -115,6 +115,8 @@ def _target_in(catalog: Catalog, place: Place, version: int, upload: Path) -> De
 def _model_in(upload: Path, catalog: Catalog, place: Place, layers: Layers) -> Path:
     """The file that the catalog will take for the model, once the folder is in the repository."""
     file = catalog.configs.of_version(place, layers, upload, None).model_file()
+    if file:
+        uploaded_folders.move_into_subfolder(upload, Path(file))
     model, _ = layout.pick_model_file(upload, file)
     if model is None or not model.is_file():
         held = quoted_list([str(path) for path in files_in(upload)])
@@ -124,7 +126,10 @@ def _model_in(upload: Path, catalog: Catalog, place: Place, layers: Layers) -> P
             else f"{layout.MODEL_FILE} or a single .onnx file at its top, or else a config.yaml "
             "whose `file:` picks one"
         )
-        raise InvalidInput(f"the archive must hold {wanted}; its files are {held}")
+        raise InvalidInput(
+            f"the archive must hold {wanted}; its files are {held}, leaving out any whose name or "
+            "folder starts with a dot"
+        )
     _check_graph(model, f"the archive's {quoted(model.name)}", is_alone=False)
     return model
 

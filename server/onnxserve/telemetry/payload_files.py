@@ -34,6 +34,7 @@ class PayloadFiles:
         self.file_bytes = min(max_bytes // _LEAST_FILE_COUNT, _MAX_FILE_BYTES)
         self._folder = folder
         self._max_bytes = max_bytes
+        self._has_made_room = False
 
     def require_usable(self) -> None:
         """Raises StartupFailed. A disk that is full may have room later."""
@@ -57,6 +58,8 @@ class PayloadFiles:
             is_current = name.startswith(datetime.now(UTC).strftime(_HOUR_FORMAT))
             if not (is_current and _NAME.fullmatch(name) and (self._folder / name).exists()):
                 name = self._begin_file(lock.fileno())
+            elif not self._has_made_room:  # The server before may have had a higher bound.
+                self._make_room(current=name)
             while True:
                 done += (count := self._fill(self._folder / name, lines[done:]))
                 yield count
@@ -69,11 +72,11 @@ class PayloadFiles:
         self._folder.mkdir(_FOLDER_MODE, parents=True, exist_ok=True)
         return os.open(self._folder / _LOCK_FILE, _OPEN_FLAGS, _FILE_MODE)
 
-    def _begin_file(self, lock_fd: int) -> str:
-        """Deletes the oldest files until a full new one fits, and gives its name."""
+    def _make_room(self, current: str = "") -> None:
+        """Deletes the oldest files until the current one, or a new one, fits when it is full."""
         sizes = {}
         for path in sorted(self._folder.iterdir()):
-            if _NAME.fullmatch(path.name):
+            if _NAME.fullmatch(path.name) and path.name != current:
                 with contextlib.suppress(FileNotFoundError):  # It has just been shipped.
                     sizes[path] = max(path.lstat().st_size, _BLOCK_BYTES)
         excess_bytes = sum(sizes.values()) + self.file_bytes - self._max_bytes
@@ -81,9 +84,14 @@ class PayloadFiles:
             if excess_bytes > 0:
                 path.unlink(missing_ok=True)
                 excess_bytes -= size_bytes
-        last = self._folder / os.pread(lock_fd, _BLOCK_BYTES, 0).decode("latin-1")
-        if last in sizes and last.exists():
-            self._fill(last, ())
+        self._has_made_room = True
+
+    def _begin_file(self, lock_fd: int) -> str:
+        """Gives its name."""
+        self._make_room()
+        last = os.pread(lock_fd, _BLOCK_BYTES, 0).decode("latin-1")
+        if _NAME.fullmatch(last) and (self._folder / last).exists():
+            self._fill(self._folder / last, ())
         name = datetime.now(UTC).strftime(_NAME_FORMAT)
         os.pwrite(lock_fd, name.encode(), 0)
         os.ftruncate(lock_fd, len(name))
