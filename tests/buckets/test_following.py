@@ -8,7 +8,7 @@ import pytest
 from support import zoo
 from support.folders import ADMIN, QUICK_POLL, WITH_ADMIN, model_bytes, put_model, ready, reason
 from support.metrics import metric
-from support.mock_cloud import CUT, DROP, FLIP, KEY_ID, SECRET, TOKEN
+from support.mock_cloud import CUT, DROP, FLIP, KEY_ID, PAGE, SECRET, SHORT, TOKEN
 from support.pipelines import answer, put_chain, put_code, scaling
 from support.server import Server, wait_until
 from support.text_models import mean_of, put_text_model
@@ -166,13 +166,14 @@ def test_a_version_waits_for_its_marker_and_for_what_the_last_one_had(following,
         ((503, "SlowDown"), "503 SlowDown"),
         ((400, "ExpiredToken"), "400 ExpiredToken; check the credentials"),
         ((404, "NoSuchBucket"), "404 NoSuchBucket"),
+        (SHORT, "the listing is not complete"),
+        (PAGE, "the listing is not complete"),
     ],
 )
 def test_trouble_unloads_nothing(following, cloud, fault, words):
     before = ready(following)
     cloud.faults = {"": fault}
-    wait_until(lambda: words in following.errors())
-    assert unusable(following) == 1
+    wait_until(lambda: unusable(following) == 1 and words in following.errors())
     reply = following.http.post("/v2/repository/models/m/load", headers=ADMIN)
     assert reply.status_code == 503 and words in reply.text
     assert ready(following) == before and fill_of(following) == 1

@@ -8,7 +8,9 @@ import pytest
 from onnxserve.cli.container import default_source
 from onnxserve.repository.buckets import client as client_module
 from onnxserve.repository.buckets import settling as settling_module
+from onnxserve.repository.buckets.access import NoAccess, read_access
 from onnxserve.repository.buckets.address import Object, parse_address
+from onnxserve.repository.buckets.bucket import Bucket
 from onnxserve.repository.buckets.client import Client
 from onnxserve.repository.buckets.downloads import Downloads
 from onnxserve.repository.buckets.failures import BucketFailed, ObjectChanged
@@ -153,6 +155,48 @@ def test_a_download_that_cannot_fit_is_not_begun_and_a_failed_one_leaves_nothing
     with pytest.raises(BucketFailed):
         downloads.fetch(client, address, key, objects[key])
     assert not [each for each in tmp_path.rglob("*") if each.is_file()]
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
+def test_a_deletion_counts_where_a_missing_object_gets_403(cloud, tmp_path, scheme):
+    for name in ("a", "b"):
+        cloud.put(f"two/{name}.onnx", CONTENT)
+    bucket = Bucket(parse_address(f"{scheme}://models/two"), Downloads(tmp_path, 1), 0, True)
+    bucket.mirror.write(bucket.list_objects())
+    cloud.delete("two/b")
+    assert list(bucket.list_objects()) == ["two/a.onnx"]
+    cloud.faults = {"two/b.onnx": (403, "AccessDenied")}
+    assert list(bucket.list_objects()) == ["two/a.onnx"]
+
+
+def test_settings_whose_download_is_deleted_never_pass_for_empty(cloud, tmp_path):
+    key, downloads = "kept/m/release.yaml", Downloads(tmp_path, 1)
+    cloud.put(key, "traffic: {1: 100}")
+    bucket = Bucket(parse_address("s3://models/kept"), downloads, 0, True)
+    mirror, objects = bucket.mirror, bucket.look(None, False)
+    assert downloads.tidy(in_use=())
+    with pytest.raises(OSError, match="deleted before it was read"):
+        mirror.write(objects, bucket.settings_keys)
+    assert not mirror.path_of(key).exists()
+    mirror.write(objects)  # As when the cache is mended.
+    assert mirror.write(bucket.look(None, False), bucket.settings_keys) == {"m"}
+    assert mirror.path_of(key).read_text() == "traffic: {1: 100}"
+    assert not mirror.write(bucket.look(None, False), bucket.settings_keys)
+
+
+def test_without_keys_the_metadata_service_is_not_asked(cloud, monkeypatch):
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", "token")
+    with pytest.raises(NoAccess, match="there are no credentials"):
+        read_access("s3")
+    monkeypatch.setenv("AWS_SKIP_SIGNATURE", "true")
+    signed = []
+    monkeypatch.setattr("obstore.sign", lambda *arguments: signed.append(arguments))
+    cloud.put("p/public", CONTENT, etag="0" * 32)
+    with pytest.raises(BucketFailed, match="MD5 sum"):
+        download("p/public")
+    assert not signed
 
 
 def test_vertex_ais_bucket_is_the_images_source():

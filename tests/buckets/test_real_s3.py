@@ -130,8 +130,10 @@ def test_the_compose_example_follows_a_bucket_into_an_outage(s3, start_server):
         traffic.wait_for(1)
         for each in psutil.Process(s3.process.pid).net_connections():
             assert {end.ip for end in (each.laddr, each.raddr) if end} <= {"127.0.0.1"}
-        s3.kill()
+        s3.process.terminate()  # While it stops, it answers every listing with no objects.
         wait_until(lambda: metric(server.http, "onnxserve_sources_unusable"), pause_s=0.2)
+        s3.kill()
+        wait_until(lambda: "the connection was refused" in server.errors(), pause_s=0.2)
         traffic.wait_for(1)
     assert ready(server) == {("m", 1), ("large", 1)}
     assert SECRET not in server.errors() and server.errors().count("downloading s3://") == 1

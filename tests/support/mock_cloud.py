@@ -18,6 +18,7 @@ KEY_ID, SECRET, TOKEN = "DUMMYKEYID", "dummy-secret-4f1c", "dummy-token-77ab"
 AZURE_KEY = base64.b64encode(b"dummy-account-key").decode()
 # Faults, beside a status with its code.
 DROP, CUT, FLIP = "drop the connection", "end the body early", "change a byte"
+PAGE, SHORT = "answer 200 with a proxy's page", "end a listing after its first page"
 
 
 def variables_without_a_cloud(monkeypatch, home, endpoint):
@@ -118,10 +119,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.close_connection = True
         elif isinstance(fault, tuple):
             self._refuse(*fault)
+        elif fault == PAGE:
+            self._send(200, b"<html><body>Back soon</body></html>")
         elif key:
             self._object(key, fault)
         else:
-            self._listing(query)
+            self._listing(query, fault)
 
     do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
 
@@ -142,7 +145,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             headers["content-range"] = f"bytes {start}-{whole - 1}/{whole}"
         self._send(status, content, headers, sent_bytes=len(content) // 2 if fault == CUT else None)
 
-    def _listing(self, query):
+    def _listing(self, query, fault):
         prefix, objects, names = query.get("prefix", ""), self.server.objects, set()
         for key in objects:
             if key.startswith(prefix):
@@ -152,7 +155,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         after = bytes.fromhex(query.get("continuation-token") or query.get("marker", "")).decode()
         rest = sorted(each for each in names if each[0] > (after or query.get("start-after", "")))
         page = rest[: self.server.page_size]
-        token = page[-1][0].encode().hex() if len(rest) > len(page) else ""
+        token = page[-1][0].encode().hex() if len(rest) > len(page) and fault != SHORT else ""
         write = _azure_page if query.get("comp") == "list" else _s3_page
         if not token:
             self.server.listings.append(prefix)

@@ -230,7 +230,7 @@ class RemoteSources:
         async with followed.lock:
             try:
                 objects = await followed.run(bucket.look, trusted_name, not self._is_polled)
-                changed = await self._rollout.on_disk(mirror.write, objects)
+                changed = await self._rollout.on_disk(mirror.write, objects, bucket.settings_keys)
             except BucketFailed as failure:
                 problem = str(failure)
             except OSError as error:

@@ -68,7 +68,7 @@ def _variable(*names: str) -> str:
     return next(filter(None, map(os.environ.get, names)), "")
 
 
-def _is_on(name: str) -> bool:
+def is_on(name: str) -> bool:
     return _variable(name).lower() in ("true", "1", "yes", "on")
 
 
@@ -82,8 +82,9 @@ def _aws(endpoint: str) -> dict[str, Any]:
         config["region"] = region
     if not endpoint and "endpoint_url" in profile:
         config["endpoint"] = profile["endpoint_url"]
-    has_own = _variable("AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE")
-    if has_own or _is_on("AWS_SKIP_SIGNATURE"):
+    # With only one of these two, obstore would ask the metadata service.
+    has_role = _variable("AWS_WEB_IDENTITY_TOKEN_FILE") and _variable("AWS_ROLE_ARN")
+    if _variable("AWS_ACCESS_KEY_ID") or has_role or is_on("AWS_SKIP_SIGNATURE"):
         return config
     # Going on would silently act as the machine, and not as whoever was asked for.
     if indirect := sorted(_AWS_INDIRECT & profile.keys()):
@@ -94,7 +95,7 @@ def _aws(endpoint: str) -> dict[str, Any]:
     if name != "default" and not profile:
         raise NoAccess(f"there is no AWS profile {quoted(name)}")
     keys = {ours: profile[theirs] for theirs, ours in _AWS_KEYS.items() if profile.get(theirs)}
-    if not (keys or _variable(*_AWS_CONTAINER)) and _is_on("AWS_EC2_METADATA_DISABLED"):
+    if not (keys or _variable(*_AWS_CONTAINER)) and is_on("AWS_EC2_METADATA_DISABLED"):
         raise NoAccess(
             "there are no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
             "AWS_PROFILE, or for a public bucket AWS_SKIP_SIGNATURE=true"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from onnxserve.config.task_files import ARCHITECTURE_FILE, IMAGE_FILES, TEXT_FILES
 from onnxserve.control.scratch import scratch_folder
-from onnxserve.core.errors import quoted_list
+from onnxserve.core.errors import quoted, quoted_list
 from onnxserve.repository import layout
 from onnxserve.repository.buckets.address import Address, Object, Objects, inside, is_path
 from onnxserve.repository.buckets.client import Client, Contents
@@ -21,6 +21,7 @@ from onnxserve.repository.config_files import MAX_FILE_BYTES, read_model_config
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".pbtxt")
 _SETTINGS_AT_ONCE = 16
 _MAX_FAILURES = 16
+_DELETIONS_CHECKED = 4
 
 
 class Bucket:
@@ -68,7 +69,7 @@ class Bucket:
         """Raises BucketFailed."""
         self._client.connect()
         self.seeks_more = False
-        contents = self._around_file() if self._sought else self._client.list_all(self.address.key)
+        contents = self._whole_contents()
         self.remarks = []
         if bad_keys := contents.bad_keys:
             self.remarks.append(
@@ -85,8 +86,7 @@ class Bucket:
             for key, each in contents.objects.items()
             if key not in folders and not (key.startswith(hidden) and "/" in key[len(hidden) :])
         }
-        gaps = contents.gaps
-        return held_back(self.mirror.objects, found, lambda k: any(a <= k < b for a, b in gaps))
+        return held_back(self.mirror.objects, found, contents.may_lack)
 
     def seek(self, keys: Iterable[str]) -> bool:
         """Whether the next listing will look for any of these that the last did not."""
@@ -129,6 +129,26 @@ class Bucket:
         self.settings_keys, self.failures = keys, list(failed.values())
         models = set(map(self.mirror.model_of, failed))
         return held_back(before, chosen, lambda key: self.mirror.model_of(key) in models)
+
+    def _whole_contents(self) -> Contents:
+        """A server that is stopping, or a proxy before it, may leave objects out and answer 200."""
+        before, key = self.mirror.objects, self.address.key
+        for _ in range(2):  # An object may have been deleted and uploaded again meanwhile.
+            contents = self._around_file() if self._sought else self._client.list_all(key)
+            gone = sorted(
+                each
+                for each in before.keys() - contents.objects.keys()
+                if not (is_folder_marker(each, before[each]) or contents.may_lack(each))
+            )
+            # From the last, which a listing that ends early loses first.
+            sample = gone[:: -1 - len(gone) // _DELETIONS_CHECKED]
+            if not (left_out := next(filter(self._client.may_have, sample), "")):
+                return contents
+        raise BucketFailed(
+            f"cannot list {self.address}: the listing is not complete, as it lacks "
+            f"{quoted(left_out)}, which the server does not say is deleted",
+            may_pass=True,
+        )
 
     def _that_may_name(self, configs: set[str], objects: Objects) -> set[str]:
         """Reading a config takes milliseconds, and most have only models beside them."""

@@ -13,7 +13,7 @@ from datetime import timedelta
 from typing import Any
 
 from onnxserve.core.errors import quoted
-from onnxserve.repository.buckets.access import Access, NoAccess, read_access
+from onnxserve.repository.buckets.access import Access, NoAccess, is_on, read_access
 from onnxserve.repository.buckets.address import Address, Object, Objects, inside, is_path
 from onnxserve.repository.buckets.failures import BucketFailed, ObjectChanged, failure_of
 
@@ -43,6 +43,9 @@ class Contents:
     bad_keys: set[str] = field(default_factory=set)
     # Nothing is known of the keys from the first of such a pair up to the second.
     gaps: list[tuple[str, str]] = field(default_factory=list)
+
+    def may_lack(self, key: str) -> bool:
+        return any(start <= key < end for start, end in self.gaps)
 
 
 class Client:
@@ -86,6 +89,17 @@ class Client:
         self._add(contents, folder, level["objects"])
         return contents
 
+    def may_have(self, key: str) -> bool:
+        """Unless the server says that there is no such object."""
+        from obstore.exceptions import PermissionDeniedError
+
+        with contextlib.suppress(BucketFailed), self._asking("cannot look"):
+            try:
+                self._store.head(key)
+            except (FileNotFoundError, PermissionDeniedError):
+                return False  # S3 answers 403 to whoever may list only a part of the bucket.
+        return True
+
     def download(self, key: str, listed: Object, write: Callable[[bytes], object]) -> None:
         """What was written counts only if this returns."""
         action = f"cannot download {self._address.of(key)}"
@@ -123,6 +137,9 @@ class Client:
             return True
         if bucket.endswith("--x-s3") or "AWS_SSE_CUSTOMER_KEY_BASE64" in os.environ:
             return False
+        # Nobody reads under KMS without keys, and signing would ask the metadata service for some.
+        if is_on("AWS_SKIP_SIGNATURE"):
+            return True
         # obstore does not show the header that says so.
         with contextlib.suppress(BucketFailed, OSError, http.client.HTTPException):
             with self._asking("cannot sign"):

@@ -5,6 +5,7 @@ no data. So a repository's layout is known from its listing, and only what is lo
 """
 
 import contextlib
+import errno
 import os
 import shutil
 from collections import defaultdict
@@ -65,12 +66,27 @@ class Mirror:
         """Whether that model's entries are as they were written. The cache may be deleted."""
         return all(map(self._is_intact, self._keys_by_model.get(self.model_named(name), ())))
 
-    def write(self, objects: Objects) -> set[str]:
-        """Also mends what has been deleted. Returns the models that changed. Raises OSError."""
+    def write(self, objects: Objects, settings_keys: Iterable[str] = ()) -> set[str]:
+        """Also mends what has been deleted. Returns the models that changed. Raises OSError.
+
+        Settings are read without being asked for, and a placeholder would pass for empty ones.
+        """
         self._downloads.claim()
-        before, self.objects = self.objects, objects
+        before, arrived = self.objects, set()
+        for key in filter(objects.__contains__, settings_keys):
+            is_new = before.get(key) != (listed := objects[key])
+            if (is_new or key not in self._linked) and not is_folder_marker(key, listed):
+                if self._downloads.has(self.address, key, listed):
+                    arrived.add(key)
+                elif is_new:
+                    raise OSError(errno.ENOENT, "a download was deleted before it was read")
+        self.objects = objects
         gone = before.keys() - objects.keys()
-        due = [k for k, each in objects.items() if before.get(k) != each or not self._is_intact(k)]
+        due = [
+            key
+            for key, each in objects.items()
+            if before.get(key) != each or key in arrived or not self._is_intact(key)
+        ]
         self._unwritten.update(due)
         self._linked -= gone
         self._keys_by_model = defaultdict(list)
