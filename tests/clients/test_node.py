@@ -12,11 +12,12 @@ from onnx import TensorProto, numpy_helper
 
 from onnxserve.core.element_types import BY_NUMBER
 from support import zoo
-from support.colour_models import colour_scores, mood_scores, picture
-from support.folders import write
+from support.colour_models import MEANS, colour_scores, mood_scores, picture
+from support.folders import NO_POLL, put_model, write
 from support.pipelines import put_code
 from support.programs import program, run
 from support.reference import run_directly
+from support.releases import answering
 from support.sequences import put_total
 from support.server import ROOT, wait_until
 from support.text_models import TABLE, ids_of, unit
@@ -143,3 +144,17 @@ def test_the_lock_file_names_no_registry():
 
 def test_sequences(check, start_server, tmp_path):
     check("sequences", start_server(put_total(tmp_path / "total")))
+
+
+def test_labels_and_routing_keys(check, start_server, tmp_path):
+    for version in (1, 2):
+        put_model(tmp_path / f"m/{version}/model.onnx", version)
+        zoo.save(MEANS, tmp_path / f"tints/{version}/model.onnx")
+        config = f"task: image-embeddings\nimage: {{scale: {version}, normalize: false}}"
+        write(tmp_path / f"tints/{version}/config.yaml", config)
+    for name in ("m", "tints"):
+        write(tmp_path / name / "release.yaml", "version_labels: {new: 2}\ntraffic: {1: 50, 2: 50}")
+    server = start_server(tmp_path, NO_POLL, "--workers=1")
+    keys = {key: answering(server, "m", x_routing_key=key) for key in "abcdefghijkl"}
+    assert set(keys.values()) == {1, 2}
+    check("release", server, keys=keys, rest=server.url, picture=picture((1, 1, 1)).hex())

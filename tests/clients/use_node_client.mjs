@@ -155,6 +155,24 @@ const cases = {
     assert.deepEqual([...logits.data].map(Math.round), [1, 0, 0, 1, 0, 0]);
   },
 
+  async release({ client, rest, keys, picture }) {
+    const x = tensor(new Float32Array(64).fill(1 / 64), [1, 64]);
+    const fill = async (options) => (await client.predict("m", { x }, options)).y.data[0];
+    const tint = async (options) =>
+      (await new Client(rest).runTask("tints", Buffer.from(picture, "hex"), options))[0];
+    assert.deepEqual([await fill({ version: "new" }), await tint({ version: "new" })], [2, 2]);
+    const tints = new Set();
+    for (const [routingKey, version] of Object.entries(keys)) {
+      assert.equal(await fill({ routingKey }), version);
+      const first = await tint({ routingKey });
+      assert.equal(await tint({ routingKey }), first);
+      tints.add(first);
+    }
+    assert.deepEqual([...tints].sort(), [1, 2]);
+    await assert.rejects(fill({ version: "old" }), { message: /no version or label 'old'/ });
+    await assert.rejects(fill({ routingKey: "Zoë" }), TypeError);
+  },
+
   async access({ grpcs, https, folder, vector }) {
     const [ca, cert, key] = ["ca.pem", "client.pem", "client.key"].map((name) =>
       readFileSync(`${folder}/${name}`),

@@ -1,5 +1,7 @@
 """A version that cannot take the requests of the one before it."""
 
+import pytest
+
 from support import zoo
 from support.folders import ADMIN, index, put_model, write
 from support.releases import add_model, answering, load, put_release, status_of
@@ -41,12 +43,50 @@ def test_it_is_held_back_until_a_release_names_it(releasing, repository):
     assert answering(releasing, "held") == 1
 
 
-def test_a_start_holds_it_back_too(releasing, repository):
-    for name, versions in (("restarted", (1,)), ("mended", (1, 3))):
-        for version in versions:
-            put_model(repository / f".{name}/{version}/model.onnx", version)
-        zoo.save(NARROW, repository / f".{name}/2/model.onnx")
-        write(repository / f".{name}/config.yaml", "breaking_changes: hold")
-        (repository / f".{name}").rename(repository / name)
-        load(releasing, name)
-        assert answering(releasing, name) == versions[-1]
+def arrive(server, folder, kinds, config="breaking_changes: hold"):
+    """All at once, as at a start. `o` is the old form, `n` a narrow one, and `N` has `warn`."""
+    hidden = folder.with_name(f".{folder.name}")
+    for version, kind in enumerate(kinds, 1):
+        if kind == "o":
+            put_model(hidden / f"{version}/model.onnx", version)
+        else:
+            zoo.save(NARROW, hidden / f"{version}/model.onnx")
+        if kind == "N":
+            write(hidden / f"{version}/config.yaml", "breaking_changes: warn")
+    write(hidden / "config.yaml", config)
+    hidden.rename(folder)
+    load(server, folder.name)
+
+
+def serving(server, name):
+    versions = status_of(server, name)["versions"]
+    return [int(each["version"]) for each in versions if each["state"] == "ready"]
+
+
+@pytest.mark.parametrize(
+    ("kinds", "version"), [("on", 1), ("ono", 3), ("onn", 1), ("oonnn", 2), ("oNn", 3), ("oNno", 3)]
+)
+def test_a_start_holds_back_the_same_versions(releasing, repository, kinds, version):
+    name = f"start-{kinds}-{version}"
+    arrive(releasing, repository / name, kinds)
+    assert serving(releasing, name) == [version]
+
+
+def test_a_version_that_the_config_rules_out_holds_none_back(releasing, repository):
+    arrive(releasing, repository / "chosen", "on", "breaking_changes: hold\nversions: [2]")
+    assert serving(releasing, "chosen") == [2]
+
+
+def test_it_takes_over_once_the_older_one_is_deleted(releasing, repository):
+    arrive(releasing, repository / "cleared", "on")
+    assert releasing.http.delete("/v1/models/cleared/versions/1", headers=ADMIN).is_success
+    assert serving(releasing, "cleared") == [2]
+
+
+def test_setting_hold_warns_of_what_a_restart_would_undo(releasing, repository):
+    arrive(releasing, repository / "late", "onn", "breaking_changes: warn")
+    write(repository / "late/config.yaml", "breaking_changes: hold")
+    load(releasing, "late")
+    assert serving(releasing, "late") == [3]
+    warning = status_of(releasing, "late")["versions"][-1]["warning"]
+    assert warning.startswith(f"a restart would hold it back, as {CHANGE}")

@@ -56,6 +56,9 @@ def test_other_ways_to_write_it(tmp_path):
         ("version_labels: {2: 1}", "a label is 2; expected a letter"),
         ("labels: {stable: 1}", "unknown key 'labels'"),
         ("\n", "it is empty"),
+        ("trafic: {stable: 100}", "unknown key 'trafic'"),
+        ("weights:\n  1: 90\n  2: 10", "unknown key 'weights'"),
+        ("name: m\nnotes: new\nshadow: 2", "unknown key 'name'"),
         ("- 1", "expected a mapping with any of the keys"),
     ],
 )
@@ -63,6 +66,24 @@ def test_a_mistake_is_named(tmp_path, text, problem):
     found = read(tmp_path, text)
     assert found.release is None
     assert found.problem.startswith("release.yaml: ") and problem in found.problem
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "version: 1.2.0",
+        "name: spam\ndate: 2024-05-01 12:30:00\nlabels: [ham, spam]",
+        "apiVersion: v1\nkind: Service\nmetadata:\n  labels: {{ .Values.labels }}\n---\nkind: Pod",
+        "- version: 2.0\n  notes: it takes more traffic\n" * 2000,
+        "author: Zo\xeb".encode("latin-1"),
+    ],
+    ids=["version", "metadata", "template", "long", "latin-1"],
+)
+def test_another_programs_file_is_no_release_unless_it_overwrites_one(tmp_path, content):
+    earlier = read(tmp_path, "traffic: {1: 100}")
+    found = read(tmp_path, content)
+    assert (found.release, found.problem, found.is_foreign) == (Release(), "", True)
+    assert read_release_file(Place("m", tmp_path, True), earlier).release is None
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from support import engines, tensorproto, v2
 from support.clients import CLIENTS
 from support.folders import ADMIN, NO_POLL, index, put_model, write
 from support.metrics import metric
-from support.releases import ROW, add_model, answering, load, put_release, status_of
+from support.releases import ROW, add_model, answering, compared, load, put_release, status_of
 from support.server import run_cli, wait_until
 from support.stubs import InferenceStub, PredictionStub
 from support.traffic import WIDTH, fill_of, flawless_traffic
@@ -236,3 +236,34 @@ def test_the_command_changes_and_rolls_back(releasing, repository):
     assert ["2", "ready", "100%", "new"] in release("--rollback")
     assert [answering(releasing, each) for each in ("shell", "shell/labels/new")] == [2, 2]
     assert "add up to 50" in " ".join(release("--traffic", "1=50")[0])
+    wait_until(lambda: "model 'shell' has a new release" in releasing.errors())
+    assert "--admin-token" in run_cli("release", releasing.url, "shell", "--rollback").stderr
+
+
+def test_an_error_on_a_stream_names_its_version(canary):
+    request = v2.grpc_request("canary", {"wrong": X["x"]})
+    request.model_version = "canary"
+    (reply,) = InferenceStub(canary.channel).ModelStreamInfer(iter([request]))
+    assert "unknown input" in reply.error_message
+    assert reply.infer_response.model_version == "2"
+
+
+def test_another_programs_release_file_is_left_alone(releasing, repository):
+    notes = "name: noted\nversion: 1.2.0\n"
+    assert add_model(releasing, repository / "noted", (1, 2), notes).status_code == 200
+    assert answering(releasing, "noted") == 2
+    wait_until(lambda: "model 'noted': release.yaml is not read" in releasing.errors())
+    refusal = put_release(releasing, "noted", traffic={"1": 100})
+    assert (refusal.status_code, "rename it" in refusal.text) == (409, True)
+    assert (repository / "noted/release.yaml").read_text() == notes
+
+
+def test_a_model_that_answers_to_any_name_follows_its_release(start_server, tmp_path):
+    for version in (1, 2, 3):
+        put_model(tmp_path / f"{version}/model.onnx", version)
+    write(tmp_path / "config.yaml", "placement: worker")
+    write(tmp_path / "release.yaml", CANARY + "shadow: 3")
+    server = start_server(f"--model_path={tmp_path}", NO_POLL, "--workers=1")
+    assert [answering(server, f"any/{each}") for each in ("labels/canary", "versions/9")] == [2, 1]
+    assert {answering(server, "any", x_routing_key=str(key)) for key in range(30)} == {1, 2}
+    assert compared(server, "default", lambda: answering(server, "any"))["same"] == 0

@@ -3,11 +3,15 @@
 import os
 
 import numpy as np
+import pytest
 
 from support import v2, zoo
 from support.clients import CLIENTS
+from support.colour_models import MEANS
 from support.folders import put_model, write
 from support.metrics import metric
+from support.pictures import encoded, noise, send_tensor
+from support.pipelines import in_one_stream, post, put_chain, put_config, scaling
 from support.releases import add_model, answering, compared, load, put_release, status_of
 from support.server import run_cli, wait_until
 from support.stubs import InferenceStub
@@ -143,3 +147,50 @@ def test_sequences_stay_on_their_version_and_a_shadow_has_its_own(releasing, rep
     versions = [{step(f"c{each}", n) for n in (1, 2, 3)} for each in range(24)]
     assert set(map(frozenset, versions)) == {frozenset("1"), frozenset("2")}
     wait_until(lambda: not status_of(releasing, "sums")["shadow"])
+
+
+def test_an_ensemble_is_a_shadow_and_then_shares_the_traffic(releasing, repository):
+    write(repository / "twice/model.onnx", scaling(2))
+    assert load(releasing, "twice").status_code == 200
+    put_chain(repository / ".piped/1", "twice")
+    put_chain(repository / ".piped/2", "twice", "twice", allow_shadow=True)
+    write(repository / ".piped/release.yaml", "shadow: 2")
+    (repository / ".piped").rename(repository / "piped")
+    assert load(releasing, "piped").status_code == 200
+
+    def send():
+        assert in_one_stream(releasing, "piped", [1, 2, 3]) == [2, 4, 6]
+
+    found = compared(releasing, "piped", send, count=9)
+    assert (found["same"], found["errors"], found["largest_difference"]) == (0, {}, 6)
+    assert put_release(releasing, "piped", traffic={"1": 50, "2": 50}).status_code == 200
+    replies = [post(releasing, "piped", [[1, 0, 0]]) for _ in range(40)]
+    answers = {(each.headers["x-model-version"], each.json()["outputs"][0][0]) for each in replies}
+    assert answers == {("1", 2), ("2", 4)}
+    assert set(in_one_stream(releasing, "piped", [1] * 40)) == {2, 4}
+
+
+@pytest.mark.parametrize(("route", "side"), [("task", 16), ("task", 400), ("tensor", 400)])
+def test_pictures_are_compared(releasing, repository, route, side):
+    name = f"{route}-{side}"
+    for version in (1, 2):
+        zoo.save(MEANS, repository / f".{name}/{version}/model.onnx")
+    config = {"task": "image-classification", "labels": ["r", "g", "b"], "placement": "worker"}
+    put_config(repository / f".{name}", **config, image={"scale": 0.004})
+    put_config(repository / f".{name}/2", image={"scale": 0.4})
+    write(repository / f".{name}/release.yaml", "shadow: 2")
+    (repository / f".{name}").rename(repository / name)
+    assert load(releasing, name).status_code == 200
+    picture = encoded(noise(side, side))
+
+    def send():
+        if route == "tensor":
+            assert send_tensor(releasing, "v2-grpc-raw", name, [picture]).max() < 1
+        else:
+            headers = {"content-type": "image/png"}
+            reply = releasing.http.post(f"/models/{name}", content=picture, headers=headers)
+            assert (reply.status_code, reply.headers["x-model-version"]) == (200, "1")
+
+    found = compared(releasing, name, send, count=2)
+    assert (found["same"], found["errors"]) == (0, {})
+    assert found["largest_difference"] > 0

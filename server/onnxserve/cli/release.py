@@ -75,6 +75,8 @@ def run(arguments: argparse.Namespace) -> None:
     if is_edit and arguments.rollback is not None:
         raise CommandFailed("--rollback cannot be combined with other changes")
     if is_edit or arguments.rollback is not None:
+        if not key:
+            raise CommandFailed("a change needs --admin-token, or ONNXSERVE_ADMIN_TOKEN")
         _change(remote, path, arguments)
     status = remote.get_json(f"{path}/status")
     lines = [json.dumps(status)] if arguments.json else map(printable, _status_lines(status))

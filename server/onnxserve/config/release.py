@@ -1,5 +1,6 @@
 """What `release.yaml` says: a model's labels, the shares of its traffic, and its shadow."""
 
+import difflib
 import math
 import re
 from collections.abc import Mapping
@@ -13,6 +14,12 @@ from onnxserve.core.names import LABEL_PATTERN, parse_version
 _KEYS = ("version_labels", "traffic", "shadow")
 _MAX_ENTRIES = 100
 _PERCENTAGE = re.compile(r"\s*([0-9]{1,3}(?:\.[0-9]{1,9})?)\s*%?\s*")
+_TOP_KEY = re.compile(r"""^(?:- )?["']?([\w-]+)["']?:""", re.M)
+# One of its keys at any depth, or a version with a share.
+_SURE_SIGN = re.compile(
+    r"""\b(traffic|shadow|version.?labels)["']?:|(^|[\s{,])["']?[0-9]{1,9}["']?: {1,9}[0-9]""", re.I
+)
+_LIKELY_KEYS = (*_KEYS, "labels", "stable", "canary", "split")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +46,16 @@ class Release:
 
 
 NO_RELEASE = Release()
+
+
+def is_foreign(text: str) -> bool:
+    """Whether it is clearly another program's file, and no release with a mistake in it.
+
+    The text is not parsed, since a template or several documents would not parse.
+    """
+    keys = {key.lower() for key in _TOP_KEY.findall(text)}
+    likely = [key for key in keys if difflib.get_close_matches(key, _LIKELY_KEYS, cutoff=0.7)]
+    return 2 * len(likely) < len(keys) and not _SURE_SIGN.search(text)
 
 
 def read_release(document: Any) -> Release:

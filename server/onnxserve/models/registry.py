@@ -121,7 +121,8 @@ class Registry:
 
     def routing_of(self, name: str) -> Routing | None:
         """Raises ModelNotFound if no name is given, and one is needed."""
-        return None if self._any_name_matches else self.routings.get(name or self._unnamed_model())
+        name = DEFAULT_MODEL if self._any_name_matches else name or self._unnamed_model()
+        return self.routings.get(name)
 
     def version_with(self, routing: Routing, fingerprint: str) -> str:
         """Among those that share the traffic. Empty if none has that fingerprint."""
@@ -197,8 +198,9 @@ class Registry:
         """Of the one version or of all, highest first. Raises ModelNotFound."""
         if not self.has_heard:
             raise Unavailable("the server is starting")
-        if self._any_name_matches:
-            name, version = DEFAULT_MODEL, ""
+        if self._any_name_matches:  # And so does any version, unless a release names it.
+            routing = self.routings.get(name := DEFAULT_MODEL)
+            version = version if routing and version in routing.named else ""
         name = name or self._unnamed_model()
         versions = self._statuses.get(name)
         if not versions:

@@ -20,6 +20,7 @@ class Routing:
         ranked = sorted(((role.share, at) for at, role in roles.items()), reverse=True)
         self.shares = {str(at): share for share, at in ranked if share}  # Largest first.
         self.is_split = len(self.shares) > 1
+        self.named = {*self.labels, *(str(at) for at, role in roles.items() if role != Role())}
         self._versions = list(self.shares)
         self._bounds = list(itertools.accumulate(self.shares.values()))
         self._seeded = [

@@ -1,12 +1,13 @@
 """Reads and replaces a model's `release.yaml`. Blocks."""
 
 import hashlib
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from onnxserve.config.checks import ConfigError
-from onnxserve.config.release import NO_RELEASE, Release, read_release
+from onnxserve.config.release import NO_RELEASE, Release, is_foreign, read_release
 from onnxserve.config.yaml_config import parse_yaml
 from onnxserve.control.scratch import remove_abandoned, scratch_folder
 from onnxserve.repository import layout
@@ -24,6 +25,7 @@ class ReleaseFile:
     problem: str = ""
     path: Path | None = None
     stamp: Stamp | None = None
+    is_foreign: bool = False  # Another program's, which is neither followed nor replaced.
 
     def tag(self) -> str:
         """It changes with what the file says, and is the same on every replica."""
@@ -48,9 +50,15 @@ def read_release_file(place: Place, earlier: ReleaseFile) -> ReleaseFile:
         stamp = stamp_or_none(path)
         if stamp and (path, stamp) == (earlier.path, earlier.stamp):
             return earlier
-        if stamp and stamp.size_bytes > _MAX_BYTES:
+        with path.open("rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+        # What overwrites a release is a mistake, whatever it holds.
+        was_release = earlier.path and not earlier.is_foreign
+        if not was_release and is_foreign(content.decode(json.detect_encoding(content), "replace")):
+            return ReleaseFile(NO_RELEASE, "", path, stamp, is_foreign=True)
+        if len(content) > _MAX_BYTES:
             raise ConfigError(f"it is over the limit of {_MAX_BYTES} bytes")
-        if not (text := as_text(path.read_bytes())).strip():  # As a failed write leaves it.
+        if not (text := as_text(content)).strip():  # As a failed write leaves it.
             raise ConfigError("it is empty; delete it to give the newest version all traffic")
         return ReleaseFile(read_release(parse_yaml(text)), "", path, stamp)
     except OSError as error:  # Without a stamp, so that it is read again.

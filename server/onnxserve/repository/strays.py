@@ -29,6 +29,8 @@ def in_model(listing: Listing) -> Iterator[str]:
     missing = [number for number in listing.policy.specific if number not in versions]
     if missing and len(missing) < len(listing.policy.specific):  # Otherwise the model fails.
         yield f"its config asks for versions {missing}, which do not exist"
+    if listing.release.is_foreign and listing.release.path:
+        yield f"{listing.release.path.name} is not read: its keys are not those of a release"
     if not place.is_folder or place.origin is Origin.SUPPLIED or listing.has_code():
         return
     used = {path for version in versions.values() for path in version.files.sources().values()}

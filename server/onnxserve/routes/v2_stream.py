@@ -171,6 +171,8 @@ class _Stream:
             text = refusal_for(response, new_request_id()).message
             text += f" [request id: {quoted(message.id)}]" if message.id else ""
             failure = pb.ModelStreamInferResponse(error_message=text).SerializeToString()
-            response = pb.ModelInferResponse(id=message.id).SerializeToString()
+            version = str(message.served_version or "")
+            failed = pb.ModelInferResponse(id=message.id, model_version=version)
+            response = failed.SerializeToString()
         header = field_header(_INFER_RESPONSE_FIELD, len(response) + len(_FINAL_MARK))
         return b"".join([failure, header, response, _FINAL_MARK])

@@ -193,6 +193,8 @@ class Management:
         # The policy keeps a version for as long as no other can take over.
         if record and version in record.serving and version not in record.keys:
             rollout.unload(record, version)
+            record.release.forget_holds(record)
+            rollout.converge(record)
             await rollout.settled(name)
         return VersionStatus(name, version, State.UNLOADED, "deleted")
 

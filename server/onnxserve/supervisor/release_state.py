@@ -30,7 +30,7 @@ class ReleaseState:
     # Of `traffic`: those that were missing or failed. They get none while they are tried again.
     lost: set[int] = field(default_factory=set)
     warnings: dict[int, str] = field(default_factory=dict)  # Of breaking changes, by version.
-    interfaces: dict[str, Interface] = field(default_factory=dict)  # Of unserved versions, by key.
+    interfaces: dict[str, Interface] = field(default_factory=dict)  # Of older versions, by key.
 
     @property
     def target(self) -> Release:
@@ -48,10 +48,14 @@ class ReleaseState:
         self.interfaces = {
             key: self.interfaces[key] for key in self.interfaces.keys() & record.keys.values()
         }
-        for key, failure in list(record.failures.items()):
-            if isinstance(failure, HeldBack):  # What it was held back for may have changed.
-                del record.failures[key]
+        self.forget_holds(record)
         self.advance(record)
+
+    def forget_holds(self, record: "ModelRecord") -> None:
+        """Call it when what they were held back for may have changed."""
+        for key, failure in list(record.failures.items()):
+            if isinstance(failure, HeldBack):
+                del record.failures[key]
 
     def advance(self, record: "ModelRecord") -> None:
         """Call it whenever what serves has changed."""

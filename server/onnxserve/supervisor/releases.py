@@ -1,6 +1,8 @@
 """Shows and replaces a model's release, and guards the versions that it names."""
 
 import asyncio
+import json
+import logging
 import os
 import weakref
 
@@ -20,6 +22,8 @@ from onnxserve.repository.release_files import write_release_file
 from onnxserve.supervisor.fleet import Fleet
 from onnxserve.supervisor.model_record import ModelRecord
 from onnxserve.supervisor.rollout import Rollout
+
+log = logging.getLogger(__name__)
 
 
 class Releases:
@@ -61,6 +65,7 @@ class Releases:
                     await self._rollout.on_disk(write_release_file, place, file, release)
                 except OSError as error:
                     raise uploads.cannot_write(error) from None
+                log.info("model '%s' has a new release: %s", name, json.dumps(release.as_json()))
                 await self._look(name)
             finally:
                 record.release.proposal = None
@@ -113,6 +118,8 @@ def _writable_place(record: ModelRecord) -> Place:
         raise Conflict(f"the files of {named} are in doubt: {record.listing.problem}")
     if not place.is_folder or place.origin is Origin.SUPPLIED:
         raise InvalidInput(f"{named} has no folder of its own, in which release.yaml could lie")
+    if (file := record.release.file).is_foreign and file.path:
+        raise Conflict(f"the {file.path.name} of {named} is another program's; rename it first")
     if not os.access(place.path, os.W_OK):
         raise InvalidInput(f"the folder of {named} cannot be written; change release.yaml there")
     return place
