@@ -194,3 +194,37 @@ def test_pictures_are_compared(releasing, repository, route, side):
     found = compared(releasing, name, send, count=2)
     assert (found["same"], found["errors"]) == (0, {})
     assert found["largest_difference"] > 0
+
+
+def test_an_ensemble_as_shadow_keeps_out_of_its_members_backlog(releasing, repository):
+    write(repository / "loop.yaml", "placement: worker\npool: {concurrency: 1}")
+    zoo.write(repository, "loop")
+    quick = "g (int64[1] steps) => (float[1] total) { total = Cast<to = 1>(steps) }"
+    zoo.save(zoo.from_text(quick), repository / ".queued/1/model.onnx")
+    put_config(
+        repository / ".queued/2",
+        inputs={"steps": "int64[1]"},
+        outputs={"total": "float32[1]"},
+        ensemble=[{"model": "loop", "inputs": {"steps": "steps"}, "outputs": {"total": "total"}}],
+        allow_shadow=True,
+    )
+    write(repository / ".queued/release.yaml", "shadow: 2")
+    (repository / ".queued").rename(repository / "queued")
+    assert [load(releasing, each).status_code for each in ("loop", "queued")] == [200, 200]
+    infer = InferenceStub(releasing.channel).ModelInfer
+    request = v2.grpc_request("queued", {"steps": np.array([3])})
+
+    def depth():
+        return metric(releasing.http, "onnxserve_queue_depth", model="loop")
+
+    def has_dropped():
+        assert all(call.result() for call in [infer.future(request) for _ in range(64)])
+        return any(each["dropped"] for each in status_of(releasing, "queued")["shadow"])
+
+    with releasing.calling("loop", zoo.ENDLESS):
+        waiting = infer.future(v2.grpc_request("loop", {"steps": np.array([1])}))
+        wait_until(lambda: depth() == 1)
+        wait_until(has_dropped)
+        assert depth() == 1
+    assert waiting.result().model_name == "loop"
+    assert compared(releasing, "queued", lambda: None)["different"] == 0

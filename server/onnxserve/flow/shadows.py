@@ -22,6 +22,7 @@ from onnxserve.flow.differences import Difference, between_outputs, between_repl
 from onnxserve.flow.permit import Budget, Permit
 from onnxserve.flow.request import Reply, Request
 from onnxserve.flow.taps import Answered, Tap
+from onnxserve.models.ensembles.queue import EnsembleQueue
 from onnxserve.models.model import Model
 from onnxserve.models.registry import Registry
 from onnxserve.telemetry.shadow_statistics import ShadowKey, ShadowStatistics
@@ -154,7 +155,7 @@ class Shadows:
         line = self._lines[name]
         await asyncio.sleep(_REPLY_LEAVES_S)
         while line:
-            while self._is_busy():
+            while self._is_busy() or self._would_crowd_members(line[0].key):
                 await asyncio.sleep(_MEASURED_NS / 1e9)
             batch = line.popleft()
             try:
@@ -173,6 +174,14 @@ class Shadows:
                 self._paused_until_ns = now_ns + _PAUSE_NS
             self._measured_at_ns, self._cpu_ns = now_ns, cpu_ns
         return now_ns < self._paused_until_ns
+
+    def _would_crowd_members(self, key: ShadowKey) -> bool:
+        """An ensemble's steps share their members with real requests, whose waits it cannot see."""
+        models = (self._registry.lineup.get(key.model, at) for at in key[1:])
+        shadow, serving = (model and model.scheduler for model in models)
+        if not isinstance(shadow, EnsembleQueue):
+            return False
+        return shadow.is_crowded() or (isinstance(serving, EnsembleQueue) and serving.is_crowded())
 
     async def _compare(self, batch: _Batch) -> None:
         statistics, routing = (

@@ -39,6 +39,7 @@ class EnsembleQueue:
         # Triton's configs are often wrong about an output's dims, and Triton lets them be.
         self.checked_outputs = () if config.triton_outputs else plan.signature.outputs
         self.free_count = config.queue.max_requests + self.slot_count
+        self._max_waiting = config.queue.max_requests
         self.free_bytes = config.queue.max_bytes or max_bytes
 
     def add(
@@ -80,6 +81,14 @@ class EnsembleQueue:
 
     def depth(self) -> int:
         return 0
+
+    def is_crowded(self) -> bool:
+        """Whether one more request would have to wait for a member, as far as this worker sees."""
+        queues = (member.scheduler for member in self.plan.members.values())
+        return self.free_count <= self._max_waiting or any(
+            each.is_crowded() if isinstance(each, EnsembleQueue) else each.depth()
+            for each in queues
+        )
 
 
 class _Passage(Job):
