@@ -3,6 +3,7 @@
 import pytest
 
 from support.folders import ADMIN, WITH_ADMIN, ready, write
+from support.metrics import metric
 from support.pipelines import answer, put_chain, scaling
 from support.server import run_cli
 
@@ -18,6 +19,9 @@ def test_explicit_loads_only_what_is_asked_for(tmp_path, start_server):
         server.http.post(f"/v2/repository/models/{name}/{action}", headers=ADMIN).raise_for_status()
 
     assert ready(server) == {("chain", 1), ("double", 1), ("triple", 1)}
+    assert metric(server.http, "onnxserve_request_duration_seconds_count", model="chain") == 0
+    assert metric(server.http, "onnxserve_model_state", model="chain", state="failed") == 0
+    assert metric(server.http, "onnxserve_model_state", state="standby") is None
     assert answer(server, "chain") == 6
     assert answer(server, "other") == (404, "model 'other' is not loaded")
     write(tmp_path / "double/2/model.onnx", scaling(20))

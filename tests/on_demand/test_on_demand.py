@@ -1,12 +1,15 @@
 """Models that load at their first request, under a limit that holds three of them."""
 
 import concurrent.futures
+import contextlib
+import os
 import shutil
 
+import grpc
 import numpy as np
 import pytest
 
-from support import sequences, zoo
+from support import sequences, stubs, v2, zoo
 from support.clients import CLIENTS
 from support.folders import ADMIN, QUICK_POLL, WITH_ADMIN, index, model_bytes, put_model, write
 from support.metrics import metric
@@ -19,7 +22,7 @@ async def predict(inputs, models):
     return await models["triple"](inputs)
 """
 DIVIDE = "g (int32[1] a, int32[1] b) => (int32[1] y) { y = Div(a, b) }"
-LONE_NAMES = ("asked", "shared", "large", "updated", "broken", "written", "managed")
+LONE_NAMES = ("asked", "shared", "large", "updated", "broken", "written", "managed", "thronged")
 
 
 @pytest.fixture(scope="module")
@@ -190,6 +193,55 @@ def test_callers_wait_for_a_writer_within_their_deadline(served, models):
             assert (reply.status_code, "still loading" in reply.text) == (504, True)
             file.write(content[100:])
         assert patient.result() == 2
+
+
+def test_only_so_many_callers_wait_for_one_model(served, models):
+    request = v2.grpc_request("thronged", {"x": np.ones((1, WIDTH), np.float32)})
+    with contextlib.ExitStack() as stack:
+        channels = [
+            stack.enter_context(
+                grpc.insecure_channel(served.grpc_address, [("grpc.use_local_subchannel_pool", 1)])
+            )
+            for _ in range(13)
+        ]
+        with (models / "thronged/1/model.onnx").open("wb", 0) as file:
+            calls = [
+                stubs.InferenceStub(each).ModelInfer.future(request, timeout=60)
+                for each in channels
+                for _ in range(80)
+            ]
+            wait_until(lambda: sum(call.done() for call in calls) == len(calls) - 1024)
+            refusals = {(call.code(), call.details()) for call in calls if call.done()}
+            file.write(model_bytes(2))
+        assert sum(call.code() == grpc.StatusCode.OK for call in calls) == 1024
+    message = "too many requests wait for model 'thronged' to load"
+    assert refusals == {(grpc.StatusCode.UNAVAILABLE, message)}
+
+
+def test_a_model_without_room_gets_a_503_until_there_is_some(tmp_path, start_server):
+    put_model(tmp_path / "kept/model.onnx", 1)
+    pin = write(tmp_path / "kept/config.yaml", "pinned: true")
+    put_model(tmp_path / "large/model.onnx", 2, external=True)
+    write(tmp_path / "large/config.yaml", "placement: worker")
+    os.truncate(tmp_path / "large/weights.bin", 100 * 2**20)  # It counts, and is never read.
+    limits = ("--max-model-memory=1MiB", "--max-worker-memory=200MiB")
+    server = start_server(tmp_path, "--load=on-demand", *limits, QUICK_POLL)
+
+    def call():
+        return server.http.post("/v1/models/large:predict", json={"instances": [[1] * WIDTH]})
+
+    reply = call()
+    assert (reply.status_code, "leave no room for it" in reply.text) == (503, True)
+    assert fill_of(server, "kept") == 1
+    pin.unlink()
+    wait_until(lambda: call().is_success)
+    assert fill_of(server, "large") == 2
+
+
+def test_a_limit_that_no_worker_could_reach_is_warned_of(tmp_path, start_server):
+    limits = ("--max-model-memory=2GiB", "--max-worker-memory=1GiB")
+    server = start_server(tmp_path, "--load=on-demand", *limits)
+    assert "--max-model-memory is more than the workers may hold" in server.errors()
 
 
 def test_half_of_an_update_is_not_loaded(served, models, tmp_path):

@@ -41,8 +41,8 @@ _UNUSED_PER_LOOK = 128
 _MAX_READ_AT_ONCE = 256  # Of new models that are not in use.
 _READ_AT_A_TIME = 8
 _MAX_GLANCED_BYTES = 2**16
-# Some mounts never change a folder's time. So each look lists some models in full: all, if there
-# are few, and otherwise a few in turn.
+# Times may mislead in ways that a footprint does not know of. So each look lists some models in
+# full: all, if there are few, and otherwise a few in turn.
 _FEW_MODELS = 32
 _LISTED_IN_FULL_PER_LOOK = 4
 
@@ -509,6 +509,8 @@ def _may_pin(settings_path: str) -> bool:
 
 def _may_pass(listing: Listing) -> bool:
     """Whether it has a problem that may end with no change to any file."""
+    if listing.release.path and not listing.release.stamp:  # It could not be read.
+        return True
     problems = (listing.problem, *(each.problem for each in listing.versions.values()))
     return any(each and is_machine_fault(OSError(each)) for each in problems)
 

@@ -153,12 +153,16 @@ def is_open_for_writing(path: Path) -> bool:
 
 def _is_on_network(path: Path) -> bool:
     """NFS and SMB refuse leases in the same words for reasons of their own."""
-    device = path.stat().st_dev
+    return file_system_of(path.stat().st_dev).startswith(("nfs", "cifs", "smb"))
+
+
+def file_system_of(device: int) -> str:
+    """Its type as `mount` shows it, or nothing. Raises OSError."""
     wanted = f"{os.major(device)}:{os.minor(device)}"
     for mount in Path("/proc/self/mountinfo").read_text().splitlines():
         if mount.split()[2] == wanted:
-            return mount.partition(" - ")[2].startswith(("nfs", "cifs", "smb"))
-    return False
+            return mount.partition(" - ")[2].partition(" ")[0]
+    return ""
 
 
 def _outside(location: str) -> str:

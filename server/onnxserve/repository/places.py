@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from onnxserve.config import task_files
 from onnxserve.repository import layout
-from onnxserve.repository.footprint import is_recent, mark_of
+from onnxserve.repository.footprint import is_recent, is_timeless, mark_of
 from onnxserve.repository.layout import Place
 
 # By their stems, the files of a repository that hold for every lone model file in it.
@@ -17,7 +17,7 @@ _SHARED_STEMS = {
     name.partition("/")[0].partition(".")[0]
     for name in (layout.MODEL_FILE, *task_files.TEXT_FILES, *task_files.IMAGE_FILES)
 } | {layout.CONFIG_STEM}
-# Some mounts of buckets never change a folder's time, so a large one is read every so many looks.
+# A large folder whose time stays the same is still read every so many looks.
 _LOOKS_BETWEEN_READINGS = 8
 _MAX_ENTRIES_READ_EACH_TIME = 1000
 
@@ -65,7 +65,8 @@ class RepositoryPlaces:
         removed = [self._places[name] for name in changed if name in self._places]
         self._require_same_folder(mark[3:], len(self._places) + len(added) > len(removed))
         self.is_unreadable, self._kinds = False, kinds
-        if len(kinds) > _MAX_ENTRIES_READ_EACH_TIME and not is_recent(mark, time.time_ns()):
+        is_time_telling = not (is_recent(mark, time.time_ns()) or is_timeless(mark))
+        if len(kinds) > _MAX_ENTRIES_READ_EACH_TIME and is_time_telling:
             self._skips_left = _LOOKS_BETWEEN_READINGS - 1
         if not changed:
             return None

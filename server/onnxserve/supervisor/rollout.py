@@ -438,14 +438,21 @@ class Rollout:
 
     def _plan_retry(self, record: ModelRecord) -> None:
         timer, delay_s = self._retries.pop(record.name, (None, 0.0))
+        is_due = record.machine_faults() and not record.is_unloaded
+        if timer and is_due and self.holds and not timer.cancelled():
+            # Requests bring a model here without a new try, and must not put that off.
+            self._retries[record.name] = (timer, delay_s)
+            return
         if timer:
             timer.cancel()
-        if record.machine_faults() and not record.is_unloaded:
+        if is_due:
             delay_s = min(max(2 * delay_s, _FIRST_RETRY_S), _MAX_RETRY_S)
             timer = asyncio.get_running_loop().call_later(delay_s, self._retry, record)
             self._retries[record.name] = (timer, delay_s)
 
     def _retry(self, record: ModelRecord) -> None:
+        if planned := self._retries.get(record.name):
+            planned[0].cancel()  # Marks it as spent.
         record.retrying = set(record.machine_faults())
         self.converge(record)
 

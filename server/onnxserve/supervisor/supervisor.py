@@ -84,6 +84,11 @@ class Supervisor:
         self._rollout = Rollout(catalog, cache, self._fleet, Placer(count), self._ledger, settings)
         self._remote = RemoteSources(settings, self._rollout)
         model_memory_bytes = for_worker.model_memory_bytes and count * for_worker.model_memory_bytes
+        if (for_worker.model_memory_bytes or 0) >= for_worker.memory_bytes:
+            log.warning(
+                "--max-model-memory is more than the workers may hold, so they would be replaced "
+                "before any model is evicted; lower it, or see --max-worker-memory"
+            )
         self._management = Management(self._rollout, self._fleet, self._ledger, model_memory_bytes)
         self._has_printed_addresses = False
         self._signals: list[int] = []

@@ -43,8 +43,10 @@ def metrics_text(statistics: ServerStatistics, with_triton_names: bool) -> bytes
     ready = [(each.name, each.version) for each in statistics.statuses if each.state is State.READY]
     models = dict.fromkeys(ready, ModelStatistics()) | statistics.totals.models
     depths = [(_labels(each), statistics.totals.queue_depths[each]) for each in ready]
+    # Without zeros to start from, rate() misses the first requests. On demand they are too many.
+    counted = statistics.totals.models if statistics.demand else models
     families = [
-        *_request_families(statistics, statistics.totals.models),
+        *_request_families(statistics, counted),
         *_state_families(statistics, depths),
     ]
     families += _placement_families(statistics)
@@ -97,8 +99,8 @@ def _state_families(statistics: ServerStatistics, depths: Samples) -> Iterator[I
         (
             (_labels((each.name, each.version)) | {"state": state.value}, int(each.state is state))
             for each in statistics.statuses
-            for state in dict.fromkeys((State.READY, each.state))
-            if each.state is state or not statistics.demand
+            for state in ([each.state] if statistics.demand else State)
+            if state is not State.STANDBY
         ),
     )
     yield _gauge(
