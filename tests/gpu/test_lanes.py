@@ -295,7 +295,7 @@ async def test_sessions_and_lanes_are_spread_over_the_gpus(
         engine,
         _,
     ):
-        described = model_config(engine.service, "only", "")["instance_group"]
+        described = (await model_config(engine.service, "only", ""))["instance_group"]
     assert "".join(each.cuda["device_id"] for each in machine.sessions) == sessions
     assert {each["count"]: each["gpus"] for each in described} == groups
 

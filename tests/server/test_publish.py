@@ -79,7 +79,7 @@ def test_no_route_or_method_shows_anything_else(served):
         for path, methods in paths.items():
             for method in methods:
                 for body in ("{}", '{"instances": ["unknown"]}') if method == "post" else ("",):
-                    target = path.format(name=name, version=1)
+                    target = path.format(name=name, version=1, label="stable")
                     replies.append(served.http.request(method, target, content=body).text)
         for call in (
             inference.ModelMetadata.future(v2_pb.ModelMetadataRequest(name=name)),

@@ -78,7 +78,10 @@ def test_only_probes_and_the_consoles_files_are_open(guarded):
         path
         for path in [*paths, "/unknown"]
         for method in paths.get(path, ["get"])
-        if guarded.http.request(method, path.format(name="iris", version=1)).status_code != 401
+        if guarded.http.request(
+            method, path.format(name="iris", version=1, label="stable")
+        ).status_code
+        != 401
     }
     probes = {"/", "/ping", "/v2/health/live", "/v2/health/ready"}
     assert open_paths == probes | {"/ui", "/ui/", "/ui/{name}"}

@@ -125,7 +125,9 @@ def test_only_probes_and_the_consoles_files_are_spared(keyless, headers):
         for path in [*paths, "/unknown", "/v2/unknown"]
         for method in paths.get(path, ["get", "post"])
         if "has no key"
-        not in keyless.http.request(method, path.format(name="x", version=1), headers=headers).text
+        not in keyless.http.request(
+            method, path.format(name="x", version=1, label="stable"), headers=headers
+        ).text
     }
     probes = {"/", "/ping", "/v2/health/live", "/v2/health/ready"}
     assert spared == probes | {"/ui", "/ui/", "/ui/{name}"}
