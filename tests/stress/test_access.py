@@ -83,7 +83,7 @@ def test_only_probes_and_the_consoles_files_are_open(guarded):
         ).status_code
         != 401
     }
-    probes = {"/", "/ping", "/v2/health/live", "/v2/health/ready"}
+    probes = {"/", "/ping", "/health", "/v2/health/live", "/v2/health/ready"}
     assert open_paths == probes | {"/ui", "/ui/", "/ui/{name}"}
     assert guarded.http.get("/metrics").headers["www-authenticate"] == "Bearer"
 

@@ -129,7 +129,7 @@ def test_only_probes_and_the_consoles_files_are_spared(keyless, headers):
             method, path.format(name="x", version=1, label="stable"), headers=headers
         ).text
     }
-    probes = {"/", "/ping", "/v2/health/live", "/v2/health/ready"}
+    probes = {"/", "/ping", "/health", "/v2/health/live", "/v2/health/ready"}
     assert spared == probes | {"/ui", "/ui/", "/ui/{name}"}
 
 
