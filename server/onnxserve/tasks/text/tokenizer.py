@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from tokenizers import Encoding, Tokenizer
@@ -84,8 +85,10 @@ class ModelTokenizer:
                 self._pair_places = [
                     self._place_among(special, it) for it in (("a", ""), ("", "a"))
                 ]
+                self._first_type_id = self._encoding(("a", "")).type_ids[self._pair_places[0]]
         except BaseException as error:  # It is a bare Exception, or Rust's panic.
             raise Unsuitable(f"its {TOKENIZER_FILE} cannot be read: {error}") from None
+        self._last_first: tuple[str, list[int]] = "", []
         self.special_count = len(special)  # Of a pair, if it takes those.
         # transformers 4 adds the token and transformers 5 does not, so either would be a guess.
         for key, added in (("add_bos_token", self._head), ("add_eos_token", self._tail)):
@@ -106,15 +109,17 @@ class ModelTokenizer:
 
     def encode(self, given: str | tuple[str, str], cut: Cut | None, label: str) -> Tokens:
         """Blocks."""
-        encoding = self.encoding_of(given, label)
-        ids = encoding.ids
-        tokens = Tokens(ids, encoding.type_ids if self._gives_type_ids else [0] * len(ids))
-        if cut is None or len(ids) <= cut.max_length:
-            return tokens
+        encoding = self.encoding_of(given if isinstance(given, str) else ("", given[1]), label)
+        ids, type_ids = encoding.ids, encoding.type_ids
         places, lengths = [len(self._head)], [len(ids) - len(self._head) - len(self._tail)]
         if not isinstance(given, str):
-            first = encoding.sequence_ids.count(0)
-            places, lengths = self._pair_places, [first, len(ids) - self.special_count - first]
+            first, places = self._first_ids(given[0], label), self._pair_places
+            lengths = [len(first), len(ids) - self.special_count]
+            at = places[0] + lengths[1] * (places[1] < places[0])
+            ids[at:at], type_ids[at:at] = first, [self._first_type_id] * len(first)
+        tokens = Tokens(ids, type_ids if self._gives_type_ids else [0] * len(ids))
+        if cut is None or len(ids) <= cut.max_length:
+            return tokens
         spans = kept_spans(places, lengths, len(ids), cut)
         return Tokens(_within(ids, spans), _within(tokens.type_ids, spans))
 
@@ -149,6 +154,12 @@ class ModelTokenizer:
     def joined(self, words: list[str]) -> str:
         decoder = self._tokenizer.decoder
         return str(decoder.decode(words)) if decoder else " ".join(words)
+
+    def _first_ids(self, text: str, label: str) -> list[int]:
+        """A query is the first text of each of its pairs, and is tokenised for them once."""
+        if (last := self._last_first)[0] != text:
+            self._last_first = last = text, self.encoding_of(text, label, is_bare=True).ids
+        return last[1]
 
     def _piece(self, index: int, token_id: int, word: str, span: Span, text: str) -> Piece:
         """Words are told apart as transformers' pipeline does it."""
@@ -198,7 +209,7 @@ class ModelTokenizer:
 
 
 def _within(ids: Sequence[int], spans: Sequence[Span]) -> list[int]:
-    return [each for start, end in spans for each in ids[start:end]]
+    return list(chain.from_iterable(ids[start:end] for start, end in spans))
 
 
 def _apply_config(document: dict[str, Any], config: dict[str, Any], files: TextFiles) -> None:
