@@ -1,10 +1,28 @@
 """A gRPC and REST inference server for ONNX models.
 
-The command line and the routes are the product. `__all__` is the whole public Python surface;
-every submodule is internal.
+`Server` starts the server from a program. `__all__` is the whole public Python surface; every
+submodule is internal.
 """
 
-from onnxserve.core.errors import InvalidInput
+import importlib
+from typing import TYPE_CHECKING
+
+from onnxserve.core.errors import InvalidInput, StartupFailed
 
 __version__ = "0.1.0"
-__all__ = ["InvalidInput", "__version__"]
+__all__ = ["InvalidInput", "Server", "StartupFailed", "__version__"]
+
+# Imported at first use, so that `import onnxserve` is instant.
+_MODULES = {"Server": "library.server"}
+
+if TYPE_CHECKING:
+    from onnxserve.library.server import Server
+else:
+
+    def __getattr__(name):
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__():
+        return __all__

@@ -3,10 +3,11 @@
 import argparse
 import asyncio
 import dataclasses
+import functools
 import importlib.util
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NoReturn
 
@@ -22,7 +23,7 @@ from onnxserve.repository.cache import Cache
 from onnxserve.repository.catalog import Catalog
 from onnxserve.repository.sources import resolve_sources
 from onnxserve.supervisor.credentials import CredentialFiles
-from onnxserve.supervisor.ports import claim_ports, host_and_port
+from onnxserve.supervisor.ports import claim_ports, host_and_port, url_of
 from onnxserve.supervisor.supervisor import Supervisor
 from onnxserve.telemetry.logs import configure_logging
 from onnxserve.telemetry.payload_files import PayloadFiles
@@ -54,7 +55,10 @@ def add_arguments(
     add_flags(parser, Settings, shown_groups)
 
 
-def run(arguments: argparse.Namespace) -> NoReturn:
+def run(
+    arguments: argparse.Namespace, on_ready: Callable[[str, str], None] = lambda *_: None
+) -> NoReturn:
+    """`on_ready` gets the URL and the gRPC target, once the models are loaded."""
     settings = read_settings(arguments)
     check_guard_variables(settings, arguments, os.environ)
     configure_logging(settings.log_level, settings.log_format)
@@ -68,7 +72,9 @@ def run(arguments: argparse.Namespace) -> NoReturn:
         scheme = "tcp" if settings.tls_client_ca else "https" if settings.tls_cert else "http"
         container.publish_url(f"{scheme}://{host_and_port(ports.http, to_connect=True)}")
     cache = Cache(settings.cache_dir, settings.max_cache_bytes)
-    status = asyncio.run(Supervisor(settings, ports, catalog, cache, credentials).run())
+    grpc_target = host_and_port(ports.grpc, to_connect=True)
+    announce = functools.partial(on_ready, url_of(ports, settings), grpc_target)
+    status = asyncio.run(Supervisor(settings, ports, catalog, cache, credentials, announce).run())
     # A normal exit would wait for a large copy, or for a network mount that hangs.
     os._exit(status)
 

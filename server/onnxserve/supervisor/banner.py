@@ -8,7 +8,7 @@ from onnxserve import __version__
 from onnxserve.config.settings import Settings
 from onnxserve.core.sequences import ONE_STEP_OPTIONS
 from onnxserve.supervisor.model_record import Served
-from onnxserve.supervisor.ports import Ports, host_and_port
+from onnxserve.supervisor.ports import Ports, host_and_port, url_of
 
 _MAX_DESCRIBED_MODELS = 50
 
@@ -37,7 +37,7 @@ def model_lines(models: Sequence[Served], standby_count: int) -> list[str]:
 
 def curl_lines(models: Sequence[Served], ports: Ports, settings: Settings) -> list[str]:
     """A prediction that warm-up saw work, else metadata. Each is its model's main version."""
-    url = f"{_scheme(settings)}://{host_and_port(ports.http, to_connect=True)}"
+    url = url_of(ports, settings)
     model = min(models, key=lambda each: not each.announcement.example, default=None)
     words = [f"{url}/v1/models"]
     if model and (example := model.announcement.example):

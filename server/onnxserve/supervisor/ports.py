@@ -47,6 +47,12 @@ def host_and_port(bound: socket.socket, *, to_connect: bool = False) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def url_of(ports: Ports, settings: Settings) -> str:
+    """For a caller on this machine."""
+    scheme = "https" if settings.tls_cert else "http"
+    return f"{scheme}://{host_and_port(ports.http, to_connect=True)}"
+
+
 def _with_port(address: tuple[Any, ...], port: int) -> tuple[Any, ...]:
     return (address[0], port, *address[2:])
 

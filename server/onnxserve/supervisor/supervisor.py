@@ -46,7 +46,9 @@ class Supervisor:
         catalog: Catalog,
         cache: Cache,
         credentials: CredentialFiles,
+        on_ready: Callable[[], None] = lambda: None,
     ) -> None:
+        self._on_ready = on_ready
         self._credentials = credentials
         self._terminal = Terminal()
         self._settings = settings
@@ -174,6 +176,7 @@ class Supervisor:
         await rollout.begin_serving()
         slow_start.cancel()
         await self._report_start()
+        self._on_ready()
         await asyncio.gather(self._follow_folders(), self._remote.follow(), self._read_the_rest())
 
     async def _read_the_rest(self) -> None:

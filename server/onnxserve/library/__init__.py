@@ -1,0 +1,1 @@
+"""What a Python program uses: `Server` and `Engine`."""
