@@ -1,13 +1,15 @@
 """Calls a server over REST, for the commands that do."""
 
-import http.client
 import json
+import logging
 import ssl
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
+
+import httpx
 
 from onnxserve.core.errors import CommandFailed, quoted
 
@@ -15,6 +17,14 @@ JSON = {"content-type": "application/json"}
 _TRIES_WHEN_BUSY = 5
 _BUSY_PAUSE_S = 1.0
 _MAX_SHOWN_CHARACTERS = 300
+
+# It logs each request, and some commands share their log with a server.
+logging.getLogger("httpx").setLevel(logging.WARNING)
+logging.getLogger("httpcore").setLevel(logging.WARNING)
+
+
+class Unreachable(CommandFailed):
+    """There is no connection, or it ended before the answer did."""
 
 
 class Refused(CommandFailed):
@@ -31,30 +41,42 @@ class Refused(CommandFailed):
 
 class Reply(NamedTuple):
     body: bytes
-    headers: http.client.HTTPMessage
+    headers: httpx.Headers
 
 
 class Remote:
+    """It calls the address that it is given and no other: no proxy, and no redirect."""
+
     def __init__(
         self, url: str, api_key: str | None, timeout_s: float, tls_ca: Path | None = None
     ) -> None:
-        self._url = url
-        self._key_header = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        self._url, self._timeout_s = url, timeout_s
         try:
-            parts = urlsplit(url if "://" in url else f"http://{url}")
-            if parts.scheme not in ("http", "https") or not parts.hostname:
+            base = httpx.URL(url if "://" in url else f"http://{url}")
+            if base.scheme not in ("http", "https") or not base.host or (base.port or 0) >> 16:
                 raise ValueError
-            self._prefix = parts.path.rstrip("/")
-            self._connection = http.client.HTTPConnection(parts.hostname, parts.port, timeout_s)
-            if parts.scheme == "https":
-                context = ssl.create_default_context(cafile=tls_ca)
-                self._connection = http.client.HTTPSConnection(
-                    parts.hostname, parts.port, timeout=timeout_s, context=context
-                )
-        except (ValueError, http.client.InvalidURL):
+            # The system's authorities, not httpx's own. Reading them is slow, so only for TLS.
+            authorities = (
+                ssl.create_default_context(cafile=tls_ca)
+                if base.scheme == "https"
+                else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            )
+        except (ValueError, httpx.InvalidURL):
             raise CommandFailed(f"{quoted(url)} is no URL like http://localhost:8001") from None
         except OSError as error:
             raise CommandFailed(f"cannot use --tls-ca: {error}") from None
+        key_header = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        self._client = httpx.Client(
+            # A name and password in the URL would take the key's place.
+            base_url=base.copy_with(userinfo=b"", query=None, fragment=None),
+            headers={"accept-encoding": "identity", **key_header},
+            timeout=timeout_s,
+            verify=authorities,
+            trust_env=False,
+        )
+
+    def close(self) -> None:
+        self._client.close()
 
     def get_json(self, path: str) -> Any:
         try:
@@ -75,30 +97,23 @@ class Remote:
         self, method: str, path: str, body: bytes | None, headers: Mapping[str, str]
     ) -> Reply:
         for tries_left in reversed(range(_TRIES_WHEN_BUSY)):
-            was_open = self._connection.sock is not None
             try:
-                self._connection.request(
-                    method, self._prefix + path, body, {**headers, **self._key_header}
-                )
-                response = self._connection.getresponse()
-                content = response.read()
-            except (OSError, http.client.HTTPException) as error:
-                self._connection.close()
-                if was_open and tries_left and isinstance(error, ConnectionError):
-                    continue  # The server had closed it as idle.
-                hint = (
-                    "; is that its REST port?"
-                    if isinstance(error, http.client.HTTPException)
-                    else ""
-                )
-                reason = getattr(error, "strerror", None) or type(error).__name__
-                raise CommandFailed(f"no answer from {self._url}: {reason}{hint}") from None
-            if response.status == 200:
-                return Reply(content, response.headers)
-            if response.status != 503 or not tries_left:
+                response = self._client.request(method, path, content=body, headers=headers)
+            except httpx.RequestError as error:
+                raise self._failure(error) from None
+            if response.status_code == 200:
+                return Reply(response.content, response.headers)
+            if response.status_code != 503 or not tries_left:
                 break
             time.sleep(_BUSY_PAUSE_S)
-        raise Refused(response.status, content)
+        raise Refused(response.status_code, response.content)
+
+    def _failure(self, error: httpx.RequestError) -> CommandFailed:
+        if isinstance(error, httpx.ReadTimeout | httpx.WriteTimeout):
+            return CommandFailed(f"no answer from {self._url} within {self._timeout_s:g} seconds")
+        reason = str(error).rstrip(".") or type(error).__name__
+        hint = "" if isinstance(error, httpx.ConnectError) else "; is that its REST port?"
+        return Unreachable(f"no answer from {self._url}: {reason}{hint}")
 
 
 def model_path(prefix: str, name: str, version: object = "") -> str:
