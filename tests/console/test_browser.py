@@ -354,7 +354,7 @@ def test_an_error_counts_and_leads_to_its_line_until_reset(
     page, visit, guarded, body, line, selected
 ):
     def errors():
-        counted = r'requests_total{model="pair",version="2".*"invalid"} (\d+)'
+        counted = r'requests_total{.*model="pair",outcome="invalid",version="2"} (\d+)'
         text = guarded.http.get("/metrics", headers=WITH_KEY).text
         return sum(map(int, re.findall(counted, text)))
 

@@ -10,6 +10,7 @@ import pytest
 from support import stubs, v2, zoo
 from support.clients import CLIENTS
 from support.folders import ADMIN, QUICK_POLL, WITH_ADMIN, index, put_model, write
+from support.metrics import metric
 from support.refusals import Refused, checked, refused
 from support.server import Server, wait_until
 from support.traffic import fill_of, flawless_traffic
@@ -73,10 +74,9 @@ def test_a_crash_fails_only_the_call_that_caused_it(apart):
             client.infer("divide", FATAL)
         assert server.http.get("/v2/models/divide/ready").is_success
         assert client.infer("divide", halves(3))["y"].tolist() == [3]
-    metrics = server.http.get("/metrics").text
-    assert 'onnxserve_model_process_restarts_total{cause="SIGFPE",model="divide"} 2\n' in metrics
-    labels = 'model="divide",version="1",placement="process",cause="config"'
-    assert f"onnxserve_model_placement{{{labels}}} 1\n" in metrics
+    assert metric(server.http, RESTARTS, cause="SIGFPE", model="divide") == 2
+    labels = {"model": "divide", "version": "1", "placement": "process", "cause": "config"}
+    assert metric(server.http, "onnxserve_model_placement", **labels) == 1
     assert placement(server, "divide") == {"kind": "process", "reason": "its config says so"}
 
 
@@ -90,7 +90,7 @@ def test_the_innocent_members_of_a_merged_run_get_their_answers(apart):
     answers = [np.frombuffer(call.result().raw_output_contents[0], np.int64) for call in calls]
     assert np.concatenate(answers).tolist() == [0, 1, 2, 3, 5, 6, 7, 8]
     # Once merged, and once alone.
-    assert '{cause="SIGFPE",model="merged"} 2\n' in server.http.get("/metrics").text
+    assert metric(server.http, RESTARTS, cause="SIGFPE", model="merged") == 2
 
 
 def test_a_caller_who_keeps_crashing_it_does_not_starve_the_others(apart):
@@ -125,8 +125,7 @@ def test_a_kill_fails_what_runs_and_not_what_waits(apart):
         running = callers.submit(client.infer, "loop", zoo.ENDLESS)
         wait_until(lambda: sum(process.cpu_times()[:2]) > idle_s + 0.2)
         waiting = callers.submit(client.infer, "loop", {"steps": np.array([7])})
-        depth = 'onnxserve_queue_depth{model="loop",version="1"} 1\n'
-        wait_until(lambda: depth in server.http.get("/metrics").text)
+        wait_until(lambda: metric(server.http, "onnxserve_queue_depth", model="loop") == 1)
         process.kill()
         with refused(500, "the model's process ended (SIGKILL)"):
             running.result()
@@ -185,8 +184,7 @@ def test_large_tensors_cross_in_memory_that_is_counted_and_given_back(apart):
     server = apart("image", zoo.MODELS["image"])
 
     def shared_bytes():
-        metrics = server.http.get("/metrics").text
-        return int(metrics.split("\nonnxserve_shared_tensor_bytes ")[1].split()[0])
+        return metric(server.http, "onnxserve_shared_tensor_bytes")
 
     x = np.random.default_rng(0).random((1, 3, 1000, 1000), np.float32)
 

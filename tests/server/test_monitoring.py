@@ -41,6 +41,8 @@ def test_metrics(start_server, tmp_path):
     zoo.save(zoo.matmul(4), tmp_path / f"{ODD}.onnx")
     zoo.write(tmp_path, "loop")
     write(tmp_path / "broken.onnx", "nothing")
+    (tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
+    write(tmp_path / os.fsdecode(b"caf\xe9") / "config.yaml", "warmup: maybe")
     server = start_server(tmp_path, "--triton-metrics", "--num-http-threads=1")
     for name in ("v2-grpc-raw", "v2-rest-json", "plain-json", "tensorproto-grpc-raw"):
         client = CLIENTS[name](server)
@@ -53,6 +55,10 @@ def test_metrics(start_server, tmp_path):
         assert value(scrape(server), "onnxserve_queue_depth", model="loop") == 1
     wait_until(server.is_idle)
 
+    # The parser adds `_total` to Triton's names, so their true form is checked in the text.
+    text = server.http.get("/metrics").text
+    assert "\n# TYPE nv_inference_count counter\nnv_inference_count{" in text
+    assert "_created" not in text
     before = scrape(server)
     assert not any("made-up" in sample.labels.values() for sample in before)
     for name, labels, expected in [
@@ -67,6 +73,7 @@ def test_metrics(start_server, tmp_path):
         ("onnxserve_batch_rows_bucket", {"model": ODD, "le": "2"}, 4),
         ("onnxserve_queue_depth", {}, 0),
         ("onnxserve_model_state", {"model": "broken", "state": "failed"}, 1),
+        ("onnxserve_model_state", {"model": "caf\\udce9", "state": "failed"}, 1),
         ("onnxserve_model_state", {"state": "ready"}, 2),
         ("onnxserve_workers", {}, 1),
         ("nv_inference_count_total", {"model": ODD}, 8),

@@ -6,6 +6,7 @@ import pytest
 from support import zoo
 from support.clients import CLIENTS
 from support.folders import write
+from support.metrics import metric
 from support.refusals import refused
 from support.server import Server
 
@@ -53,7 +54,6 @@ def test_memory_plans_are_kept_only_where_callers_cannot_add_to_them(crowded):
 def test_rows_are_counted_exactly_and_by_the_input_that_has_most(crowded):
     inputs = {"user": np.ones((1, 16), np.float32), "items": np.ones((513, 16), np.float32)}
     CLIENTS["v2-grpc-raw"](crowded).infer("ranks", inputs)
-    metrics = crowded.http.get("/metrics").text
-    assert 'onnxserve_batch_rows_sum{model="ranks",version="1"} 513\n' in metrics
+    assert metric(crowded.http, "onnxserve_batch_rows_sum", model="ranks") == 513
     (found,) = crowded.http.get("/v2/models/ranks/stats").json()["model_stats"]
     assert (found["inference_count"], found["batch_stats"][0]["batch_size"]) == (513, 513)

@@ -11,6 +11,7 @@ from onnxserve.supervisor.resources import cpu_budget
 from support import zoo
 from support.clients import CLIENTS
 from support.folders import QUICK_POLL, index, put_model, reason, write
+from support.metrics import metric
 from support.reference import assert_same, run_directly
 from support.refusals import Refused, refused
 from support.server import wait_until
@@ -18,10 +19,6 @@ from support.traffic import Traffic, fill_of
 
 DIVIDE = zoo.from_text("g (int32[1] a, int32[1] b) => (int32[1] y) { y = Div(a, b) }")
 FATAL = {"a": np.int32([-(2**31)]), "b": np.int32([-1])}
-
-
-def metric_lines(server):
-    return server.http.get("/metrics").text.splitlines()
 
 
 def test_workers_share_the_cpu_budget_and_their_statistics_add_up(start_server, tmp_path):
@@ -37,8 +34,8 @@ def test_workers_share_the_cpu_budget_and_their_statistics_add_up(start_server, 
     (found,) = server.http.get("/v2/models/stats").json()["model_stats"]
     assert found["inference_count"] == served
     server.replace_worker()
-    labels = 'model="m",version="1",dialect="plain_json",outcome="success"'
-    assert f"onnxserve_requests_total{{{labels}}} {served}" in metric_lines(server)
+    labels = {"model": "m", "version": "1", "dialect": "plain_json", "outcome": "success"}
+    assert metric(server.http, "onnxserve_requests_total", **labels) == served
 
 
 def test_workers_map_one_prepacked_copy_of_the_weights(start_server, tmp_path):
@@ -74,10 +71,9 @@ def test_a_request_that_crashes_the_runtime(start_server, tmp_path):
     # The connection waits for the new worker, which has its models before it answers.
     assert fill_of(server) == 1
     assert "(SIGFPE); models running: 'divide', 'loop'" in server.errors()
-    assert 'onnxserve_interrupted_models_total{cause="SIGFPE",model="divide"} 1' in metric_lines(
-        server
-    )
-    assert 'onnxserve_worker_restarts_total{cause="SIGFPE"} 1' in metric_lines(server)
+    labels = {"cause": "SIGFPE", "model": "divide"}
+    assert metric(server.http, "onnxserve_interrupted_models_total", **labels) == 1
+    assert metric(server.http, "onnxserve_worker_restarts_total", cause="SIGFPE") == 1
 
 
 @pytest.mark.parametrize("stage", ["loading it", "its warm-up"])

@@ -8,6 +8,7 @@ import pytest
 
 from support import text_models as models
 from support.folders import QUICK_POLL, write
+from support.metrics import metric
 from support.server import FREE_PORTS, Server, run_cli, wait_until
 from support.text_models import BARE_EXPORT, TABLE, ids_of, mean_of, modules, put_text_model, unit
 
@@ -303,10 +304,8 @@ def test_tensor_routes_and_metrics_work_for_the_same_model(served):
     reply = served.http.post("/v1/models/last:predict", json={"inputs": inputs})
     assert np.float32(reply.json()["outputs"]).tolist() == [[TABLE[4].tolist()]]
     embed(served, "last", "a")
-    assert (
-        'model="last",version="1",dialect="text",outcome="success"'
-        in served.http.get("/metrics").text
-    )
+    labels = {"model": "last", "version": "1", "dialect": "text", "outcome": "success"}
+    assert metric(served.http, "onnxserve_requests_total", **labels)
 
 
 def test_a_request_is_not_refused_for_its_own_parts_in_the_queue(served):

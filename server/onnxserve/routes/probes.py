@@ -7,7 +7,7 @@ from onnxserve.core.errors import Unavailable
 from onnxserve.flow.request import Reply
 from onnxserve.routes.openapi import v1 as openapi
 from onnxserve.routes.service import Service
-from onnxserve.telemetry import metrics
+from onnxserve.telemetry.statistics import ServerStatistics
 from onnxserve.transports.endpoints import Access, HttpRequest, HttpRoute
 
 
@@ -28,9 +28,8 @@ def probe_routes(service: Service, with_triton_names: bool) -> list[HttpRoute]:
 
     async def metrics_route(_: HttpRequest) -> Reply:
         statistics = await service.server_statistics()
-        # With hundreds of models, writing it takes a tenth of a second.
-        text = await asyncio.to_thread(metrics.metrics_text, statistics, with_triton_names)
-        return Reply(text, metrics.CONTENT_TYPE)
+        # Writing it takes about a millisecond for each model.
+        return await asyncio.to_thread(_metrics_reply, statistics, with_triton_names)
 
     return [
         HttpRoute("GET", "/metrics", metrics_route, plain_error_body, openapi.METRICS),
@@ -46,3 +45,11 @@ def probe_routes(service: Service, with_triton_names: bool) -> list[HttpRoute]:
         HttpRoute("GET", "/v2/health/live", live, plain_error_body, openapi.LIVE, Access.OPEN),
         HttpRoute("GET", "/v2/health/ready", ready, plain_error_body, openapi.READY, Access.OPEN),
     ]
+
+
+def _metrics_reply(statistics: ServerStatistics, with_triton_names: bool) -> Reply:
+    # A server that nobody scrapes need not spend the time to import prometheus-client.
+    from onnxserve.telemetry.metrics import metrics_text
+
+    text = metrics_text(statistics, with_triton_names)
+    return Reply(text, b"text/plain; version=0.0.4; charset=utf-8")

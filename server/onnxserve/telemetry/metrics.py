@@ -1,8 +1,13 @@
-"""The server's statistics in Prometheus's text format."""
+"""The server's statistics as Prometheus's metrics."""
 
 import itertools
+import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.registry import Collector
 
 from onnxserve.control.messages import State
 from onnxserve.telemetry.histograms import BUCKET_BOUNDS_NS, Histogram
@@ -13,12 +18,12 @@ from onnxserve.telemetry.statistics import (
     Version,
 )
 
-CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
-
-Labels = Mapping[str, str]
+Labels = dict[str, str]
 Samples = Iterable[tuple[Labels, float]]
+# Each with its count in every bucket, not cumulative, and the sum of what was counted.
+Distributions = Iterable[tuple[Labels, Sequence[int], float]]
 
-_BOUNDS_S = [f"{bound / 1e9:g}" for bound in BUCKET_BOUNDS_NS]
+_BOUNDS_S = [bound / 1e9 for bound in BUCKET_BOUNDS_NS]
 _ROW_BOUNDS = [2**power for power in range(11)]
 _DURATIONS = {
     "request": ("succeeded", "From finding the model to the encoded reply, of good requests."),
@@ -36,31 +41,44 @@ _TRITON_DURATIONS = {
 _USUAL_REFUSALS = ("invalid", "unauthenticated", "not_found", "too_large", "overloaded")
 _SEQUENCE_ENDS = ("ended", "expired", "restarted", "lost")
 _TRITON_REASONS = {"overloaded": "REJECTED", "deadline": "REJECTED", "cancelled": "CANCELED"}
+# The library heads every counter with a name that ends in `_total`, which Triton's do not.
+_TRITON_COUNTER_HEADING = re.compile(rb"(\n# (?:HELP|TYPE) nv_inference_\w+)_total ")
 
 
 def metrics_text(statistics: ServerStatistics, with_triton_names: bool) -> bytes:
-    """Every label is a name that the server has on disk, or a word of its own."""
-    ready = [(each.name, each.version) for each in statistics.statuses if each.state is State.READY]
-    models = dict.fromkeys(ready, ModelStatistics()) | statistics.totals.models
-    depths = [(_labels(each), statistics.totals.queue_depths[each]) for each in ready]
-    # Without zeros to start from, rate() misses the first requests. On demand they are too many.
-    counted = statistics.totals.models if statistics.demand else models
-    families = [
-        *_request_families(statistics, counted),
-        *_state_families(statistics, depths),
-    ]
-    families += _placement_families(statistics)
-    families += _demand_families(statistics)
-    families += _release_families(statistics)
-    families += _sequence_families(statistics, models)
-    if with_triton_names:
-        families += _triton_families(models, depths)
-    return "".join(itertools.chain.from_iterable(families)).encode(errors="backslashreplace")
+    """Every label is a name that the server has on disk, or a word of its own. Blocks."""
+    registry = CollectorRegistry()
+    registry.register(_StatisticsCollector(statistics, with_triton_names))
+    text = generate_latest(registry)
+    return _TRITON_COUNTER_HEADING.sub(rb"\1 ", text) if with_triton_names else text
+
+
+@dataclass(eq=False)
+class _StatisticsCollector(Collector):
+    statistics: ServerStatistics
+    with_triton_names: bool
+
+    def collect(self) -> Iterator[Metric]:
+        statistics, totals = self.statistics, self.statistics.totals
+        ready = [
+            (each.name, each.version) for each in statistics.statuses if each.state is State.READY
+        ]
+        models = dict.fromkeys(ready, ModelStatistics()) | totals.models
+        depths = [(_labels(each), totals.queue_depths[each]) for each in ready]
+        # rate() misses the first requests without zeros to start from. On demand they are too many.
+        yield from _request_families(statistics, totals.models if statistics.demand else models)
+        yield from _state_families(statistics, depths)
+        yield from _placement_families(statistics)
+        yield from _demand_families(statistics)
+        yield from _release_families(statistics)
+        yield from _sequence_families(statistics, models)
+        if self.with_triton_names:
+            yield from _triton_families(models, depths)
 
 
 def _request_families(
     statistics: ServerStatistics, models: Mapping[Version, ModelStatistics]
-) -> Iterator[Iterable[str]]:
+) -> Iterator[Metric]:
     refused = dict.fromkeys(_USUAL_REFUSALS, 0) | statistics.totals.refused
     yield _counter(
         "onnxserve_requests_total",
@@ -77,21 +95,24 @@ def _request_families(
         (({"outcome": outcome}, count) for outcome, count in refused.items()),
     )
     for word, (stage, meaning) in _DURATIONS.items():
-        name = f"onnxserve_{word}_duration_seconds"
-        yield _header(name, "histogram", meaning)
-        for version, each in models.items():
-            times: Histogram = getattr(each, stage)
-            yield _histogram(name, _labels(version), _BOUNDS_S, times.buckets, times.total_ns / 1e9)
-    yield _header("onnxserve_batch_rows", "histogram", "Rows in each run, merged or not.")
-    for version, each in models.items():
-        buckets = [0] * (len(_ROW_BOUNDS) + 1)
-        for rows, runs in each.runs_by_rows.items():
-            buckets[bisect_left(_ROW_BOUNDS, rows)] += runs.count
-        total = sum(runs.rows for runs in each.runs_by_rows.values())
-        yield _histogram("onnxserve_batch_rows", _labels(version), _ROW_BOUNDS, buckets, total)
+        times = ((_labels(version), getattr(each, stage)) for version, each in models.items())
+        yield _durations(f"onnxserve_{word}_duration_seconds", meaning, times)
+    yield _histogram(
+        "onnxserve_batch_rows",
+        "Rows in each run, merged or not.",
+        _ROW_BOUNDS,
+        ((_labels(version), *_batch_rows(each)) for version, each in models.items()),
+    )
 
 
-def _state_families(statistics: ServerStatistics, depths: Samples) -> Iterator[Iterable[str]]:
+def _batch_rows(statistics: ModelStatistics) -> tuple[list[int], int]:
+    buckets = [0] * (len(_ROW_BOUNDS) + 1)
+    for rows, runs in statistics.runs_by_rows.items():
+        buckets[bisect_left(_ROW_BOUNDS, rows)] += runs.count
+    return buckets, sum(runs.rows for runs in statistics.runs_by_rows.values())
+
+
+def _state_families(statistics: ServerStatistics, depths: Samples) -> Iterator[Metric]:
     yield _gauge("onnxserve_queue_depth", "Requests that wait for a run.", depths)
     yield _gauge(
         "onnxserve_model_state",
@@ -115,7 +136,7 @@ def _state_families(statistics: ServerStatistics, depths: Samples) -> Iterator[I
     yield _gauge(
         "onnxserve_model_removed",
         "1 for a model that was served until its files disappeared.",
-        (({"model": name}, 1) for name in statistics.removed_models),
+        ((_model_label(name), 1) for name in statistics.removed_models),
     )
     yield _gauge(
         "onnxserve_sources_unusable",
@@ -137,7 +158,7 @@ def _state_families(statistics: ServerStatistics, depths: Samples) -> Iterator[I
         "onnxserve_interrupted_models_total",
         "Models that were running when a worker was lost.",
         (
-            ({"cause": cause, "model": name}, count)
+            (_model_label(name) | {"cause": cause}, count)
             for (cause, name), count in statistics.interrupted.items()
         ),
     )
@@ -161,10 +182,10 @@ def _state_families(statistics: ServerStatistics, depths: Samples) -> Iterator[I
     yield _gauge("process_resident_memory_bytes", "Of them too.", [({}, resident_bytes)])
 
 
-def _demand_families(statistics: ServerStatistics) -> Iterator[Iterable[str]]:
+def _demand_families(statistics: ServerStatistics) -> Iterator[Metric]:
     if (demand := statistics.demand) is None:
         return
-    totals, waits = statistics.totals, statistics.totals.load_waits
+    totals = statistics.totals
     counts = [
         ({"state": "loaded"}, demand.loaded_count),
         ({"state": "standby"}, demand.standby_count),
@@ -179,12 +200,11 @@ def _demand_families(statistics: ServerStatistics) -> Iterator[Iterable[str]]:
     )
     meaning = "Idle models that a worker has unloaded to make room."
     yield _counter("onnxserve_model_evictions_total", meaning, [({}, totals.eviction_count)])
-    name = "onnxserve_load_wait_seconds"
-    yield _header(name, "histogram", "What requests waited for their model to load.")
-    yield _histogram(name, {}, _BOUNDS_S, waits.buckets, waits.total_ns / 1e9)
+    meaning = "What requests waited for their model to load."
+    yield _durations("onnxserve_load_wait_seconds", meaning, [({}, totals.load_waits)])
 
 
-def _placement_families(statistics: ServerStatistics) -> Iterator[Iterable[str]]:
+def _placement_families(statistics: ServerStatistics) -> Iterator[Metric]:
     yield _gauge(
         "onnxserve_model_placement",
         "1 for where a ready version runs, and why.",
@@ -199,7 +219,7 @@ def _placement_families(statistics: ServerStatistics) -> Iterator[Iterable[str]]
         "onnxserve_model_process_restarts_total",
         "Model processes that ended unasked, for each model that they held.",
         (
-            ({"cause": cause, "model": name}, count)
+            (_model_label(name) | {"cause": cause}, count)
             for (cause, name), count in statistics.model_process_restarts.items()
         ),
     )
@@ -209,7 +229,7 @@ def _placement_families(statistics: ServerStatistics) -> Iterator[Iterable[str]]
 
 def _sequence_families(
     statistics: ServerStatistics, models: Mapping[Version, ModelStatistics]
-) -> Iterator[Iterable[str]]:
+) -> Iterator[Metric]:
     """Also of versions that no longer serve, since their sequences may go on."""
     serving = {each for each, place in statistics.placements.items() if place.cause == "state"}
     own = [
@@ -234,7 +254,7 @@ def _sequence_families(
     )
 
 
-def _release_families(statistics: ServerStatistics) -> Iterator[Iterable[str]]:
+def _release_families(statistics: ServerStatistics) -> Iterator[Metric]:
     yield _gauge(
         "onnxserve_traffic_percent",
         "What its release gives a version of the requests that name none.",
@@ -258,21 +278,26 @@ def _release_families(statistics: ServerStatistics) -> Iterator[Iterable[str]]:
             for outcome, count in (usual | each.outcomes).items()
         ),
     )
-    name, bounds = "onnxserve_shadow_difference", [f"{each:g}" for each in DIFFERENCE_BOUNDS]
-    yield _header(name, "histogram", "The largest difference between the floats of two answers.")
-    for labels, each in shadows:
-        yield _histogram(name, labels, bounds, each.differences, each.difference_total)
-    name = "onnxserve_shadow_run_duration_seconds"
-    yield _header(name, "histogram", "What the runs of the compared requests took, on each side.")
-    for labels, each in shadows:
-        for side, runs in (("shadow", each.shadow_runs), ("serving", each.serving_runs)):
-            sided = labels | {"side": side}
-            yield _histogram(name, sided, _BOUNDS_S, runs.buckets, runs.total_ns / 1e9)
+    yield _histogram(
+        "onnxserve_shadow_difference",
+        "The largest difference between the floats of two answers.",
+        DIFFERENCE_BOUNDS,
+        ((labels, each.differences, each.difference_total) for labels, each in shadows),
+    )
+    yield _durations(
+        "onnxserve_shadow_run_duration_seconds",
+        "What the runs of the compared requests took, on each side.",
+        (
+            (labels | {"side": side}, runs)
+            for labels, each in shadows
+            for side, runs in (("shadow", each.shadow_runs), ("serving", each.serving_runs))
+        ),
+    )
 
 
 def _triton_families(
     models: Mapping[Version, ModelStatistics], depths: Samples
-) -> Iterator[Iterable[str]]:
+) -> Iterator[Metric]:
     meaning = "As in Triton."
     labelled = [(_labels(version), each) for version, each in models.items()]
     counts: dict[str, Samples] = {
@@ -304,39 +329,41 @@ def _triton_failures(statistics: ModelStatistics, reason: str) -> int:
     )
 
 
-def _labels(version: Version) -> dict[str, str]:
-    return {"model": version[0], "version": str(version[1])}
+def _labels(version: Version) -> Labels:
+    return _model_label(version[0]) | {"version": str(version[1])}
 
 
-def _counter(name: str, meaning: str, samples: Samples) -> Iterable[str]:
-    return [*_header(name, "counter", meaning), *(_line(name, *each) for each in samples)]
+def _model_label(name: str) -> Labels:
+    """A folder's name need not be UTF-8."""
+    return {"model": name.encode(errors="backslashreplace").decode()}
 
 
-def _gauge(name: str, meaning: str, samples: Samples) -> Iterable[str]:
-    return [*_header(name, "gauge", meaning), *(_line(name, *each) for each in samples)]
+def _counter(name: str, meaning: str, samples: Samples) -> Metric:
+    return _with_samples(Metric(name.removesuffix("_total"), meaning, "counter"), name, samples)
 
 
-def _histogram(
-    name: str, labels: dict[str, str], bounds: Sequence[object], buckets: list[int], total: float
-) -> Iterator[str]:
-    start = f"{name}_bucket{{{_pairs(labels)}{',' * bool(labels)}le="
-    for bound, count in zip([*bounds, "+Inf"], itertools.accumulate(buckets), strict=True):
-        yield f'{start}"{bound}"}} {count}\n'
-    yield _line(f"{name}_sum", labels, total)
-    yield _line(f"{name}_count", labels, sum(buckets))
+def _gauge(name: str, meaning: str, samples: Samples) -> Metric:
+    return _with_samples(Metric(name, meaning, "gauge"), name, samples)
 
 
-def _header(name: str, kind: str, meaning: str) -> list[str]:
-    return [f"# HELP {name} {meaning}\n# TYPE {name} {kind}\n"]
+def _with_samples(family: Metric, name: str, samples: Samples) -> Metric:
+    for labels, value in samples:
+        family.add_sample(name, labels, value)
+    return family
 
 
-def _line(name: str, labels: Labels, value: float) -> str:
-    return f"{name}{{{_pairs(labels)}}} {value}\n" if labels else f"{name} {value}\n"
+def _durations(name: str, meaning: str, times: Iterable[tuple[Labels, Histogram]]) -> Metric:
+    in_seconds = ((labels, each.buckets, each.total_ns / 1e9) for labels, each in times)
+    return _histogram(name, meaning, _BOUNDS_S, in_seconds)
 
 
-def _pairs(labels: Labels) -> str:
-    return ",".join(f'{key}="{_escaped(value)}"' for key, value in labels.items())
-
-
-def _escaped(value: str) -> str:
-    return value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+def _histogram(name: str, meaning: str, bounds: Sequence[float], series: Distributions) -> Metric:
+    family = Metric(name, meaning, "histogram")
+    # Queries match `le` as text, so it stays "1" where the library's own histograms write "1.0".
+    bound_labels = [{"le": text} for text in (*(f"{bound:g}" for bound in bounds), "+Inf")]
+    for labels, buckets, total in series:
+        for bound, count in zip(bound_labels, itertools.accumulate(buckets), strict=True):
+            family.add_sample(f"{name}_bucket", labels | bound, count)
+        family.add_sample(f"{name}_sum", labels, total)
+        family.add_sample(f"{name}_count", labels, sum(buckets))
+    return family

@@ -134,5 +134,5 @@ HEALTHY = operation("Health", "Readiness, with the text `Healthy`", {})
 METRICS = operation(
     "Health",
     "Counters for the whole server, in Prometheus's format",
-    {"text/plain": {"example": 'onnxserve_worker_restarts_total{cause="SIGFPE"} 1'}},
+    {"text/plain": {"example": 'onnxserve_worker_restarts_total{cause="SIGFPE"} 1.0'}},
 )
