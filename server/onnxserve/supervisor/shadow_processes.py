@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from pathlib import Path
+
+import psutil
 
 from onnxserve.control.messages import SHADOW, Placement
 
@@ -16,8 +17,10 @@ def as_shadow(own_process: Placement) -> Placement:
 
 def lower_priority(pid: int) -> None:
     """On Linux each thread has a priority of its own, which new ones inherit."""
-    with contextlib.suppress(OSError):  # It has ended.
+    with contextlib.suppress(OSError, psutil.Error):  # It has ended.
         niceness = os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS
-        for thread in {pid, *(int(each.name) for each in Path(f"/proc/{pid}/task").glob("*"))}:
+        # Elsewhere a thread's id is no process id, and could be that of another process.
+        threads = psutil.Process(pid).threads() if psutil.LINUX else []
+        for thread in {pid, *(each.id for each in threads)}:
             with contextlib.suppress(ProcessLookupError):
                 os.setpriority(os.PRIO_PROCESS, thread, niceness)

@@ -1,12 +1,13 @@
-"""How much memory a process holds."""
+"""How much memory a process holds. Each figure is 0 for one that has ended."""
 
-import contextlib
-import os
-from pathlib import Path
+import psutil
 
 
 def private_memory_bytes(pid: int) -> int:
-    """Without mapped files, which the kernel can drop and workers share. 0 if it is not known."""
+    """Without mapped files, which the kernel can drop and workers share.
+
+    macOS does not tell them apart, so there they count.
+    """
     resident_bytes, file_backed_bytes = _resident_and_file_backed(pid)
     return resident_bytes - file_backed_bytes
 
@@ -16,8 +17,8 @@ def resident_memory_bytes(pid: int) -> int:
 
 
 def _resident_and_file_backed(pid: int) -> tuple[int, int]:
-    with contextlib.suppress(OSError):
-        _, resident, file_backed, *_ = Path(f"/proc/{pid}/statm").read_text().split()
-        page_bytes = os.sysconf("SC_PAGE_SIZE")
-        return int(resident) * page_bytes, int(file_backed) * page_bytes
-    return 0, 0
+    try:
+        memory = psutil.Process(pid).memory_info()
+    except (psutil.Error, OSError):
+        return 0, 0
+    return memory.rss, getattr(memory, "shared", 0)
