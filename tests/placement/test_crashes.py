@@ -20,6 +20,8 @@ DIVIDE = zoo.from_text("g (int64[n] a, int64[n] b) => (int64[n] y) { y = Div(a, 
 FATAL = {"a": np.int64([-(2**63)]), "b": np.int64([-1])}
 REPEAT = zoo.from_text("g (string[1] x, int64[1] n) => (string[m] y) { y = Expand(x, n) }")
 
+RESTARTS = "onnxserve_model_process_restarts_total"
+
 
 def halves(number):
     return {"a": np.int64([2 * number]), "b": np.int64([2])}

@@ -58,6 +58,12 @@ def test_a_file_as_it_was_saved(labels_of, config, content, labels):
     assert labels_of(config, content) == labels
 
 
+def test_a_code_page_is_never_guessed(tmp_path):
+    write(tmp_path / "labels.txt", "tea\r\ncafé\r\n".encode("cp1252"))
+    problem = read_model_config(write(tmp_path / "config.yaml", "labels: labels.txt")).problem
+    assert "labels.txt is not UTF-8 or UTF-16 text, in line 2; save it as UTF-8" in problem
+
+
 @pytest.mark.parametrize("config", CONFIGS)
 @pytest.mark.parametrize(
     "shape", [("n", 3, 1, 1), (3,), ("n", "length", 3), ("n", "classes"), None]

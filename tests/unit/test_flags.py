@@ -102,6 +102,25 @@ def test_secrets_are_never_shown(read, tmp_path):
         assert "hidden" not in str(refused.value)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+def test_a_key_file_as_it_was_saved(read, tmp_path, encoding):
+    file = write(tmp_path / "keys", "# Café\r\none \r\n\r\ntwo\r\n".encode(encoding))
+    assert read(f"--api-key-file={file}").api_keys == ("one", "two")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("one\n# Café\n".encode("cp1252"), "not UTF-8 or UTF-16 text, in line 2"),
+        ("one\n\nt wo\n", "line 3 must be printable ASCII without spaces"),
+        ("# Empty.\n", "it has none"),
+    ],
+)
+def test_a_bad_key_file_is_told_the_cause(read, tmp_path, content, cause):
+    with pytest.raises(StartupFailed, match=cause):
+        read(f"--api-key-file={write(tmp_path / 'keys', content)}")
+
+
 def test_what_only_reads_settings_does_not_wait_for_pydantic():
     modules = "onnxserve.control.messages, onnxserve.cli.main, onnxserve.cli.healthcheck"
     run(sys.executable, "-c", f"import sys, {modules}; assert 'pydantic_core' not in sys.modules")

@@ -1,7 +1,6 @@
 """The server's settings, each with its flag. They are frozen once they have been read."""
 
 import ipaddress
-import json
 import re
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -11,12 +10,14 @@ from typing import Annotated, Any
 from onnxserve.config import checks
 from onnxserve.config.checks import Expected, Refusal, Size, one_of, whole_number
 from onnxserve.config.flags import flag_group, flags_of, key_flag
+from onnxserve.config.text_files import decode_text, why_not_text
 from onnxserve.core.errors import StartupFailed
 from onnxserve.core.names import parse_version
 
 _KIB, _MIB, _GIB = 2**10, 2**20, 2**30
 _HOST = re.compile(r"(\*|(?:\*\.)?[\w-]+(?:\.[\w-]+)*|\[[0-9a-f:.]+\])\.?(?::\d+)?", re.ASCII)
 _SWITCH_WORDS = checks.SWITCH_WORDS | {"1": True, "0": False}
+_KEY_FILE = "a readable file with one or more keys, each on a line"
 
 
 def _secret(text: str) -> str:
@@ -33,7 +34,7 @@ class Secrets:
     """What a file held when it was read."""
 
     path: Path
-    keys: tuple[str, ...] = field(repr=False)  # Empty unless all of the file can be used.
+    keys: tuple[str, ...] = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,12 +47,21 @@ class KeyFile:
 
 
 def read_secrets(path: str | Path) -> Secrets:
+    """Raises Refusal unless all of the file can be used. Its words quote nothing."""
     try:
-        content = Path(path).read_bytes()
-        lines = content.decode(json.detect_encoding(content)).splitlines()
-        keys = [_secret(line.strip()) for line in lines if line.strip()[:1] not in ("", "#")]
-    except (OSError, ValueError):
-        keys = []
+        lines = [line.strip() for line in decode_text(Path(path).read_bytes()).splitlines()]
+    except OSError as error:
+        raise Refusal(f"{_KEY_FILE}, but it cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise Refusal(f"{_KEY_FILE}, but it {why_not_text(error)}") from None
+    keys = []
+    for number, line in enumerate(lines, start=1):
+        try:
+            keys += [] if line[:1] in ("", "#") else [_secret(line)]
+        except Refusal as refusal:
+            raise Refusal(f"{_KEY_FILE}, but line {number} must be {refusal.text}") from None
+    if not keys:
+        raise Refusal(f"{_KEY_FILE}, but it has none")
     return Secrets(Path(path), tuple(keys))
 
 
@@ -102,9 +112,7 @@ Host = Annotated[str, Expected(
     "a name such as models.example.com or *.example.com, with no scheme; or *",
     lambda name: (match := _HOST.fullmatch(str.lower(name))) and match[1])]
 Secret = Annotated[str, Expected("a secret", _secret, metavar="KEY")]
-SecretsFile = Annotated[Any, Expected(
-    "a readable file with one or more keys, each on a line and without spaces", read_secrets,
-    holds=lambda secrets: secrets.keys, metavar="FILE")]
+SecretsFile = Annotated[Any, Expected(_KEY_FILE, read_secrets, metavar="FILE")]
 _LogLevel = Annotated[str, one_of("verbose", "info", "warning", "error", "fatal", metavar="LEVEL")]
 _LogFormat = Annotated[str, one_of("auto", "text", "json", metavar="FORMAT")]
 _Load = Annotated[str, one_of("all", "on-demand", metavar="WHEN")]

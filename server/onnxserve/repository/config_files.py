@@ -1,6 +1,5 @@
 """Reads config and label files, again only when one of them has changed."""
 
-import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import NamedTuple
 from onnxserve.config.checks import ConfigError
 from onnxserve.config.layers import Layer, defaults_layer, model_layer
 from onnxserve.config.model_config import Folder
+from onnxserve.config.text_files import decode_text, why_not_text
 from onnxserve.config.triton_config import read_triton_config
 from onnxserve.config.yaml_config import has_foreign_keys, parse_yaml
 from onnxserve.core.errors import is_machine_fault
@@ -44,11 +44,6 @@ class ConfigFile:
         return not self.is_machine_fault and all(
             stamp_or_none(path) == stamp for path, stamp in self.stamps.items()
         )
-
-
-def as_text(content: bytes) -> str:
-    # It tells UTF-8 from UTF-16 by the first bytes, which holds for any text.
-    return content.decode(json.detect_encoding(content))
 
 
 def read_model_config(path: Path) -> ConfigFile:
@@ -86,9 +81,9 @@ def _read(path: Path, parse: Callable[[str, Folder], tuple[Layer, Sequence[str]]
     def read_text(file: Path) -> str:
         content = read_bytes(str(file.relative_to(path.parent)))
         try:
-            return as_text(content)
-        except UnicodeError:
-            raise ConfigError(f"{file.name} is not UTF-8 or UTF-16 text") from None
+            return decode_text(content)
+        except UnicodeDecodeError as error:
+            raise ConfigError(f"{file.name} {why_not_text(error)}") from None
 
     def read_lines(name: str) -> tuple[str, ...]:
         file = path.parent / name

@@ -1,17 +1,16 @@
 """Reads and replaces a model's `release.yaml`. Blocks."""
 
 import hashlib
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from onnxserve.config.checks import ConfigError
 from onnxserve.config.release import NO_RELEASE, Release, is_foreign, read_release
+from onnxserve.config.text_files import decode_text, why_not_text
 from onnxserve.config.yaml_config import parse_yaml
 from onnxserve.control.scratch import remove_abandoned, scratch_folder
 from onnxserve.repository import layout
-from onnxserve.repository.config_files import as_text
 from onnxserve.repository.layout import Origin, Place
 from onnxserve.repository.model_files import Stamp, stamp_or_none
 
@@ -54,17 +53,17 @@ def read_release_file(place: Place, earlier: ReleaseFile) -> ReleaseFile:
             content = file.read(_MAX_BYTES + 1)
         # What overwrites a release is a mistake, whatever it holds.
         was_release = earlier.path and not earlier.is_foreign
-        if not was_release and is_foreign(content.decode(json.detect_encoding(content), "replace")):
+        if not was_release and is_foreign(decode_text(content, errors="replace")):
             return ReleaseFile(NO_RELEASE, "", path, stamp, is_foreign=True)
         if len(content) > _MAX_BYTES:
             raise ConfigError(f"it is over the limit of {_MAX_BYTES} bytes")
-        if not (text := as_text(content)).strip():  # As a failed write leaves it.
+        if not (text := decode_text(content)).strip():  # As a failed write leaves it.
             raise ConfigError("it is empty; delete it to give the newest version all traffic")
         return ReleaseFile(read_release(parse_yaml(text)), "", path, stamp)
     except OSError as error:  # Without a stamp, so that it is read again.
         return ReleaseFile(None, f"{path.name} cannot be read: {error.strerror}", path)
-    except UnicodeError:
-        return ReleaseFile(None, f"{path.name} is not UTF-8 or UTF-16 text", path, stamp)
+    except UnicodeDecodeError as error:
+        return ReleaseFile(None, f"{path.name} {why_not_text(error)}", path, stamp)
     except ConfigError as error:
         return ReleaseFile(None, f"{path.name}: {error}", path, stamp)
 

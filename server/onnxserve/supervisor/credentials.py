@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from onnxserve.config.checks import Refusal
 from onnxserve.config.settings import KeyFile, Settings, read_secrets
 from onnxserve.control.messages import Credentials, TlsFiles
 from onnxserve.control.tls import UnusableTls, server_context
@@ -88,9 +89,10 @@ class CredentialFiles:
 
 def _read_keys(file: KeyFile) -> tuple[str, ...] | _Problem:
     flag = f"--{file.setting.removesuffix('s').replace('_', '-')}-file"
-    if secrets := read_secrets(file.path).keys:
-        return file.other_keys + secrets
-    return _Problem(f"cannot use {flag}: it is not a readable file with one or more keys")
+    try:
+        return file.other_keys + read_secrets(file.path).keys
+    except Refusal as refusal:
+        return _Problem(f"cannot use {flag}: expected {refusal.text}")
 
 
 def _tls_paths(settings: Settings) -> dict[str, Path]:
