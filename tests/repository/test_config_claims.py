@@ -172,6 +172,23 @@ def test_what_has_no_effect_is_warned_of(tmp_path, text, message):
     assert message in read(tmp_path, text)[1]
 
 
+@pytest.mark.parametrize(
+    ("clean", "typed"),
+    [
+        ("}]", "},]"),
+        ("}, {", "} {"),
+        ("dims:", "dims"),
+        ("TYPE_FP32", '"TYPE_FP32"'),
+        ('"onnxruntime"', "onnxruntime"),
+        ("8", '"8"'),
+    ],
+)
+def test_a_slip_with_one_meaning_changes_nothing(tmp_path, clean, typed):
+    text = """backend: "onnxruntime" max_batch_size: 8
+        input [{name: "x" data_type: TYPE_FP32 dims: [4]}, {name: "y"}]"""
+    assert read(tmp_path, text.replace(clean, typed)) == read(tmp_path, text)
+
+
 @pytest.mark.parametrize(("word", "is_on"), [("false", 0), ("OFF", 0), ("0", 0), ("True", 1)])
 def test_tritons_words_for_a_switch(tmp_path, word, is_on):
     text = parameter("enable_mem_arena", word) + parameter("enable_mem_pattern", word)

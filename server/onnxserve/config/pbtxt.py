@@ -1,7 +1,8 @@
 """Parses protobuf's text format without a schema, and remembers which fields were looked at.
 
-protobuf's own parser either refuses a field that it does not know or drops it unseen, and the
-operator is to be told which fields are ignored.
+The tokens are protobuf's. Its `text_format.Parse` cannot do the rest: it refuses a misspelt field,
+or drops it unseen, and the operator is to be told of each field that is ignored. It also refuses
+slips that stored files have, such as a comma that ends a list, or quotes around a number.
 """
 
 from collections.abc import Iterator, Sequence
