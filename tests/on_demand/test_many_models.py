@@ -118,7 +118,7 @@ def test_a_model_is_listed_again_only_after_a_change(
     catalog = settled_catalog(*arguments)
     before = catalog.scan()
     with monkeypatch.context() as watching:
-        watching.setattr(catalog, "_list", lambda place: pytest.fail(f"{place} was listed"))
+        watching.setattr(catalog.lister, "_list", lambda place: pytest.fail(f"{place} was listed"))
         assert catalog.scan() == before
     CHANGES[change](root)
     assert before != catalog.scan() == catalog_of(*arguments).scan()
@@ -161,12 +161,12 @@ def test_a_link_that_is_turned_during_a_listing_is_followed(tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(
-    "reader", ["catalog.examine", "release_files.as_text"], ids=["model", "release"]
+    "reader", ["lister.examine", "release_files.decode_text"], ids=["model", "release"]
 )
 def test_a_file_that_the_disk_failed_to_give_is_read_again(
     tmp_path, monkeypatch, only_footprints, reader
 ):
-    def fail(_):
+    def fail(*_, **__):
         raise OSError(errno.ETIMEDOUT, os.strerror(errno.ETIMEDOUT))
 
     put_model(tmp_path / "m/1/model.onnx", 1)

@@ -6,29 +6,24 @@ look takes only some in turn, since each is looked at anyway before it is loaded
 
 import contextlib
 import dataclasses
-import functools
 import itertools
-import os
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
-from onnxserve.config.checks import ConfigError
-from onnxserve.config.pipelines import ENSEMBLE, PYTHON
 from onnxserve.config.settings import Settings
 from onnxserve.core.errors import is_machine_fault, quoted
 from onnxserve.core.names import check_model_name
 from onnxserve.repository import layout, strays
 from onnxserve.repository.config_files import ConfigFile
-from onnxserve.repository.config_layers import ConfigReader, Layers
+from onnxserve.repository.config_layers import ConfigReader
 from onnxserve.repository.footprint import Footprint, footprint_of
-from onnxserve.repository.layout import Origin, Place
-from onnxserve.repository.listing import Listing, Version
-from onnxserve.repository.model_files import ModelFiles, Stamp, examine, is_open_for_writing
-from onnxserve.repository.pipeline_files import examine_code, examine_ensemble
+from onnxserve.repository.layout import Place
+from onnxserve.repository.lister import Lister, only_claim
+from onnxserve.repository.listing import Listing
+from onnxserve.repository.model_files import is_open_for_writing
 from onnxserve.repository.places import RepositoryPlaces
-from onnxserve.repository.release_files import NO_FILE, read_release_file
 from onnxserve.repository.remarks import Remarks
 from onnxserve.repository.sources import Sources
 
@@ -36,7 +31,6 @@ from onnxserve.repository.sources import Sources
 MIN_SETTLE_S = 0.5
 # A look that takes this long is waiting for a mount that does not answer.
 _HUNG_SCAN_S = 60.0
-_NO_STAMP = Stamp(0, 0, 0, 0, 0)
 _UNUSED_PER_LOOK = 128
 _MAX_READ_AT_ONCE = 256  # Of new models that are not in use.
 _READ_AT_A_TIME = 8
@@ -62,17 +56,16 @@ class Catalog:
     def __init__(self, sources: Sources, settings: Settings) -> None:
         """Raises StartupFailed if the server-wide defaults are bad."""
         self.sources = sources
-        self._allows_python = settings.allow_python
         self._remarks = Remarks()
         self.configs = ConfigReader(settings, self._warn)
-        # By model and version: the file that was served, and those that were skipped for it.
-        self._picks: dict[tuple[str, int], tuple[Path, set[Path]]] = {}
-        self._files: dict[Path, ModelFiles] = {}  # Of the place that is being listed, as they were.
         self._named_count = 0
         self._repositories: dict[Path, RepositoryPlaces] = {}
         self._sites: dict[str, list[_Site]] = {}
         self._seen: dict[str, Listing] = {}
         self._accepted: dict[str, Listing] = {}
+        self.lister = Lister(
+            self.configs, self._accepted, settings.allow_python, self._warn, self._pass_over
+        )
         self._changes: dict[str, Listing | None] = {}
         # Names, in order.
         self._due: dict[str, None] = {}  # Their places have changed.
@@ -83,7 +76,6 @@ class Catalog:
         self._pending: dict[str, tuple[Listing | None, float]] = {}
         self._has_looked = False
         self._may_have_new_strays = True
-        self._unreadable: set[Path] = set()  # The places for which an earlier listing stands in.
         self._unusable_count = 0
         self._scanning_since: float | None = None
         self.being_written: set[str] = set()  # The models that a look has had to pass over.
@@ -166,9 +158,6 @@ class Catalog:
         buckets = sum(bool(each.problems) for each in self.sources.mirrors)
         return max(self._unusable_count, int(is_hung)) + buckets
 
-    def versions_of(self, place: Place, layers: Layers) -> layout.Versions:
-        return layout.versions_of(place, functools.partial(self.configs.sought_in, place, layers))
-
     @contextlib.contextmanager
     def _scanning(self) -> Iterator[None]:
         self._scanning_since = self._scanning_since or time.monotonic()
@@ -178,7 +167,7 @@ class Catalog:
                     site.footprint = None
         yield
         away = sum(each.is_unreadable for each in self._repositories.values())
-        self._unusable_count = away + len(self._unreadable) + self.configs.has_stale_defaults
+        self._unusable_count = away + len(self.lister.unreadable) + self.configs.has_stale_defaults
         self._scanning_since = None
 
     def _go_over(self, in_use: Collection[str] | None) -> None:
@@ -223,7 +212,8 @@ class Catalog:
             path = repository.path
             self._pass_over(f"{path} cannot be read: {error.strerror}; its models serve on")
             # A repository speaks for all its models.
-            self._unreadable = {each for each in self._unreadable if each.parent != path}
+            unreadable = self.lister.unreadable
+            unreadable -= {each for each in unreadable if each.parent == path}
             return
         if changes is None:
             return
@@ -249,7 +239,7 @@ class Catalog:
         if not self._sites[name]:
             del self._sites[name]
         self._remarks.forget(site)
-        self._unreadable.discard(site.place.path)
+        self.lister.unreadable.discard(site.place.path)
 
     def _put_off_reading(self, names: Collection[str]) -> None:
         """Of new models whose layout is plain to see, unless their settings may pin them."""
@@ -284,7 +274,7 @@ class Catalog:
             self._due.pop(name, None)
             self._seen.pop(name, None)
             if claims := [site.listing for site in sites if site.listing]:
-                self._seen[name] = claim = _only_claim(claims)
+                self._seen[name] = claim = only_claim(claims)
                 if claim.problem != (shown := self.sources.shown(claim.problem)):
                     self._seen[name] = dataclasses.replace(claim, problem=shown)
             self._unsettled[name] = None
@@ -293,32 +283,18 @@ class Catalog:
     def _list_again(self, site: _Site) -> bool:
         """Whether its listing has changed."""
         place, before, began_ns = site.place, site.listing, time.time_ns()
-        versions = before.versions.values() if before else ()
-        self._files = {each.files.path: each.files for each in versions}
-        self._unreadable.discard(place.path)
         with self._remarks.about(site), self.configs.recording(site.config_files) as config_files:
-            listing = self._list_or_stand_in(place)
+            listing = self.lister.list_place(place, before)
             if listing and listing.versions:
-                self._warn_of_strays_in(listing, config_files)
+                self.lister.warn_of_strays_in(listing, config_files)
         site.config_files, site.footprint = config_files, None
-        if not (place.path in self._unreadable or (listing and _may_pass(listing))):
+        if not (place.path in self.lister.unreadable or (listing and _may_pass(listing))):
             read = (path for each in config_files.values() for path in each.stamps)
             site.footprint = footprint_of(place, listing, read, began_ns)
         if listing == before:
             return False
         site.listing = listing
         return True
-
-    def _list_or_stand_in(self, place: Place) -> Listing | None:
-        try:
-            return self._list(place)
-        except OSError as error:
-            message = f"{error.filename or place.path} cannot be read: {error.strerror}"
-            self._note_unreadable(place, message)
-            if (accepted := self._accepted.get(place.name)) and not accepted.unread_versions:
-                return accepted
-            unreadable = Listing(place, problem=f"it cannot be read: {error.strerror}")
-            return unreadable if place.path.exists() else None  # A stray link is no model.
 
     def _settle(self, names: Iterable[str], is_trusted: Callable[[str], bool]) -> None:
         now = time.monotonic()
@@ -350,21 +326,13 @@ class Catalog:
         else:
             self._accepted[name] = listing
 
-    def _warn_of_strays_in(self, listing: Listing, read: Mapping[Path, ConfigFile]) -> None:
-        place = listing.place
-        for warning in strays.in_model(listing):
-            self._warn(f"model {quoted(place.name)}: {warning}")
-        if place.is_folder and _may_have_misplaced_config(listing):
-            stems = _stems_by_folder([listing])
-            self.configs.warn_of_unread(stems, () if listing.has_code() else stems, read)
-
     def _warn_of_strays_around(self) -> None:
         """In the repositories themselves, and beside the files that were named."""
         named = (site.listing for place in self.sources.models for site in self._sites[place.name])
-        stems = _stems_by_folder(
+        stems = strays.stems_by_folder(
             each
             for each in filter(None, named)
-            if not each.place.is_folder and _may_have_misplaced_config(each)
+            if not each.place.is_folder and strays.may_have_misplaced_config(each)
         )
         for repository in self._repositories.values():
             if next(repository.loose_files(), None) is None:
@@ -378,7 +346,7 @@ class Catalog:
                 if site.repository is repository
                 and site.listing
                 and site.listing.versions
-                and _may_have_misplaced_config(site.listing)
+                and strays.may_have_misplaced_config(site.listing)
             )
         if stems := {folder: names for folder, names in stems.items() if names}:
             sites = itertools.chain(*self._sites.values())
@@ -409,92 +377,6 @@ class Catalog:
             else accepted
         )
 
-    def _list(self, place: Place) -> Listing | None:
-        try:
-            layers = self.configs.of_model(place)
-        except ConfigError as error:
-            return Listing(place, problem=str(error))
-        found = self.versions_of(place, layers)
-        if not found.files:
-            problem = layout.why_no_model(place, layers.sought(), found)
-            for warning in () if problem else strays.in_folder_without_model(place):
-                self._warn(warning)
-            return Listing(place, problem=problem, config_paths=layers.paths) if problem else None
-        try:
-            check_model_name(place.name)
-        except ValueError as error:
-            self._pass_over(f"{place.path} is skipped: {error}")
-            return None
-        if found.skipped:
-            names = ", ".join(str(path.relative_to(place.path)) for path in found.skipped)
-            self._warn(
-                f"model {quoted(place.name)}: skipped {names}; `file:` in its config picks another"
-            )
-        versions = {number: self._version(place, layers, found, number) for number in found.files}
-        accepted = self._accepted.get(place.name)
-        release = read_release_file(place, accepted.release if accepted else NO_FILE)
-        paths = (*layers.paths, *filter(None, [release.path]))
-        return Listing(place, layers.config().versions, versions, "", paths, release=release)
-
-    def _version(self, place: Place, model: Layers, found: layout.Versions, number: int) -> Version:
-        path = found.files[number]
-        try:
-            files = self._examine(path, found.kind(number), place, found.folders[number])
-        except OSError as error:
-            accepted = self._accepted.get(place.name)
-            known = accepted.versions.get(number) if accepted else None
-            if known and known.files.stamp != _NO_STAMP:
-                message = f"{path} cannot be read: {error.strerror}; what was serving serves on"
-                self._note_unreadable(place, message)
-                return known  # With its settings, whose files may have gone too.
-            files = ModelFiles(
-                path, _NO_STAMP, problem=f"its file cannot be read: {error.strerror}"
-            )
-        kind = found.kind(number)
-        try:
-            own_file = None if kind == ENSEMBLE else files.path
-            layers = self.configs.of_version(place, model, found.folders[number], own_file)
-        except ConfigError as error:
-            config = dataclasses.replace(model.config(), kind=kind)
-            return Version(files, config, model.paths, problem=str(error))
-        config = dataclasses.replace(layers.config(), kind=kind)
-        if config.ensemble and kind != ENSEMBLE:
-            problem = "`ensemble` belongs in the config.yaml of a folder of its own"
-            return Version(files, config, layers.paths, problem=problem)
-        problem = "" if config.file else self._why_no_stand_in(place, found, number)
-        return Version(files, config, layers.paths, layers.label_files, problem or files.problem)
-
-    def _why_no_stand_in(self, place: Place, found: layout.Versions, number: int) -> str:
-        """A file that was skipped does not become the version because the model has gone."""
-        path = found.files[number]
-        served, skipped = self._picks.get((place.name, number), (path, set()))
-        if path in skipped and not os.path.lexists(served):
-            gone, other = (os.path.relpath(each, place.path) for each in (served, path))
-            return (
-                f"{gone} has gone, and {other} does not take its place; "
-                "rename that, or pick it with `file:`"
-            )
-        if found.skipped:
-            self._picks[place.name, number] = (path, set(found.skipped))
-        else:
-            self._picks.pop((place.name, number), None)
-        return ""
-
-    def _examine(self, path: Path, kind: str, place: Place, folder: Path) -> ModelFiles:
-        if kind == ENSEMBLE:
-            return examine_ensemble(path, folder)
-        if kind == PYTHON:
-            return examine_code(path, place.path, self._allows_python)
-        files = self._files.get(path)
-        if files is None or not files.is_current():
-            files = examine(path)
-        return files
-
-    def _note_unreadable(self, place: Place, message: str) -> None:
-        self._warn(message)
-        if place.name in self._accepted:
-            self._unreadable.add(place.path)
-
     def _pass_over(self, message: str) -> None:
         self._remarks.say(self.sources.shown(message), is_passed_over=True)
 
@@ -513,46 +395,3 @@ def _may_pass(listing: Listing) -> bool:
         return True
     problems = (listing.problem, *(each.problem for each in listing.versions.values()))
     return any(each and is_machine_fault(OSError(each)) for each in problems)
-
-
-def _may_have_misplaced_config(listing: Listing) -> bool:
-    is_supplied = listing.place.origin is Origin.SUPPLIED
-    return not (is_supplied or any(each.problem for each in listing.versions.values()))
-
-
-def _only_claim(listings: list[Listing]) -> Listing:
-    """Of the places that have one name. The same place may be reached in several ways."""
-    if len(listings) == 1:
-        return listings[0]
-    by_path = {
-        os.path.realpath(each.place.path): each
-        for each in reversed(listings)
-        if each.versions or _holds_a_model(each.place)
-    }
-    rivals = [each for each in listings if any(each is kept for kept in by_path.values())]
-    if len(rivals) < 2:
-        return (rivals or listings)[0]
-    paths = " and ".join(str(each.place.path) for each in rivals)
-    problem = f"{paths} have the same name; rename or remove one"
-    return Listing(rivals[0].place, problem=problem, is_disputed=True)
-
-
-def _holds_a_model(place: Place) -> bool:
-    try:
-        found = layout.versions_of(place, lambda _: layout.Sought())
-    except OSError:
-        return True
-    return bool(found.files or found.skipped)
-
-
-def _stems_by_folder(listings: Iterable[Listing]) -> dict[Path, set[str]]:
-    """Where a config may have been put for each model, and what it may have been named for."""
-    stems: dict[Path, set[str]] = defaultdict(set)
-    for listing in listings:
-        place = listing.place
-        for version in listing.versions.values():
-            file = version.files.path
-            folders = [file.parent, *([place.path] if place.is_folder else [])]
-            for folder in folders:
-                stems[folder] |= {file.stem.lower(), place.name.lower()}
-    return stems

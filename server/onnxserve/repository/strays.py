@@ -4,8 +4,8 @@ import contextlib
 import itertools
 import os
 import re
-from collections import deque
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from onnxserve.core.errors import quoted
@@ -64,6 +64,24 @@ def in_repository(repository: Path) -> Iterator[str]:
             yield f"{repository / entry.name} is not read; a release goes in NAME/release.yaml"
         if _ARCHIVE.fullmatch(entry.name.lower()) and not layout.is_folder(entry):
             yield f"{repository / entry.name} is not served: it is an archive, so unpack it"
+
+
+def may_have_misplaced_config(listing: Listing) -> bool:
+    is_supplied = listing.place.origin is Origin.SUPPLIED
+    return not (is_supplied or any(each.problem for each in listing.versions.values()))
+
+
+def stems_by_folder(listings: Iterable[Listing]) -> dict[Path, set[str]]:
+    """Where a config may have been put for each model, and what it may have been named for."""
+    stems: dict[Path, set[str]] = defaultdict(set)
+    for listing in listings:
+        place = listing.place
+        for version in listing.versions.values():
+            file = version.files.path
+            folders = [file.parent, *([place.path] if place.is_folder else [])]
+            for folder in folders:
+                stems[folder] |= {file.stem.lower(), place.name.lower()}
+    return stems
 
 
 def _why_folder_is_unread(folder: Path) -> str:

@@ -88,7 +88,9 @@ def destination(catalog: Catalog, name: str, version: int, upload: Path) -> Dest
 def _target_in(catalog: Catalog, place: Place, version: int, upload: Path) -> Destination:
     configs = catalog.configs
     layers = configs.of_model(place)
-    found = catalog.versions_of(place, layers) if place.path.exists() else layout.Versions({})
+    found = (
+        catalog.lister.versions_of(place, layers) if place.path.exists() else layout.Versions({})
+    )
     new_folder = place.path / str(version)
     sought = configs.sought_in(place, layers, new_folder)
     if found.kinds or sought.is_python or sought.ensemble_path:  # No upload may become code.
