@@ -16,7 +16,7 @@ pytest.register_assert_rewrite("support")
 from onnxserve.cli import serve
 from onnxserve.cli.main import main
 from support import zoo
-from support.clients import CLIENTS, TENSORPROTO_CLIENTS
+from support.clients import CLIENTS
 from support.folders import NO_POLL
 from support.server import Server
 
@@ -82,11 +82,6 @@ def start_server():
 def client(request, server):
     """Once for each dialect and transport."""
     return CLIENTS[request.param](server)
-
-
-@pytest.fixture(params=TENSORPROTO_CLIENTS)
-def tensorproto_client(request, server):
-    return TENSORPROTO_CLIENTS[request.param](server)
 
 
 @pytest.fixture

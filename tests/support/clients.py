@@ -59,7 +59,7 @@ class TensorProtoJson(TensorProtoClient):
         return json_format.Parse(body, pb.PredictResponse())
 
 
-TENSORPROTO_CLIENTS = {
+_TENSORPROTO_CLIENTS = {
     f"tensorproto-{name}-{'raw' if raw else 'typed'}": functools.partial(kind, raw=raw)
     for name, kind in (
         ("grpc", TensorProtoGrpc),
@@ -68,7 +68,7 @@ TENSORPROTO_CLIENTS = {
     )
     for raw in (True, False)
 }
-CLIENTS = TENSORPROTO_CLIENTS | {
+CLIENTS = _TENSORPROTO_CLIENTS | {
     "plain-json": PlainJson,
     "v2-rest-json": functools.partial(V2Rest, raw=False),
     "v2-rest-binary": functools.partial(V2Rest, raw=True),

@@ -23,8 +23,8 @@ def echo(declared="float[n, 3, h, w]"):
     return f"g ({declared} pixels) => ({declared} same) {{ same = Identity(pixels) }}"
 
 
-def noise(width, height, seed=0):
-    values = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+def noise(width, height):
+    values = np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
     return Image.fromarray(values)
 
 

@@ -17,8 +17,8 @@ def from_text(graph, opset=21):
     return parser.parse_model(f"{header}\n{graph}")
 
 
-def from_parts(nodes, inputs, outputs, initializers=()):
-    graph = helper.make_graph(nodes, "test", inputs, outputs, initializers)
+def from_parts(nodes, inputs, outputs):
+    graph = helper.make_graph(nodes, "test", inputs, outputs)
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("ai.onnx.ml", 3)]
     return helper.make_model(graph, ir_version=10, opset_imports=opsets)
 

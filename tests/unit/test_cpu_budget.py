@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from onnxserve.supervisor.resources import cpu_budget
+from onnxserve.supervisor.resources import cpu_budget, memory_budget_bytes
 from support.folders import write
 
 V1 = {"cpu/cpu.cfs_period_us": "100000\n"}
@@ -29,3 +29,13 @@ def test_the_budget_is_the_smaller_of_affinity_and_quota(
     for name, text in (named | {"proc/self/cgroup": membership}).items():
         write(tmp_path / name, text)
     assert cpu_budget(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("membership", "name"),
+    [("0::/pod/app\n", "pod/memory.max"), ("4:memory:/a\n", "memory/memory.limit_in_bytes")],
+)
+def test_a_cgroups_memory_limit_counts(tmp_path, membership, name):
+    write(tmp_path / "proc/self/cgroup", membership)
+    write(tmp_path / "sys/fs/cgroup" / name, "1000000\n")
+    assert memory_budget_bytes(tmp_path) == 1_000_000

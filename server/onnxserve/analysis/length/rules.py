@@ -245,7 +245,7 @@ def _reduction(node: Node, result: Fact) -> Fact:
 @length_rule("MatMul", "Gemm", "Einsum", "FusedMatMul", "FusedGemm")
 def _product(node: Node, result: Fact) -> Fact:
     """A sum along the length needs a factor that is 0 in the padding, and none that is NaN."""
-    terms, letters = _equation(node, result)
+    terms, letters = _equation(node)
     factors = [node.raw(index) for index in range(len(terms))]
     places: dict[int, Places] = {}
     summed = set()
@@ -261,7 +261,7 @@ def _product(node: Node, result: Fact) -> Fact:
     return carried(node, result, places)
 
 
-def _equation(node: Node, result: Fact) -> tuple[list[str], str]:
+def _equation(node: Node) -> tuple[list[str], str]:
     if node.operator == "Einsum":
         terms, _, letters = node.attribute("equation").decode().replace(" ", "").partition("->")
         return terms.split(","), letters

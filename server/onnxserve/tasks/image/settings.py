@@ -53,7 +53,7 @@ def read_image_settings(
         stated = read_stated(files, properties, graph.get("size", (None,))[0])
     except Unsuitable as error:
         if "scale" not in own:
-            raise Unsuitable(f"{error}. {_advice(spec, own | graph, config)}") from None
+            raise Unsuitable(f"{error}. {_advice(own | graph, config)}") from None
         stated = None
     found = _preparing(spec, own, stated, config)
     try:
@@ -101,7 +101,7 @@ def _preparing(
     if missing := [key for key in needed if key not in found]:
         what = f"nothing says its {' and '.join(missing)}"
         lack = what if stated or own else f"it has no {PROCESSOR_FILE} beside it, so {what}"
-        raise Unsuitable(f"{lack}. {_advice(spec, found, config)}")
+        raise Unsuitable(f"{lack}. {_advice(found, config)}")
     found.setdefault("channels", ("rgb", "default"))
     found.setdefault("resample", ("opencv" if fit == "letterbox" else "bilinear", "default"))
     found.setdefault("max_pixels", (_DEFAULT_MAX_PIXELS, "default"))
@@ -156,7 +156,7 @@ def _check_scaling(found: dict[str, Found], own: dict[str, Found]) -> None:
         raise Unsuitable("its mean is for values from 0 to 255; set image.scale to 1")
 
 
-def _advice(spec: InputSpec, found: dict[str, Found], config: ModelConfig) -> str:
+def _advice(found: dict[str, Found], config: ModelConfig) -> str:
     """The numbers are ImageNet's, as an example of the form."""
     keys = {"layout": "nchw", "size": "224", "scale": "1/255"}
     image = [f"{key}: {text}" for key, text in keys.items() if key not in found]
