@@ -1,4 +1,4 @@
-"""One complete server process: an engine, its listeners and a control channel.
+"""One complete server process: the serving parts, their listeners and a control channel.
 
 The supervisor runs it as `python -m onnxserve.worker FD`, where FD is the control channel.
 """
@@ -20,13 +20,12 @@ from onnxserve import child
 from onnxserve.config.settings import Settings
 from onnxserve.control import messages as control
 from onnxserve.control.channel import Channel
-from onnxserve.control.tls import UnusableTls
-from onnxserve.engine import Engine, Owner
+from onnxserve.follower import Follower
 from onnxserve.runtime.providers import installation_warning
-from onnxserve.telemetry.logs import dropped_log_lines
 from onnxserve.transports.grpc.calls import Calls
 from onnxserve.transports.http.connection import Connection
 from onnxserve.transports.listener import Listener
+from onnxserve.wiring import Wiring
 
 log = logging.getLogger("onnxserve.worker")
 
@@ -47,71 +46,36 @@ class Worker:
         settings = start.settings
         self._channel = channel
         self._start = start
-        self._drain: asyncio.Future[control.Drain] = asyncio.get_running_loop().create_future()
-        owner = Owner(channel.send, channel.ask, board, start.cache_dir)
-        self.engine = engine = Engine(settings, start.resources, owner)
-        self._grpc_socket = socket.socket(fileno=start.grpc_socket_fd)
+        self._follower = Follower(channel, board, start, self._use_tls)
+        self.wiring = wiring = self._follower.wiring
+        self._http_socket, self._grpc_socket = (socket.socket(fileno=fd) for fd in start.port_fds)
         address, grpc_port, *_ = self._grpc_socket.getsockname()
-        self._app = engine.http_app(address, grpc_port)
+        self._app = wiring.http_app(address, grpc_port)
         self._http = Listener(settings, "http/1.1")
-        self._grpc = _grpc_server(engine, settings, engine.grpc_calls(address))
+        self._grpc = _grpc_server(wiring, settings, wiring.grpc_calls(address))
         self._tls: control.TlsFiles | None = None
-        self._use(start.credentials)
+        if start.credentials.tls:
+            self._use_tls(start.credentials.tls)
 
     async def serve(self) -> None:
         """Returns once it has drained."""
-        async with asyncio.TaskGroup() as tasks:
-            engine = self.engine
-            beat = child.beat(self._channel, engine.memory, engine.each_second)
-            background = [
-                tasks.create_task(each)
-                for each in (self._listen(), beat, engine.reconciler.run(), engine.links.run())
-            ]
+        async with self._follower.following():
             if self._start.is_replacement:
-                await self.engine.reconciler.has_caught_up.wait()
+                await self.wiring.reconciler.has_caught_up.wait()
                 await self._channel.ask(control.CaughtUp())
             await self._grpc.start(self._grpc_socket)
             connect = functools.partial(Connection, self._app, self._http)
-            await self._http.start(socket.socket(fileno=self._start.http_socket_fd), connect)
+            await self._http.start(self._http_socket, connect)
             for number in (signal.SIGTERM, signal.SIGINT):
                 asyncio.get_running_loop().add_signal_handler(number, self._on_sigterm)
             self._channel.send(control.Accepting())
-            await self._finish(await self._drain)
-            for task in background:
-                task.cancel()
+            await self._finish(await self._follower.drain)
 
-    async def _listen(self) -> None:
-        await self._channel.listen(self._hear, self._answer)
-        self._hear(control.Drain(is_shutdown=False))  # The supervisor has died.
-
-    def _hear(self, message: object) -> None:
-        if isinstance(message, control.Drain) and not self._drain.done():
-            self._drain.set_result(message)
-        elif isinstance(message, control.NewLink):
-            self.engine.links.add_link(message, *self._channel.take_files())
-        elif isinstance(message, control.ProcessEnded):
-            self.engine.links.process_ended(message)
-        elif isinstance(message, control.Credentials):
-            try:
-                self._use(message)
-            except UnusableTls as error:  # The supervisor could use them, so this worker is ill.
-                log.error("%s; replacing this worker", error)
-                self._channel.send(control.Leaving())
-
-    def _use(self, credentials: control.Credentials) -> None:
-        self.engine.gate.set_keys(credentials.api_keys, credentials.admin_tokens)
-        if (tls := credentials.tls) and tls != self._tls:
+    def _use_tls(self, tls: control.TlsFiles) -> None:
+        if tls != self._tls:
             self._http.use_tls(tls)
             self._grpc.use_tls(tls)
             self._tls = tls
-
-    async def _answer(self, question: object) -> object:
-        if isinstance(question, control.Changes):
-            self.engine.want(question)
-            return None
-        statistics = self.engine.changed_statistics()
-        statistics.dropped_log_lines = dropped_log_lines()
-        return statistics
 
     def _on_sigterm(self) -> None:
         """systemd signals every process at once; the supervisor's Drain then follows by itself."""
@@ -121,9 +85,9 @@ class Worker:
         settings = self._start.settings
         self._http.keeps_alive = False
         if drain.is_shutdown:
-            self.engine.service.begin_stopping()
+            self.wiring.service.begin_stopping()
             await asyncio.sleep(settings.drain_delay_s)
-        self.engine.service.begin_closing()
+        self.wiring.service.begin_closing()
         try:
             async with asyncio.timeout(settings.drain_timeout_s):
                 await asyncio.gather(self._http.drain(), self._grpc.drain())
@@ -131,15 +95,15 @@ class Worker:
             log.warning("work in flight did not finish within --drain-timeout, and was cut off")
 
 
-def _grpc_server(engine: Engine, settings: Settings, calls: Calls) -> GrpcServer:
+def _grpc_server(wiring: Wiring, settings: Settings, calls: Calls) -> GrpcServer:
     """Only the chosen one is imported."""
     if settings.grpc_engine == "grpcio":
         from onnxserve.transports.grpc.grpcio_engine import GrpcioServer
 
-        return GrpcioServer(engine.grpc_methods(), settings, calls)
+        return GrpcioServer(wiring.grpc_methods(), settings, calls)
     from onnxserve.transports.grpc.nghttp2_engine import Nghttp2Server
 
-    return Nghttp2Server(engine.grpc_methods(), settings, calls, engine.turns.at_end)
+    return Nghttp2Server(wiring.grpc_methods(), settings, calls, wiring.turns.at_end)
 
 
 async def _live(channel: Channel, board: memoryview, start: control.Start) -> None:
@@ -148,7 +112,7 @@ async def _live(channel: Channel, board: memoryview, start: control.Start) -> No
     worker = Worker(channel, board, start)
     child.tune_interpreter(loads_often=start.settings.is_on_demand)
     await worker.serve()
-    worker.engine.observer.close()
+    worker.wiring.observer.close()
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from onnxserve.cli import serve
-from onnxserve.cli.guard_variables import check_guard_variables
+from onnxserve.config.guard_variables import check_guard_variables
 from onnxserve.core.errors import StartupFailed
 from support.server import FREE_PORTS, run_cli
 
@@ -19,7 +19,7 @@ def read(request, monkeypatch):
         serve.add_arguments(parser)
         arguments = parser.parse_args(["--demo", *flags])
         settings = serve.read_settings(arguments)
-        check_guard_variables(settings, arguments, os.environ)
+        check_guard_variables(settings, vars(arguments), os.environ)
         return settings
 
     return settings_with

@@ -1,4 +1,4 @@
-"""An engine in the test's own process, and requests that come to it over no transport."""
+"""The serving parts in the test's own process, and requests that come to them over no transport."""
 
 import asyncio
 import contextlib
@@ -6,9 +6,9 @@ import json
 
 from onnxserve.config.settings import Settings
 from onnxserve.control import messages as control
-from onnxserve.engine import Engine, Owner
 from onnxserve.flow.permit import Permit
 from onnxserve.flow.request import Request
+from onnxserve.wiring import Owner, Wiring
 
 
 @contextlib.asynccontextmanager
@@ -16,7 +16,7 @@ async def serving(path, config, **settings):
     """Its one model is named `only`. Every lease and permit must have ended afterwards."""
     reports = []
     owner = Owner(reports.append, None, memoryview(bytearray(8192)).cast("q"), path.parent)
-    engine = Engine(Settings(**settings), control.Resources(1, 2**32, 2**31, False), owner)
+    engine = Wiring(Settings(**settings), control.Resources(1, 2**32, 2**31, False), owner)
     build = control.Build(1, "only", 1, path, config)
     status = control.VersionStatus("only", 1, control.State.READY)
     reconciling, free_bytes = asyncio.create_task(engine.reconciler.run()), engine.budget.free_bytes

@@ -13,9 +13,9 @@ from typing import NoReturn
 
 from onnxserve.cli import container
 from onnxserve.cli.flags import add_flags
-from onnxserve.cli.guard_variables import check_guard_variables
 from onnxserve.config.extras import require_extra
 from onnxserve.config.flags import read_flags
+from onnxserve.config.guard_variables import check_guard_variables
 from onnxserve.config.settings import Settings
 from onnxserve.control import open_files
 from onnxserve.core.errors import StartupFailed
@@ -60,7 +60,7 @@ def run(
 ) -> NoReturn:
     """`on_ready` gets the URL and the gRPC target, once the models are loaded."""
     settings = read_settings(arguments)
-    check_guard_variables(settings, arguments, os.environ)
+    check_guard_variables(settings, vars(arguments), os.environ)
     configure_logging(settings.log_level, settings.log_format)
     credentials = CredentialFiles(settings)
     if settings.payload_log:

@@ -43,7 +43,7 @@ _HEADERS = (
 _MADE_UP_BYTES = 8 * 2**20
 
 
-def console_routes(service: Service, settings: Settings, grpc_port: int) -> list[HttpRoute]:
+def console_routes(service: Service, settings: Settings, grpc_port: int | None) -> list[HttpRoute]:
     return [
         *_file_routes(),
         _server_route(settings, grpc_port),
@@ -87,7 +87,7 @@ def _file_routes() -> list[HttpRoute]:
     ]
 
 
-def _server_route(settings: Settings, grpc_port: int) -> HttpRoute:
+def _server_route(settings: Settings, grpc_port: int | None) -> HttpRoute:
     facts = {
         "version": __version__,
         "grpc_port": grpc_port,

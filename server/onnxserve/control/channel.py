@@ -61,6 +61,11 @@ class Channel:
         assert self.file_socket
         return socket.recv_fds(self.file_socket, 1, _MAX_FILES_PER_MESSAGE)[1]
 
+    def close(self) -> None:
+        """At once. `listen` then returns, at both ends."""
+        self._writer.transport.abort()
+        self.close_file_socket()
+
     def close_file_socket(self) -> None:
         if self.file_socket:
             self.file_socket.close()

@@ -89,6 +89,9 @@ class Resources:
     run_memory_bytes: int
     shares_weights: bool
     model_memory_bytes: int | None = None  # Only where models are loaded on demand.
+    is_guest: bool = (
+        False  # The process is another program's, whose settings must stay as they are.
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,8 +141,7 @@ class Start:
 
     settings: Settings
     credentials: Credentials
-    http_socket_fd: int
-    grpc_socket_fd: int
+    port_fds: tuple[int, ...]  # The sockets for HTTP and for gRPC; an engine has none.
     cache_dir: Path
     resources: Resources
     is_replacement: bool  # It then takes no traffic until it has the current models.

@@ -13,6 +13,7 @@ THREAD, SERIAL, MEMBER = range(3)
 SLOT_CELLS = 3
 NO_LONE_MEMBER = -1
 _CELL_BYTES = 8
+_BOARD_BYTES = MAX_RUN_THREADS * SLOT_CELLS * _CELL_BYTES
 
 
 class Running(NamedTuple):
@@ -23,12 +24,17 @@ class Running(NamedTuple):
 
 def new_board_fd() -> int:
     with memory_file() as file:
-        file.truncate(MAX_RUN_THREADS * SLOT_CELLS * _CELL_BYTES)
+        file.truncate(_BOARD_BYTES)
         return os.dup(file.fileno())
 
 
 def map_board(fd: int) -> memoryview:
     return memoryview(mmap.mmap(fd, 0)).cast("q")
+
+
+def private_board() -> memoryview:
+    """For a worker in the supervisor's own process."""
+    return memoryview(bytearray(_BOARD_BYTES)).cast("q")
 
 
 def runs_on(board: memoryview) -> list[Running]:

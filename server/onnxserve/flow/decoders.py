@@ -36,6 +36,11 @@ class Decoders:
     def __init__(self, cpu_budget: int) -> None:
         self._modest, self._large = _Line(cpu_budget), _Line(max(cpu_budget // 2, 1))
 
+    def close(self) -> None:
+        """Blocks until the files that are being decoded are done."""
+        for line in (self._modest, self._large):
+            line.threads.shutdown(cancel_futures=True)
+
     async def run(
         self,
         decoding: Decoding,

@@ -12,8 +12,8 @@ Result = TypeVar("Result")
 
 _VAST_BYTES = 4 * 2**20
 # Such work mostly holds the interpreter's lock, so more threads would only keep the loop from it.
-# There is one for vast pieces of work and one for the rest, which so never waits behind them.
-_THREADS = {is_vast: ThreadPoolExecutor(1, "codec") for is_vast in (False, True)}
+# Each loop has one for vast pieces of work and one for the rest, which never waits behind them.
+_threads: dict[tuple[asyncio.AbstractEventLoop, bool], ThreadPoolExecutor] = {}
 
 
 def is_vast(work_bytes: int) -> bool:
@@ -39,5 +39,14 @@ async def run_sized(
 async def run_in_thread(
     work_bytes: int, work: Callable[[*Arguments], Result], *arguments: *Arguments
 ) -> Result:
-    thread = _THREADS[is_vast(work_bytes)]
-    return await asyncio.get_running_loop().run_in_executor(thread, work, *arguments)
+    loop = asyncio.get_running_loop()
+    if (key := (loop, is_vast(work_bytes))) not in _threads:
+        _threads[key] = ThreadPoolExecutor(1, "codec")
+    return await loop.run_in_executor(_threads[key], work, *arguments)
+
+
+def close_threads(loop: asyncio.AbstractEventLoop) -> None:
+    """Blocks until the work that is under way has ended."""
+    for for_vast in (False, True):
+        if thread := _threads.pop((loop, for_vast), None):
+            thread.shutdown(cancel_futures=True)

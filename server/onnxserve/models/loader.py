@@ -32,7 +32,7 @@ from onnxserve.models.state_text import described_state
 from onnxserve.models.triton_tensors import completed
 from onnxserve.models.warm_up import ConfigValues, public_example_body, warm_up
 from onnxserve.runtime.failures import plain_reason
-from onnxserve.runtime.memory import RunMemory, blocks_apart
+from onnxserve.runtime.memory import RunMemory
 from onnxserve.runtime.pool import ON_DEMAND_SMALL_BYTES, Pool, PoolOpener
 from onnxserve.runtime.providers import CPU_PROVIDER
 from onnxserve.scheduling.admission import Admission
@@ -122,7 +122,7 @@ class Loader:
     def _open(self, build: Build) -> tuple[onnx_pb.ModelProto, Pool]:
         outline = read_outline(build.path)
         pruner = pruner_of(build.path, outline)
-        with blocks_apart() if self.opener.is_on_demand else contextlib.nullcontext():
+        with self.memory.blocks_apart() if self.opener.is_on_demand else contextlib.nullcontext():
             return outline, self.opener.open(build.path, outline, build.config, pruner)
 
     def _assemble(

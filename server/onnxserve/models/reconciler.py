@@ -66,6 +66,7 @@ class Reconciler:
         self._missing_staged: dict[int, control.Build] = {}
         self._has_news = asyncio.Event()
         self._closing: dict[asyncio.Task[None], Model] = {}
+        self._is_closing = False
 
     def want(self, changes: control.Changes) -> None:
         """Takes effect at once for what is loaded. `run` loads the rest."""
@@ -103,6 +104,12 @@ class Reconciler:
                 self._apply([build.name])
                 if build.serial not in self._wanted:
                     self._drop(build.serial)
+
+    async def close(self) -> None:
+        """Unloads everything, each model after its last lease. `run` must have ended."""
+        self._is_closing = True
+        self.want(control.Changes(dict.fromkeys(self._entries, control.NO_ENTRY), is_ready=False))
+        await asyncio.gather(*self._closing)
 
     def _entry(self, name: str) -> control.Entry:
         return self._entries.get(name, control.NO_ENTRY)
@@ -291,5 +298,6 @@ class Reconciler:
 
     async def _close(self, model: Model) -> None:
         await model.close()
-        if not self._demand or model.memory_bytes >= _GIVE_BACK_FROM_BYTES:
+        is_worth_it = not self._demand or model.memory_bytes >= _GIVE_BACK_FROM_BYTES
+        if is_worth_it and not self._is_closing:
             await asyncio.to_thread(self._loader.memory.give_back)

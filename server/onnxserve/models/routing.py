@@ -9,6 +9,8 @@ from hashlib import blake2b
 
 from onnxserve.control.messages import Role, VersionStatus
 
+_random = random.Random()  # The program around an engine may have seeded the shared one.
+
 
 class Routing:
     """Versions are text here, as they are in requests."""
@@ -29,7 +31,7 @@ class Routing:
         ]
 
     def draw(self, count: int) -> list[str]:
-        return random.choices(self._versions, cum_weights=self._bounds, k=count)
+        return _random.choices(self._versions, cum_weights=self._bounds, k=count)
 
     def version_of_key(self, key: bytes) -> str:
         """By weighted rendezvous hashing, which needs no memory of earlier shares.

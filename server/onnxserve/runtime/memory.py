@@ -5,6 +5,7 @@ import ctypes
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TypeVar, TypeVarTuple
 
@@ -23,6 +24,7 @@ Result = TypeVar("Result")
 
 # Doubling each new region would use up the cap with memory that no run needs.
 _EXTEND_AS_REQUESTED = 1
+_NO_LIMIT = 0
 _READ_ONLY_KIND = 2  # The C API's OrtReadOnlyAllocator, for which the binding has no name.
 # How long a run waits to be alone, and how long it may hold up each run that comes meanwhile.
 _MAX_EXCLUSION_S = 2.0
@@ -37,19 +39,24 @@ _REUSED_BLOCK_BYTES = 16 * 2**20
 _SMALL_BLOCK_BYTES = 128 * 1024
 
 _libc = ctypes.CDLL(None)
+_registering = threading.Lock()
 
 
 class RunMemory:
-    """One arena for all of the worker's sessions. Make it once, before any session."""
+    """One arena for all of the worker's sessions. Make it once, before any session.
 
-    def __init__(self, limit_bytes: int) -> None:
+    A session takes whichever arena was registered last in its process, and none can be registered
+    twice. So a guest in another program's process gives each session its own, with the whole cap.
+    """
+
+    def __init__(self, limit_bytes: int, is_guest: bool = False) -> None:
         self.limit_bytes = limit_bytes
-        _register_allocators(limit_bytes)
-        # The arena shrinks only at the end of a run, so here is a run that needs no memory.
-        node = onnx_pb.NodeProto(op_type="Neg", input=["x"], output=["y"])
-        self._shrinker = small_session(
-            [node], {"x": TensorType(FLOAT32, None)}, "y", shares_arena=True
-        )
+        self._is_guest = is_guest
+        # For each arena, by the session or the worker that it lasts as long as.
+        self._shrinkers = weakref.WeakKeyDictionary[object, onnxruntime.InferenceSession]()
+        if not is_guest:
+            _register_allocators(limit_bytes)
+            self._shrinkers[self] = _shrinker()
         self._shrinking = onnxruntime.RunOptions()
         self._shrinking.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         self._lock = threading.Lock()
@@ -60,6 +67,33 @@ class RunMemory:
         self._no_waiting_until = 0.0
         self._runs_at_last_look = 0
         self._idle_level_bytes = self._busy_level_bytes = _private_bytes()
+
+    def open_session(
+        self, create: Callable[[], onnxruntime.InferenceSession]
+    ) -> onnxruntime.InferenceSession:
+        """Blocks. `create` makes a session that uses the registered arena."""
+        if not self._is_guest:
+            return create()
+        with _registering:
+            _register_allocators(self.limit_bytes)
+            try:
+                session, shrinker = create(), _shrinker()
+            finally:
+                _register_allocators(_NO_LIMIT)  # For the program's own sessions.
+        with self._lock:
+            self._shrinkers[session] = shrinker
+        return session
+
+    @contextlib.contextmanager
+    def blocks_apart(self) -> Iterator[None]:
+        """For a load. Its passing copies of the weights would leave holes as large as they are."""
+        if set_option := not self._is_guest and getattr(_libc, "mallopt", None):
+            set_option(_M_MMAP_THRESHOLD, _SMALL_BLOCK_BYTES)
+        try:
+            yield
+        finally:
+            if set_option:
+                set_option(_M_MMAP_THRESHOLD, _REUSED_BLOCK_BYTES)
 
     def run(self, work: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
         """Tries a run again, alone, if it hit the cap: the others may have been the cause."""
@@ -103,8 +137,11 @@ class RunMemory:
 
     def give_back(self) -> None:
         """Blocks. Frees the arena's unused regions, and has glibc return what is free."""
-        with contextlib.suppress(Exception):  # Even this can fail while the arena is full.
-            self._shrinker.run(None, {"x": np.zeros(0, np.float32)}, self._shrinking)
+        with self._lock:
+            shrinkers = list(self._shrinkers.values())
+        for shrinker in shrinkers:
+            with contextlib.suppress(Exception):  # Even this can fail while the arena is full.
+                shrinker.run(None, {"x": np.zeros(0, np.float32)}, self._shrinking)
         with contextlib.suppress(AttributeError):
             _libc.malloc_trim(0)
         self._busy_level_bytes = _private_bytes()
@@ -132,6 +169,12 @@ class RunMemory:
                 self._changed.notify_all()
 
 
+def _shrinker() -> onnxruntime.InferenceSession:
+    """An arena shrinks only at the end of a run, so here is a run that needs no memory."""
+    node = onnx_pb.NodeProto(op_type="Neg", input=["x"], output=["y"])
+    return small_session([node], {"x": TensorType(FLOAT32, None)}, "y", shares_arena=True)
+
+
 def _register_allocators(limit_bytes: int) -> None:
     """Weights get an allocator of their own. In the arena they would use up its cap, and once
     they had passed it, its arithmetic would wrap and refuse nothing.
@@ -150,18 +193,6 @@ def keep_freed_memory() -> None:
     with contextlib.suppress(AttributeError):
         _libc.mallopt(_M_MMAP_THRESHOLD, _REUSED_BLOCK_BYTES)
         _libc.mallopt(_M_TRIM_THRESHOLD, 4 * _REUSED_BLOCK_BYTES)
-
-
-@contextlib.contextmanager
-def blocks_apart() -> Iterator[None]:
-    """For a load. Its passing copies of the weights would leave holes as large as the weights."""
-    if set_option := getattr(_libc, "mallopt", None):
-        set_option(_M_MMAP_THRESHOLD, _SMALL_BLOCK_BYTES)
-    try:
-        yield
-    finally:
-        if set_option:
-            set_option(_M_MMAP_THRESHOLD, _REUSED_BLOCK_BYTES)
 
 
 def _private_bytes() -> int:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -32,6 +33,9 @@ from onnxserve.schemas.model_file import all_nodes, read_outline, weights_files
 from onnxserve.schemas.onnx_messages import onnx_pb
 
 log = logging.getLogger(__name__)
+
+# Calls what makes a session, when the arena that it is to have is the registered one.
+OpenSession = Callable[[Callable[[], onnxruntime.InferenceSession]], onnxruntime.InferenceSession]
 
 # A model this small rarely gains from splitting one run, and a folder may hold hundreds of them.
 _SINGLE_THREAD_MODEL_BYTES = 256 * 1024
@@ -96,6 +100,7 @@ class PoolOpener:
     cpu_budget: int
     shares_weights: bool = False  # With other workers.
     is_on_demand: bool = False
+    open_session: OpenSession = operator.call
 
     def open(
         self, source: Path | bytes, outline: onnx_pb.ModelProto, config: ModelConfig, prune: Pruner
@@ -128,7 +133,9 @@ class PoolOpener:
         sessions, step_sessions, description = [], [], {}
         for gpu, own in placed or [(None, config)] * (config.pool.sessions or 1):
             chosen = providers.with_defaults(own.session.execution_providers)
-            opener = _SessionOpener(session_config, chosen, threads, weights_folder)
+            opener = _SessionOpener(
+                session_config, chosen, threads, weights_folder, self.open_session
+            )
             packed = opener.open_prepacked(source) if should_prepack else None
             native = packed or opener.open(source)
             twin, alone = None, replace(opener, threads=1)
@@ -180,6 +187,7 @@ class _SessionOpener:
     chosen: Sequence[Provider]
     threads: int
     weights_folder: Path | None
+    open_session: OpenSession
 
     def open(self, source: Path | bytes) -> onnxruntime.InferenceSession:
         entries = {"session.use_env_allocators": "1"} if self.config.enable_cpu_mem_arena else {}
@@ -212,7 +220,9 @@ class _SessionOpener:
             key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(key, str(self.weights_folder))
         chosen = [(each.name, dict(each.options)) for each in self.chosen]
-        return onnxruntime.InferenceSession(source, options, chosen, enable_fallback=0)
+        return self.open_session(
+            lambda: onnxruntime.InferenceSession(source, options, chosen, enable_fallback=0)
+        )
 
 
 def _spread(

@@ -123,6 +123,15 @@ class ProcessLinks:
         for link in self.by_name.values():
             link.tensors.give_back()
 
+    def close(self) -> None:
+        for link in self.by_name.values():
+            if link.transport:
+                link.transport.abort()
+        while not self._news.empty():
+            if not isinstance(news := self._news.get_nowait(), ProcessEnded):
+                for fd in news[1:]:
+                    os.close(fd)
+
     async def _begin(self, new: NewLink, socket_fd: int, memory_fd: int) -> None:
         link = ProcessLink(memory_fd, self.at_end_of_turn)
         await link.connect(socket_fd)

@@ -27,6 +27,10 @@ class RunThreads:
         """While `work` runs, the board shows the build with this serial."""
         self._executor.submit(self.run_here, serial, work)
 
+    def close(self) -> None:
+        """Blocks until the runs that are under way have ended."""
+        self._executor.shutdown()
+
     def run_here(self, serial: int, work: Callable[..., Result], *arguments: object) -> Result:
         cell = self._own.slot + SERIAL
         self._board[cell] = serial

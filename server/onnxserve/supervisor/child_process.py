@@ -6,10 +6,12 @@ import os
 import re
 import signal
 import socket
+import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Protocol, Self
 
 from onnxserve.config.settings import Settings
 from onnxserve.control import messages as control
@@ -17,6 +19,11 @@ from onnxserve.control import run_board
 from onnxserve.control.channel import Channel
 from onnxserve.telemetry.logs import open_relay
 
+_DEFAULT_ENVIRONMENT = {
+    "GRPC_VERBOSITY": "NONE",
+    # Each call has one text, so the library's pool of threads would only sit idle.
+    "TOKENIZERS_PARALLELISM": "false",
+}
 _ENVIRONMENT = {
     "ORT_DISABLE_TELEMETRY": "1",
     # numpy's BLAS would start a thread for each core, and the server never calls it.
@@ -28,13 +35,47 @@ _SIGNALS = {b"Ab": "SIGABRT", b"Bu": "SIGBUS", b"Fl": "SIGFPE", b"Il": "SIGILL",
 _DUMP_PIECE_BYTES = 2**16
 
 
+class Process(Protocol):
+    pid: int
+
+    def kill(self) -> None:
+        """Does nothing once it has ended."""
+
+    async def wait(self) -> int:
+        """Its exit status, or minus the number of its signal."""
+
+
+class _Spawned:
+    """asyncio's own class needs a child watcher from the event loop policy, which in an engine is
+    another program's, and may have none.
+    """
+
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        self.pid = process.pid
+        self._process = process
+        self._has_ended = asyncio.Event()
+        self._waiter = threading.Thread(
+            target=self._reap, args=(asyncio.get_running_loop(),), name="waiter", daemon=True
+        )
+        self._waiter.start()
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    async def wait(self) -> int:
+        await self._has_ended.wait()
+        self._waiter.join()
+        return self._process.returncode
+
+    def _reap(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._process.wait()
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(self._has_ended.set)
+
+
 class ChildProcess:
     def __init__(
-        self,
-        process: asyncio.subprocess.Process,
-        channel: Channel,
-        board: memoryview,
-        fault_fd: int,
+        self, process: Process, channel: Channel, board: memoryview, fault_fd: int | None = None
     ) -> None:
         self.pid = process.pid
         self.channel = channel
@@ -56,10 +97,16 @@ class ChildProcess:
         self.on_crashed_thread: Callable[[], None] = lambda: None
         self._process = process
         self._board = board
-        self._fault_fd: int | None = fault_fd
+        self._fault_fd = fault_fd
         self._dump = b""
-        os.set_blocking(fault_fd, False)
-        asyncio.get_running_loop().add_reader(fault_fd, self._read_dump)
+        if fault_fd is not None:
+            os.set_blocking(fault_fd, False)
+            asyncio.get_running_loop().add_reader(fault_fd, self._read_dump)
+
+    @property
+    def is_in_this_process(self) -> bool:
+        """As an engine's worker is."""
+        return self.pid == os.getpid()
 
     @classmethod
     async def spawn(
@@ -81,24 +128,25 @@ class ChildProcess:
             theirs.callback(os.close, board_fd := run_board.new_board_fd())
             theirs.callback(os.close, log_fd := open_relay())
             board = run_board.map_board(board_fd)
-            process = await asyncio.create_subprocess_exec(
+            channel = await Channel.open(control_end)
+            ours.callback(channel.close)
+            process = subprocess.Popen(
                 # With -P, a file in the working directory cannot stand in for a module.
-                *(sys.executable, "-P", "-m", module, str(their_control)),
-                stdin=asyncio.subprocess.DEVNULL,
+                (sys.executable, "-P", "-m", module, str(their_control)),
+                stdin=subprocess.DEVNULL,
                 stdout=log_fd,
                 stderr=log_fd,
                 pass_fds=(their_control, their_file, their_fault, board_fd, *more_fds),
-                env={"GRPC_VERBOSITY": "NONE"} | inherited | _ENVIRONMENT,
+                env=_DEFAULT_ENVIRONMENT | inherited | _ENVIRONMENT,
                 # Ctrl+C then reaches only the supervisor, which decides what follows.
                 process_group=0,
             )
             ours.pop_all()
-        channel = await Channel.open(control_end)
         channel.file_socket = file_end
         file_end.setblocking(False)
         logging = (settings.log_level, settings.log_format)
         channel.send(control.Setup(os.getpid(), board_fd, their_fault, their_file, *logging, start))
-        return cls(process, channel, board, fault_fd)
+        return cls(_Spawned(process), channel, board, fault_fd)
 
     def runs(self) -> list[run_board.Running]:
         return run_board.runs_on(self._board)
@@ -115,10 +163,7 @@ class ChildProcess:
 
     def kill(self, reason: str = "") -> None:
         self.killed_for = self.killed_for or reason
-        # Not `Process.kill`, which may reap the child behind asyncio's back and lose its status.
-        with contextlib.suppress(ProcessLookupError):
-            if self._process.returncode is None:
-                os.kill(self.pid, signal.SIGKILL)
+        self._process.kill()
 
     def ask_to_end(self, limit_s: float) -> None:
         self.channel.send(control.Drain(is_shutdown=True))

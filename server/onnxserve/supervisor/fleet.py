@@ -19,6 +19,8 @@ from onnxserve.supervisor.model_record import EVERY_WORKER
 
 log = logging.getLogger(__name__)
 
+StartWorker = Callable[[control.Start], Awaitable[ChildProcess]]  # Raises OSError.
+
 # A worker that lived this long is replaced at once; after shorter lives the delay doubles.
 _STEADY_LIFE_S = 10.0
 _FIRST_BACKOFF_S = 0.1
@@ -41,8 +43,13 @@ class _Knowledge:
 
 class Fleet:
     def __init__(
-        self, start: control.Start, start_models: control.StartModels, ledger: Ledger
+        self,
+        start: control.Start,
+        start_models: control.StartModels,
+        ledger: Ledger,
+        start_worker: StartWorker,
     ) -> None:
+        self._start_worker = start_worker
         self.workers: list[ChildProcess] = []
         self.model_processes = ModelProcesses(
             start.settings, start_models, ledger, self.workers, self.plan_changed
@@ -179,8 +186,7 @@ class Fleet:
     async def _spawn(self, is_replacement: bool) -> ChildProcess | None:
         start = dataclasses.replace(self._start, is_replacement=is_replacement)
         try:
-            ports = (start.http_socket_fd, start.grpc_socket_fd)
-            worker = await ChildProcess.spawn("onnxserve.worker", start.settings, start, ports)
+            worker = await self._start_worker(start)
         except OSError as error:
             self._cannot_start(f"cannot start a worker: {error.strerror}")
             return None
@@ -286,10 +292,12 @@ class Fleet:
             case control.MustRestart(serial, cause) if not worker.is_leaving:
                 (name,) = self._deaths.names_of([serial])
                 trouble = "cannot be stopped" if cause == control.STUCK_RUN else f"met a {cause}"
-                log.error("a run of model '%s' %s; replacing its worker", name, trouble)
-                self._ledger.count_restart(cause, [name])
+                remedy = "an engine cannot replace" if worker.is_in_this_process else "replacing"
+                log.error("a run of model '%s' %s; %s its worker", name, trouble, remedy)
                 self._deaths.note_culprit(worker, serial, cause)
-                self._replace(worker)
+                if not worker.is_in_this_process:
+                    self._ledger.count_restart(cause, [name])
+                    self._replace(worker)
             case control.Hold(name):
                 self._plan.hold(name, worker.pid)
             case control.LetGo(name):

@@ -74,7 +74,7 @@ class Ledger:
                 for version, served in record.serving.items()
             },
             sum(each.is_accepting and not each.is_leaving for each in workers),
-            sum(map(resident_memory_bytes, [os.getpid(), *(each.pid for each in children)])),
+            sum(map(resident_memory_bytes, {os.getpid(), *(each.pid for each in children)})),
             {
                 (record.name, version): record.update_state(version)
                 for record in records
@@ -116,6 +116,8 @@ class Ledger:
     async def _ask(self, worker: ChildProcess) -> None:
         with contextlib.suppress(Unavailable):
             report: WorkerStatistics = await worker.channel.ask(control.ChangedStatistics())
+            if worker.is_in_this_process:  # `totals` counts these.
+                report.cpu_s = report.dropped_log_lines = 0
             if earlier := self._reports.get(worker):
                 report.models = earlier.models | report.models
             for version in report.evicted:

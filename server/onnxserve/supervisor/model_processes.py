@@ -180,6 +180,10 @@ class ModelProcesses:
             _end(host)
         await asyncio.gather(*(process.end_descendants() for process in processes))
         await asyncio.gather(*(process.ended() for process in processes))
+        for process in processes:
+            process.channel.close()
+            while process.shared_memory_fds:
+                os.close(process.shared_memory_fds.popitem()[1])
 
     def _link(self, new: control.NewLink, process: ChildProcess, worker: ChildProcess) -> None:
         one, other = socket.socketpair()

@@ -56,6 +56,7 @@ class RemoteSources:
         self._catalog = rollout.catalog
         self._followed: list[_Followed] = []
         self._threads = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE, thread_name_prefix="download")
+        self._executors = [self._threads]
         self._may_be_crowded = asyncio.Event()
         rollout.download = self.download
 
@@ -78,6 +79,11 @@ class RemoteSources:
             except OSError as error:
                 raise StartupFailed(_cannot_keep(source.location, error)) from None
         self.is_open = True
+
+    def close(self) -> None:
+        """Blocks until the listings and downloads that are under way have ended."""
+        for each in self._executors:
+            each.shutdown(cancel_futures=True)
 
     async def follow(self) -> None:
         """Until it is cancelled."""
@@ -158,6 +164,7 @@ class RemoteSources:
         followed = _Followed(
             Bucket(address, self._downloads, settings.bucket_quiet_time_s, checks_digests)
         )
+        self._executors.append(followed.thread)
         bucket = followed.bucket
         while True:
             try:

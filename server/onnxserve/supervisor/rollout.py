@@ -98,6 +98,10 @@ class Rollout:
         # By name and key, the ensembles that have failed: each one's config, and its members then.
         self._failed_ensembles: dict[tuple[str, str], tuple[ModelConfig, list[object]]] = {}
 
+    def close(self) -> None:
+        """Blocks until the work on the disk that is under way has ended."""
+        self._disk.shutdown(cancel_futures=True)
+
     async def on_disk(self, work: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._disk, work, *arguments)
 

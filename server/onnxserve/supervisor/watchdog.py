@@ -37,6 +37,7 @@ async def watch(fleet: Fleet, ledger: Ledger, limits: MemoryLimits, stuck_timeou
                 held_bytes = {
                     each: private_memory_bytes(each.pid) + each.shared_memory_bytes()
                     for each in (*fleet.workers, *model_processes)
+                    if not each.is_in_this_process
                 }
                 for process in over_limits(held_bytes, model_processes, limits):
                     process.kill(MEMORY_LIMIT)

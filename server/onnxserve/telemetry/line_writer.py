@@ -23,6 +23,10 @@ class LineWriter:
         self._is_mid_line = False
         self._thread: threading.Thread | None = None
 
+    @property
+    def is_started(self) -> bool:
+        return self._thread is not None
+
     def write(self, lines: bytes) -> None:
         """Whole lines, each with its line end."""
         with self._changed:

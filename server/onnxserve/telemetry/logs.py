@@ -10,6 +10,7 @@ import logging
 import os
 import threading
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
@@ -114,6 +115,9 @@ def configure_logging(level: str, log_format: str = "auto") -> None:
     # Libraries speak only of trouble, even when we are verbose.
     logging.basicConfig(level=max(LEVELS[level], logging.WARNING), handlers=[handler], force=True)
     logging.captureWarnings(True)
+    # These two speak of callers' files and mistakes.
+    warnings.filterwarnings("ignore", module="PIL")
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
     logging.getLogger("onnxserve").setLevel(LEVELS[level])
     _access_log.setLevel(logging.INFO)  # It has a switch of its own.
 
@@ -140,6 +144,8 @@ def open_relay() -> int:
 
     Native code writes to those directly, and would stop at a reader that has stopped.
     """
+    if not _errors.is_started:  # The log is another program's.
+        return os.dup(_STDERR)
     ours, theirs = os.pipe()
     relay = threading.Thread(target=_relay, args=(ours,), name="relay", daemon=True)
     _relays.add(relay)

@@ -2,7 +2,7 @@
 
 import enum
 import itertools
-import random
+import secrets
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +26,7 @@ class HttpRequest(Protocol):
     body: bytes
     model_name: str  # The path's `{name}`, and `{version}` or `{label}`; empty where it has none.
     model_version: str
+    mount_path: str  # Where another program has put these routes, if one has.
 
     @property
     def headers(self) -> Mapping[bytes, bytes]: ...
@@ -105,4 +106,4 @@ GrpcMethod: TypeAlias = UnaryMethod | StreamMethod
 
 _ID_FORMAT = str(uuid.uuid4())[:24] + "%012x"
 # A UUID that is random for each process, and counts up. It need not be secret.
-new_request_id = map(_ID_FORMAT.__mod__, itertools.count(random.getrandbits(47))).__next__
+new_request_id = map(_ID_FORMAT.__mod__, itertools.count(secrets.randbits(47))).__next__

@@ -31,7 +31,7 @@ class SiteCheck:
         self._origins = {origin.lower().rstrip("/").encode() for origin in settings.cors_origins}
         self._names = (*_LOOPBACK_NAMES, settings.address.lower(), *settings.allowed_hosts)
         # Beyond loopback, only the operator knows the names that lead to the server.
-        self._checks_host = bool(settings.allowed_hosts) or _is_loopback(bound_address)
+        self._checks_host = bool(settings.allowed_hosts) or is_loopback(bound_address)
         self._good_hosts = {b""}  # A browser always names one.
 
     def is_listed(self, origin: bytes) -> bool:
@@ -87,5 +87,8 @@ def _is_own_page(origin: bytes, headers: Mapping[bytes, bytes]) -> bool:
     return _CONSOLE_HEADER in headers or any(host and host.lower() == authority for host in hosts)
 
 
-def _is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+    except ValueError:  # An ASGI server may give a name, or the path of a socket.
+        return False

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import logging
 import math
 import re
 from typing import Any, NamedTuple, cast
@@ -21,8 +20,6 @@ _JSON_START = re.compile(rb"(?:\xef\xbb\xbf|\xff\xfe)?[ \t\r\n\0]{0,100}[{\[\"]"
 # Browsers label JSON as text/plain, and a text may well begin with a quote or a bracket.
 _OBJECT_START = re.compile(rb'(?:\xef\xbb\xbf)?\s{0,100}\{\s{0,100}"')
 _MAX_FIELDS = 32
-
-logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # It logs callers' mistakes.
 
 
 class File(NamedTuple):

@@ -20,6 +20,7 @@ export function codePanel(server, target, currentCall) {
       return grpcurl(server, location.hostname, request);
     },
   };
+  if (!server.grpc_port) delete writers.grpcurl;
   const listing = element("pre", { tabindex: 0, role: "region", "aria-label": "Code" });
   const problem = element("p", { class: "problem" });
   const fileNote = element("p", { class: "quiet" });

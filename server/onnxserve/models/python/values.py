@@ -22,6 +22,8 @@ def tensor_of(value: Any, label: str) -> tuple[Array, bool]:
         array = np.array(value, object) if isinstance(first, str | bytes) else np.asarray(value)
     except (ValueError, TypeError, RuntimeError):
         raise ModelFailed(f"{label} is ragged, or is no array") from None
+    if is_plain and array.dtype.kind in "SU":  # numpy has made text of the numbers among it.
+        array = np.array(value, object)
     if array.dtype.kind in "OSUT":
         return _strings(array, label), False
     if (native := array.dtype.newbyteorder("=")) not in BY_DTYPE:

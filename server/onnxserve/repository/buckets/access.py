@@ -41,7 +41,7 @@ def tidy_variables(scheme: str) -> None:
     obstore would take both at their word.
     """
     for name, value in list(os.environ.items()):
-        if name.startswith(_PREFIXES[scheme]):
+        if name.startswith(_PREFIXES[scheme]) and (value != value.strip() or not value):
             os.environ[name] = value.strip()
             if not value.strip():
                 del os.environ[name]

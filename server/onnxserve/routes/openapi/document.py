@@ -26,10 +26,10 @@ _OWN_OPERATION = {
 
 
 def with_document(others: Sequence[HttpRoute], root_path: str) -> list[HttpRoute]:
-    # Relative, so it holds whatever scheme and name a proxy is called by.
-    servers = {"servers": [{"url": root_path}]} if root_path else {}
-
-    async def document(_: HttpRequest) -> Reply:
+    async def document(request: HttpRequest) -> Reply:
+        # Relative, so it holds whatever scheme and name a proxy is called by.
+        prefix = request.mount_path or root_path
+        servers = {"servers": [{"url": prefix}]} if prefix else {}
         paths: dict[str, dict[str, Any]] = {}
         for route in routes:
             paths.setdefault(route.path, {}).setdefault(route.method.lower(), _operation(route))

@@ -5,7 +5,6 @@ import contextlib
 import io
 import math
 import re
-import warnings
 from collections.abc import Iterator
 
 import numpy as np
@@ -38,8 +37,6 @@ _PNG_COMPRESSED_NOTES = (b"iCCP", b"zTXt", b"iTXt")
 _PNG_ROTATION_KEYWORDS = (b"Raw profile type exif", b"XML:com.adobe.xmp")
 # Pillow holds four bytes for each, and one copy to turn or convert them. libwebp has two more.
 _BYTES_PER_PIXEL, _BYTES_PER_WEBP_PIXEL = 8, 16
-
-warnings.filterwarnings("ignore", module="PIL")  # They are about callers' files.
 
 
 class Picture:

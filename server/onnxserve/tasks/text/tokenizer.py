@@ -1,7 +1,6 @@
 """A model's tokenizer as transformers builds it: `tokenizer.json`, under the settings beside it."""
 
 import json
-import os
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any, NamedTuple
@@ -31,9 +30,6 @@ _BERT_SETTINGS = (
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _OPENAI_VOCABULARY_SIZE = 100_277
 _SEND_TEXT = "send text. LangChain's OpenAIEmbeddings does with check_embedding_ctx_length=False"
-
-# Each call has one text, so the library's pool of threads would only sit idle.
-os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
 class Piece(NamedTuple):

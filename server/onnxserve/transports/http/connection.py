@@ -160,7 +160,7 @@ class Connection(ListenedConnection):
     def on_headers_complete(self) -> None:
         parser, headers, target = self._parser, self._headers, b"".join(self._target_pieces)
         if self._repeated:
-            _join_repeated(headers, self._repeated)
+            join_repeated(headers, self._repeated)
         if self._fed_bytes > self._limits.max_header_bytes:
             head_bytes = len(target) + sum(
                 len(name) + len(text) + 4 for name, text in headers.items()
@@ -310,7 +310,7 @@ class Connection(ListenedConnection):
             self._transport.writelines((head % (len(body), lines, b""), body))
 
 
-def _join_repeated(headers: dict[bytes, bytes], repeated: list[tuple[bytes, bytes]]) -> None:
+def join_repeated(headers: dict[bytes, bytes], repeated: list[tuple[bytes, bytes]]) -> None:
     values: dict[bytes, list[bytes]] = {}
     for name, value in repeated:
         values.setdefault(name, [headers[name]]).append(value.rstrip())

@@ -46,6 +46,7 @@ class Exchange(Request):
     headers: dict[bytes, bytes]
     incoming: IncomingBody | None = None  # Unless a small body simply gathers in `body`.
     is_complete = False
+    mount_path = ""
     _task: asyncio.Task[None] | None = None
     _outcome = ""  # Of a refusal.
 

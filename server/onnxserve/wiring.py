@@ -16,6 +16,7 @@ from onnxserve.config.settings import Settings
 from onnxserve.console.routes import console_routes
 from onnxserve.control import messages as control
 from onnxserve.control.public_text import public_reason, public_statuses
+from onnxserve.flow import offload
 from onnxserve.flow.decoders import Decoders
 from onnxserve.flow.flow import Flow
 from onnxserve.flow.payloads import PayloadLog
@@ -66,7 +67,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class Owner:
-    """Whoever decides which models an engine serves: a supervisor, or the same process."""
+    """Whoever decides which models are served."""
 
     report: Callable[[object], None]  # Hears of loads, and of runs that are stuck.
     ask: Callable[[object], Awaitable[Any]]  # Answers for management, and for whole statistics.
@@ -74,7 +75,7 @@ class Owner:
     upload_folder: Path
 
 
-class Engine:
+class Wiring:
     """Make it on the event loop that will run it, and keep `reconciler.run()` going there.
 
     With model processes, `links.run()` must go on too.
@@ -88,13 +89,15 @@ class Engine:
         self._demand = demand = _demand(resources, owner)
         waits = demand.waits if demand else None
         self._registry = Registry(settings.any_name_matches, settings.default_model, waits)
-        self.memory = RunMemory(resources.run_memory_bytes)
+        self.memory = RunMemory(resources.run_memory_bytes, resources.is_guest)
         self.observer = _observer(settings)
         self.service = Service(self._registry, settings, self._ask, owner.upload_folder)
         budget_bytes = settings.buffer_bytes_within(resources.memory_bytes)
         self.budget = Budget(budget_bytes)
         self.turns = turns = Turns()
-        decoders = Decoders(resources.cpu_budget)
+        decoders, shadows_decoders = Decoders(resources.cpu_budget), Decoders(1)
+        run_threads = RunThreads(owner.run_board)
+        self._thread_owners = (run_threads, decoders, shadows_decoders)
         self._shadows = shadows = Shadows(self._registry)
         self.flow = Flow(
             *(self._registry, turns, self.observer, settings),
@@ -104,13 +107,18 @@ class Engine:
         )
         shadows.submit = Flow(
             *(self._registry, turns, Observer(False, None), settings),
-            Decoders(1),
+            shadows_decoders,
             self.gate.owner_of,
             shadows.tap_for_copies,
         ).submit
         loader = Loader(
-            PoolOpener(resources.cpu_budget, resources.shares_weights, bool(demand)),
-            RunThreads(owner.run_board),
+            PoolOpener(
+                resources.cpu_budget,
+                resources.shares_weights,
+                bool(demand),
+                self.memory.open_session,
+            ),
+            run_threads,
             self.memory,
             turns.at_end,
             CONFIG_VALUES,
@@ -147,6 +155,17 @@ class Engine:
         self.reconciler.want(replace(changes, entries=entries))
         self.service.set_ready(changes.is_ready)
 
+    async def unload(self) -> None:
+        """For a process that lives on. Comes once the requests and `reconciler.run()` are over."""
+        self.links.close()
+        await self.reconciler.close()
+
+    def close_threads(self) -> None:
+        """Likewise, once the event loop has closed. Blocks until their work has ended."""
+        for each in self._thread_owners:
+            each.close()
+        offload.close_threads(self._loop)
+
     def each_second(self) -> None:
         self.links.give_back()
         if self._demand:
@@ -170,7 +189,7 @@ class Engine:
             statistics.model_memory_bytes = demand.eviction.total_bytes
         return statistics
 
-    def http_app(self, address: str, grpc_port: int) -> HttpApp:
+    def http_app(self, address: str, grpc_port: int | None) -> HttpApp:
         """`address` is the one that is listened on. The console tells its users of `grpc_port`."""
         service, settings = self.service, self._settings
         predicting = PredictCodec(service)

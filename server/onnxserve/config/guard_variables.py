@@ -1,6 +1,5 @@
 """Stops a start whose environment was meant to guard the server, and does not."""
 
-import argparse
 import difflib
 import re
 from collections.abc import Mapping
@@ -26,10 +25,11 @@ _OTHER_WORDS = {
 
 
 def check_guard_variables(
-    settings: Settings, arguments: argparse.Namespace, environment: Mapping[str, str]
+    settings: Settings, given: Mapping[str, object], environment: Mapping[str, str]
 ) -> None:
+    """`given` has the flags' values by keyword, as for `read_flags`."""
     for flag in _FLAGS:
-        is_read = flag.variable in environment and getattr(arguments, flag.keyword) is None
+        is_read = flag.variable in environment and not given.get(flag.keyword)
         # This is what a secret that was not found leaves behind, in a shell or a compose file.
         if (
             is_read

@@ -1,0 +1,1 @@
+"""A Python program's own arrays and lists, for `Engine.predict`."""
