@@ -85,6 +85,7 @@ bench: .venv/dev.stamp
 	$(BIN)/python benchmarks/lifecycle.py
 	$(BIN)/python benchmarks/overload.py
 	$(BIN)/python benchmarks/admission.py
+	$(BIN)/python benchmarks/sizing.py
 
 soak: .venv/dev.stamp
 	$(BIN)/python benchmarks/soak.py

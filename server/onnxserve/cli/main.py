@@ -18,6 +18,7 @@ _SUBCOMMANDS = {
     "inspect": "show a model's inputs and outputs, and a request that works",
     "check": "load everything as `serve` would, and report each problem",
     "predict": "send a file to a running server",
+    "bench": "find how many requests a second a model carries, and with which settings",
     "release": "show, change or roll back which versions of a model answer",
 }
 _NOT_ON_WINDOWS = (
