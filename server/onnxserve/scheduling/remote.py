@@ -124,9 +124,12 @@ class ProcessLinks:
             link.tensors.give_back()
 
     def close(self) -> None:
-        for link in self.by_name.values():
-            if link.transport:
-                link.transport.abort()
+        """For good. What is unanswered fails now, such as a shadow's copy of a request."""
+        while self.by_name:
+            if transport := self.by_name.popitem()[1].transport:
+                transport.abort()
+        for scheduler in set().union(*self.schedulers.values()):
+            scheduler.give_up()
         while not self._news.empty():
             if not isinstance(news := self._news.get_nowait(), ProcessEnded):
                 for fd in news[1:]:
@@ -248,6 +251,12 @@ class RemoteScheduler:
         """Its build is no longer wanted, so no process will be started for it again."""
         self._is_retired = True
         self.send_waiting()
+
+    def give_up(self) -> None:
+        """Its processes are out of reach for good."""
+        self._is_retired = True
+        for group in list(self._groups.values()):
+            self._fail(group, sorted(group.open), Unavailable("the engine has stopped"))
 
     def close(self) -> None:
         for name in self._process_names:
