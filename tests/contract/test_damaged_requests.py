@@ -16,6 +16,10 @@ PLAIN = [
     ("sequence", {"inputs": {"items": [[1], [2, 3]], "last": [4]}}),
     ("optional", {"instances": [{"x": 1}, {"x": None}]}),
     ("int_vectorizer", {"instances": [{"7": 1}]}),
+    ("iris", {"dataframe_split": {"columns": [0, 1, 2, 3], "index": [7], "data": [[1, 2, 3, 4]]}}),
+    ("iris", {"dataframe_records": [{"0": 1, "1": 2, "2": 3, "3": 4}] * 2, "params": {}}),
+    ("arithmetic", {"dataframe_split": {"columns": ["a", "b"], "data": [[[1, 2, 3]] * 2] * 2}}),
+    ("arithmetic", {"dataframe_records": [{"a": [1, 2, 3], "b": [1, 2, 3]}] * 2}),
     ("echo_string", {"instances": ["a", {"b64": "YQ=="}]}),
     *((f"echo_{name}", {"inputs": [[1, 0]]}) for name in ("bool", "uint64", "int4", "float8e5m2")),
 ]
@@ -31,6 +35,25 @@ ARRAYS = {
 def test_damaged_plain_json(server, case, data):
     body = data.draw(mutations.damaged_json(case[1]))
     reply = server.http.post(f"/v1/models/{case[0]}:predict", content=body)
+    assert reply.status_code in (200, 400), reply.text
+
+
+TABLES = [
+    ("iris", b',petal_width,sepal_length,sepal_width,petal_length\r\n0,"1",2e0,3,4\r\n'),
+    ("arithmetic", b"1,2,3,4,5,6\n1,2,3,4,5,NA"),
+    ("vectorizer", b"a,c\n1,2"),
+    *((f"echo_{name}", b"x\n1\n0\n") for name in ("string", "bool", "uint64", "int4")),
+]
+
+
+@settings(max_examples=400)
+@given(case=st.sampled_from(TABLES), accept=st.sampled_from(["*/*", "text/csv"]), data=st.data())
+def test_damaged_csv(server, case, accept, data):
+    reply = server.http.post(
+        f"/v1/models/{case[0]}:predict",
+        content=data.draw(mutations.damaged_bytes(case[1])),
+        headers={"content-type": "text/csv", "accept": accept},
+    )
     assert reply.status_code in (200, 400), reply.text
 
 

@@ -27,6 +27,8 @@ from onnxserve.codecs.huggingface.bodies import read_message
 from onnxserve.codecs.json_values.parsing import parse_json
 from onnxserve.codecs.plain_json import reading, suggestions
 from onnxserve.codecs.plain_json.codec import PlainCodec
+from onnxserve.codecs.plain_json.tables import csv_table as csv_body_table
+from onnxserve.codecs.plain_json.tables.codecs import CsvCodec, FrameCodec, has_frame
 from onnxserve.codecs.tensorproto import binary_format, json_reading
 from onnxserve.codecs.tensorproto import request as tensorproto
 from onnxserve.codecs.tensorproto.codec import BinaryCodec, JsonCodec
@@ -237,8 +239,14 @@ def _lone_request(codec, body, is_hasty=False):
     request = Request(
         None, {rest_format.JSON_LENGTH_HEADER: b"%d" % json_bytes} if is_binary else {}
     )
+    if isinstance(codec, CsvCodec):
+        request.headers = {b"content-type": b"text/csv"}
     request.body = body
     codec.parse(request, is_hasty)
+    if isinstance(codec, FrameCodec) and not (
+        type(request.message) is dict and has_frame(request.message)
+    ):
+        raise ServeError("its route would hand it to another codec")
     return request
 
 
@@ -273,6 +281,9 @@ GROUPS = {
     **{n: (rest_format.RestCodec(MAX_VALUES), _rest_bodies(n)) for n in ("v2-json", "v2-binary")},
     **{name: (PlainCodec(MAX_VALUES), _rest_bodies(name)) for name in ("rows", "columns")},
     "features": (PlainCodec(MAX_VALUES), [b'{"instances":[{"x":%d},{"x":0}]}' % n for n in (1, 2)]),
+    **{n: (FrameCodec(MAX_VALUES), _rest_bodies(n)) for n in FORMATS if "dataframe" in n},
+    "csv": (CsvCodec(MAX_VALUES), _rest_bodies("csv")),
+    "csv-header": (CsvCodec(MAX_VALUES), [b"u,y,x\n%d,2,3\n4,5,6" % n for n in (1, 2)]),
     "bare-rows": (PlainCodec(MAX_VALUES), [b'{"instances":[[%d,2]]}' % n for n in (1, 2)]),
     **{
         (name := f"tensorproto-{form}-{data}"): (codec(MAX_VALUES, b""), _rest_bodies(name))
@@ -287,6 +298,44 @@ GROUPS = {
         for raw in (True, False)
     },
 }
+
+
+def _table_outcome(codec, data):
+    try:
+        return repr(codec.decode(_lone_request(codec, data), _TABLE_INFO).inputs)
+    except ServeError:
+        return None
+
+
+@target(b'\xef\xbb\xbf,X,s,u\r\n0,1e3,"a,""b",3.0\r\n\r\n1,NA,,7', b"1,-inf,a,2\n,2,b,3\n", b"1,2")
+def csv_body(data):
+    """Read a row at a time, it gives the same tensors, or is refused likewise."""
+    codec = CsvCodec(MAX_VALUES)
+    with mock.patch.object(csv_body_table, "CELLS_AT_ONCE", 1):
+        in_pieces = _table_outcome(codec, data)
+    assert in_pieces == _table_outcome(codec, data)
+    codec.decode(_lone_request(codec, data), _TABLE_INFO)
+
+
+@target(
+    b'{"dataframe_split": {"index": [0, 1], "columns": ["s", "x"], "data": [["a", 1], [NaN, 2]]}}',
+    b'{"dataframe_split": {"columns": [0, 1], "data": [[1, 2], [3, null]]}, "params": {}}',
+    b'{"dataframe_records": [{"x": 1, "s": NaN}, {"f": [1, 2]}], "output_filter": ["f"]}',
+    b'{"dataframe_records": [{"1": 1, "0": 2}, {"0": 3, "1": 4}]}',
+)
+def frame_body(data):
+    """With every list counted as long, the outcome is still that of an ordinary parse."""
+    codec = FrameCodec(MAX_VALUES)
+
+    def read(document):
+        if type(document) is dict and has_frame(document):
+            request = Request(None, {})
+            request.body, request.message = data, document
+            with contextlib.suppress(ServeError):  # Of two faults, either may be found first.
+                return codec.decode(request, _TABLE_INFO).inputs
+
+    assert_same_in_pieces(data, read, (len(data) // 12 + 1, len(data) // 2 + 1))
+    codec.decode(_lone_request(codec, data), _TABLE_INFO)
 
 
 @target(*(bytes([index]) + bodies[1] for index, (_, bodies) in enumerate(GROUPS.values())))

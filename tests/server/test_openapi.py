@@ -36,6 +36,17 @@ def test_every_route_is_described_and_its_examples_work(server):
     assert sent > 30
 
 
+def test_the_examples_in_csv_work(server):
+    operation = server.http.get("/openapi.json").json()["paths"]["/invocations"]["post"]
+    assert "text/csv" in operation["responses"]["200"]["content"]
+    examples = operation["requestBody"]["content"]["text/csv"]["examples"]
+    for name in ("with_header", "without_header"):
+        headers = {"content-type": "text/csv", "accept": "text/csv"}
+        body = examples[name]["value"]
+        reply = server.http.post("/v1/models/iris:predict", content=body, headers=headers)
+        assert reply.text.startswith("setosa,") and reply.text.count("\n") == 1
+
+
 @pytest.mark.full
 def test_schemathesis_finds_no_fault_and_no_undocumented_reply(start_server, tmp_path):
     server = start_server("--demo")

@@ -1,7 +1,10 @@
 """The same inputs as a body in each REST format: its path's end, its bytes and its headers."""
 
+import csv
+import io
 import json
 
+import numpy as np
 from google.protobuf import json_format
 
 from support import tensorproto, v2
@@ -25,6 +28,27 @@ def rows_document(inputs):
 
 def columns_document(inputs):
     return {"inputs": {name: array.tolist() for name, array in inputs.items()}}
+
+
+def split_document(inputs):
+    rows = [list(row.values()) for row in rows_document(inputs)["instances"]]
+    return {"dataframe_split": {"columns": list(inputs), "data": rows}}
+
+
+def records_document(inputs):
+    return {"dataframe_records": rows_document(inputs)["instances"]}
+
+
+def csv_text(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(rows)
+    return text.getvalue()
+
+
+def _csv(inputs, _):
+    """The inputs must be in the model's order."""
+    table = np.hstack([array.astype(object).reshape(len(array), -1) for array in inputs.values()])
+    return PREDICT, csv_text(table.tolist()).encode(), {"content-type": "text/csv"}
 
 
 def _json(path, write):
@@ -68,6 +92,9 @@ FORMATS = {
     "v2-binary": _v2_binary,
     "rows": _json(PREDICT, rows_document),
     "columns": _json(PREDICT, columns_document),
+    "dataframe-split": _json(PREDICT, split_document),
+    "dataframe-records": _json(PREDICT, records_document),
+    "csv": _csv,
     "tensorproto-json-raw": _tensorproto_json(True),
     "tensorproto-json-typed": _tensorproto_json(False),
     "tensorproto-binary-raw": _protobuf(True),

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from onnxserve.core.errors import ServeError
-from onnxserve.core.tensors import Array, Stack, Value
+from onnxserve.core.tensors import INLINE_BYTES, Array, Stack, Value
 from onnxserve.flow.request import Reply, Request
 from onnxserve.models.info import ModelInfo
 
@@ -93,6 +93,7 @@ class Codec:
 
     dialect = ""  # For metrics.
     reads_query = False
+    inline_bytes = INLINE_BYTES  # No smaller body is worth a thread, whatever it holds.
 
     def error_body(self, status: int, message: str) -> bytes | None:
         """Where it is not the route's."""

@@ -99,7 +99,7 @@ class Flow:
 
     def _take_ungrouped(self, request: Request) -> None:
         if (
-            len(request.body) > INLINE_BYTES
+            len(request.body) > request.codec.inline_bytes
             and (work := request.codec.work_bytes(request)) > INLINE_BYTES
         ):
             task = asyncio.ensure_future(self._take_large(request, work))

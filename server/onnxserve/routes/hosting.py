@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from onnxserve.codecs.error_bodies import plain_error_body
+from onnxserve.codecs.plain_json.csv_replies import CSV_TYPE
 from onnxserve.codecs.v2.rest_format import JSON_LENGTH_HEADER, RestCodec
 from onnxserve.config.settings import Settings
 from onnxserve.core.errors import Unavailable
@@ -32,15 +33,23 @@ class _InvocationsCodec(Codec):
 
     def __init__(self, predicting: Codec) -> None:
         super().__init__(predicting.max_values)
-        self._predicting = predicting
+        self._predicting, self.inline_bytes = predicting, predicting.inline_bytes
         self._v2, self._typed_v2 = RestCodec(self.max_values), _TypedCodec(self.max_values)
 
+    def work_bytes(self, request: Request) -> int:
+        is_csv = media_type(request.headers.get(b"content-type", b"")) == CSV_TYPE
+        return self._predicting.work_bytes(request) if is_csv else len(request.body)
+
     def parse(self, request: Request, is_hasty: bool = False) -> None:
-        if typed := _V2_BINARY_TYPE.match(request.headers.get(b"content-type", b"")):
+        if typed := _V2_BINARY_TYPE.match(
+            content_type := request.headers.get(b"content-type", b"")
+        ):
             request.headers = {**request.headers, JSON_LENGTH_HEADER: typed[2]}
             request.codec = self._typed_v2
         elif JSON_LENGTH_HEADER in request.headers or (
-            _LIST_OF_TENSORS.search(request.body) and b'"datatype"' in request.body
+            _LIST_OF_TENSORS.search(request.body)
+            and b'"datatype"' in request.body
+            and media_type(content_type) != CSV_TYPE
         ):
             request.codec = self._v2
         else:

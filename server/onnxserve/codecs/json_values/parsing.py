@@ -41,6 +41,7 @@ _CONTAINER_COST = 3
 _BYTES_PER_MEMBER = 256
 # Numbers that go straight to an array hold the GIL so much more briefly than objects do.
 _NUMBERS_SPEEDUP = 8
+_ROW_KEYS = ("instances", "dataframe_records")  # Their readers take objects a run at a time.
 _GZIP_MAGIC = b"\x1f\x8b"
 _NOT_UTF8 = "the body is not valid UTF-8; if it has another charset, declare it"
 
@@ -162,7 +163,7 @@ def _parse_large(body: bytes) -> Any:
 def _finished(item: Any, key: str, size_bytes: int) -> Any:
     """A list that may be one of texts, names or tensors becomes an ordinary one."""
     is_long = type(item) is NumberList and size_bytes >= MIN_LIST_BYTES and len(item) > 0
-    if is_long and (item.is_numbers or len(item) > MAX_SEQUENCE_LENGTH or key == "instances"):
+    if is_long and (item.is_numbers or len(item) > MAX_SEQUENCE_LENGTH or key in _ROW_KEYS):
         return item
     return item if is_long and type(item[0]) in (list, NumberList) else unpacked(item)
 

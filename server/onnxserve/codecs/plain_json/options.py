@@ -8,6 +8,7 @@ from onnxserve.codecs.stray_keys import KnownKeys, spelt
 from onnxserve.core.errors import InvalidInput, quoted
 from onnxserve.core.signature import Signature
 
+FRAME_KEYS = SPLIT, RECORDS = "dataframe_split", "dataframe_records"
 _ONLY_SIGNATURE = "serving_default"
 _KEYS = KnownKeys(
     ("instances", "inputs", "output_filter", "outputFilter", "signature_name", "signatureName"),
@@ -18,6 +19,9 @@ _KEYS = KnownKeys(
 def read_options(document: Mapping[str, Any], signature: Signature) -> list[str]:
     """The output filter. Refuses any other member that it would be wrong to ignore."""
     if strays := list(_KEYS.strays(document, "the request")):
+        for key in (key for key in FRAME_KEYS if key in strays):
+            rival = "instances" if "instances" in document else "inputs"
+            raise InvalidInput(f'the body has both "{rival}" and "{key}"; send one of them')
         parameters = document.get("parameters")  # Vertex AI's and KServe's, for a server's own use.
         for key in (*strays, *(parameters if type(parameters) is dict else ())):
             spec = signature.inputs.get(signature.find_input(key) or key)

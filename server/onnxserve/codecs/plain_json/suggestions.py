@@ -9,6 +9,7 @@ import orjson
 
 from onnxserve.analysis.made_up_inputs import Shapes, count_elements, made_up_inputs
 from onnxserve.codecs.json_values.number_lists import NumberList, unpacked
+from onnxserve.codecs.plain_json.options import SPLIT
 from onnxserve.codecs.plain_json.reading import USE_COLUMN_FORM, UnknownForm, read_request
 from onnxserve.codecs.plain_json.writing import has_a_row_each, value_json
 from onnxserve.core.errors import InvalidInput, quoted_list
@@ -66,6 +67,8 @@ def with_suggestion(
     if _looks_like_v2(document):
         return InvalidInput("this is an Open Inference body; send it to /v2/models/NAME/infer")
     if isinstance(error, UnknownForm):
+        if type(document) is dict and {"columns", "data"} <= document.keys():
+            return InvalidInput(f'{error}; a frame from pandas goes in {{"{SPLIT}": ...}}')
         inputs = made_up_inputs(signature, shapes, max_elements=_MAX_EXAMPLE_ELEMENTS)
         is_complete = all(value is not None for value in inputs.values())
         if is_complete and count_elements(inputs.values()) <= _MAX_EXAMPLE_ELEMENTS:

@@ -58,7 +58,14 @@ class UnequalRows:
 
     answer_cost = 1
 
-    def __init__(self, document: dict[str, Any], size_bytes: int, info: ModelInfo) -> None:
+    def __init__(
+        self,
+        document: dict[str, Any],
+        size_bytes: int,
+        info: ModelInfo,
+        reword: Callable[[ServeError], ServeError] | None,
+    ) -> None:
+        self._reword = reword or (lambda error: error)
         self._instances, self._info = document["instances"], info
         self._signature = signature = info.signature
         self._wanted = signature.select_outputs(read_options(document, signature))
@@ -105,7 +112,7 @@ class UnequalRows:
         return size_bytes
 
     def blame(self, index: int, member: int, error: ServeError) -> ServeError:
-        return _of_row(error, self._places[index][0][member])
+        return self._reword(_of_row(error, self._places[index][0][member]))
 
     def reply(self) -> Reply:
         while self._unwritten:
@@ -135,7 +142,7 @@ class UnequalRows:
         try:
             return self._read([row], [item])
         except InvalidInput as error:
-            raise _of_row(error, row) from None
+            raise self._reword(_of_row(error, row)) from None
 
 
 def _by_shape(

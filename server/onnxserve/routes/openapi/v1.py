@@ -29,6 +29,11 @@ _TENSOR = record(
 )
 _VALUE = record({}, tensor=_TENSOR, sequence=OBJECT, map=OBJECT)
 _PROTOBUF = {"application/x-protobuf": BYTES, "application/octet-stream": BYTES}
+_SPLIT_FRAME = record(
+    {"data": array(array(ANY))}, columns=array({"type": ["string", "integer"]}), index=array(ANY)
+)
+_FEATURES = ["sepal_length", "sepal_width", "petal_length", "petal_width"]
+_FLOWER_LINE = ",".join(map(str, _FLOWER)) + "\n"
 _VALUE_INFO = record(
     {"name": STRING, "kind": STRING, "type": STRING},
     element_type=STRING,
@@ -43,21 +48,27 @@ _VALUE_INFO = record(
 
 PREDICT = operation(
     "Predict",
-    "Run a model, on plain JSON in rows or columns, or on a PredictRequest as JSON or protobuf",
+    "Run a model, on plain JSON in rows or columns, on a table as CSV or a pandas frame, or on a "
+    "PredictRequest as JSON or protobuf",
     json_content(
         record({}, predictions=array(ANY), outputs=ANY, values=by_name(_VALUE)),
         rows={"predictions": ["setosa"]},
         columns={"outputs": ["setosa"]},
+        dataframe_split={"predictions": ["setosa"]},
+        dataframe_records={"predictions": ["setosa"]},
         tensorproto={
             "outputs": {"species": {"dims": ["1"], "dataType": 8, "stringData": ["c2V0b3Nh"]}}
         },
     )
-    | _PROTOBUF,
+    | _PROTOBUF
+    | {"text/csv": {"schema": STRING | {"description": "A line for each row, with its outputs"}}},
     json_content(
         {
             "anyOf": [
                 record({"instances": array(ANY)}, output_filter=array(STRING)),
                 record({"inputs": ANY}, output_filter=array(STRING)),
+                record({"dataframe_split": _SPLIT_FRAME}, output_filter=array(STRING)),
+                record({"dataframe_records": array(OBJECT)}, output_filter=array(STRING)),
                 record(
                     {}, inputs=by_name(_TENSOR), values=by_name(_VALUE), outputFilter=array(STRING)
                 ),
@@ -65,12 +76,29 @@ PREDICT = operation(
         },
         rows={"instances": [_FLOWER], "output_filter": ["species"]},
         columns={"inputs": {"measurements": [_FLOWER]}, "output_filter": ["species"]},
+        dataframe_split={
+            "dataframe_split": {"columns": _FEATURES, "data": [_FLOWER]},
+            "output_filter": ["species"],
+        },
+        dataframe_records={
+            "dataframe_records": [dict(zip(_FEATURES, _FLOWER, strict=True))],
+            "output_filter": ["species"],
+        },
         tensorproto={
             "inputs": {"measurements": {"floatData": _FLOWER}},
             "outputFilter": ["species"],
         },
     )
-    | _PROTOBUF,
+    | _PROTOBUF
+    | {
+        "text/csv": {
+            "schema": STRING,
+            "examples": {
+                "with_header": {"value": ",".join(_FEATURES) + "\n" + _FLOWER_LINE},
+                "without_header": {"value": _FLOWER_LINE},
+            },
+        }
+    },
 ) | {"parameters": SEQUENCE_HEADERS}
 MODEL_NAMES = operation(
     "Models",
