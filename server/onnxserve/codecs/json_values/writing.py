@@ -90,7 +90,8 @@ def rows_text(array: Array) -> list[bytes]:
             return list(map(_long_text, array))
         return [row for piece in _row_pieces(array) for row in rows_text(piece)]
     if not array.size or array.dtype.hasobject:
-        return list(map(orjson.dumps, tensor_json(array)))
+        # Each result of orjson keeps its whole buffer of 4 KiB, and a copy does not.
+        return [bytes(memoryview(text)) for text in map(orjson.dumps, tensor_json(array))]
     text = numbers_text(as_ordinary_numbers(array))[1:-1]
     if array.ndim == 1:
         return text.split(b",")
