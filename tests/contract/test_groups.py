@@ -210,6 +210,14 @@ def test_company_spares_no_request_a_check(grouping, members, headers):
     )
 
 
+def test_tables_in_company_get_their_own_lines_and_errors(grouping):
+    headers = {"content-type": "text/csv", "accept": "text/csv; header=present"}
+    bodies = [b"%d,2,3\n4,5,%d" % (n, n) for n in range(1, 5)]
+    for odd, status in ((b"7,8,9\n1,2,3", 200), (b"1,2,x\n4,5,6", 400), (b"0,1,2\n4,5,6", 400)):
+        requests = [(PREDICT, body, headers) for body in (*bodies, odd)]
+        assert statuses_if_the_same(grouping, "arithmetic", requests) == [200] * 4 + [status]
+
+
 def test_a_key_that_comes_twice_is_found_in_any_member(grouping):
     bodies = [
         b'{"instances":[{"a":[1,2,3]%b}],"note":"%b"}' % each

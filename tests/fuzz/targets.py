@@ -24,6 +24,7 @@ from onnxserve.cli.files.csv_layout import find_layout
 from onnxserve.cli.files.csv_rows import CsvFile
 from onnxserve.cli.files.job import PredictJob, TableOptions
 from onnxserve.codecs.huggingface.bodies import read_message
+from onnxserve.codecs.json_values.number_lists import unpacked
 from onnxserve.codecs.json_values.parsing import parse_json
 from onnxserve.codecs.plain_json import reading, suggestions
 from onnxserve.codecs.plain_json.codec import PlainCodec
@@ -330,7 +331,8 @@ def frame_body(data):
     def read(document):
         if type(document) is dict and has_frame(document):
             request = Request(None, {})
-            request.body, request.message = data, document
+            options = {k: unpacked(item) for k, item in document.items() if "dataframe" not in k}
+            request.body, request.message = data, document | options
             with contextlib.suppress(ServeError):  # Of two faults, either may be found first.
                 return codec.decode(request, _TABLE_INFO).inputs
 

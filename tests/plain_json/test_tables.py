@@ -221,6 +221,11 @@ def test_columns_reach_their_inputs(served, model, body, content_type, expected)
     assert predictions(served, model, body, content_type) == expected
 
 
+def test_a_header_in_capitals_finds_the_inputs_that_skl2onnx_renamed(served):
+    found = predictions(served, "pipeline", "MONTHLY SPEND ($),TOWN,AGE\n12.5,Oslo,31")
+    assert found == predictions(served, "pipeline", "31,Oslo,12.5")
+
+
 def test_an_input_called_dataframe_split_still_takes_the_column_form(served):
     assert post(served, "namesake", {"inputs": {"dataframe_split": [1]}}).json() == {
         "outputs": [-1]
@@ -245,6 +250,9 @@ def test_an_input_called_dataframe_split_still_takes_the_column_form(served):
         ("named", "a,b,c\n", "a header, in row 1, and no rows"),
         ("named", "Flowers\na,b,c\n1,2,3", "row 2 has 3 cells, but row 1 has 1; remove any title"),
         ("named", "a,b,c\n1,2,3\n\n4,5", "row 4 has 2 cells, but row 1 has 3"),
+        ("named", "Saved: today,,\n1,2,3", "could be a header, a title"),
+        ("named", "Saved: today,,,\n,a,b,c", "Remove any title above the table"),
+        ("named", "1,2,3,\n4,5,6,", "any comma after its last column"),
         ("named", "a;b;c\n1,5;2;3", "row 1 has semicolons"),
         ("named", "1\t2\t3", "row 1 has tabs"),
         ("named", '"a";"b";"c"', "not semicolons or tabs"),
@@ -335,6 +343,12 @@ def test_a_reply_in_csv_has_a_line_for_each_row(served):
     found = pd.read_csv(io.StringIO(reply.text))
     assert found.pop("output_label").tolist() == [row["output_label"]]
     assert found.to_dict("records") == [pytest.approx(scores, rel=1e-12)]
+
+
+def test_a_long_reply_in_csv_keeps_every_row_in_order(served):
+    numbers = range(1, 70_001)
+    reply = post(served, "single", "\n".join(map(str, numbers)), CSV, WITH_HEADER)
+    assert reply.text.split("\n") == ["y", *(f"-{each}.0" for each in numbers), ""]
 
 
 def test_text_in_a_reply_is_no_formula_and_stays_one_cell(served):

@@ -1,11 +1,13 @@
 """Writes replies as CSV: a line for each row, with the outputs side by side in their order."""
 
+import io
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 
 import numpy as np
 
-from onnxserve.codecs.json_values.writing import rows_text
+from onnxserve.codecs.json_values.writing import PIECE_VALUES, rows_text
 from onnxserve.codecs.plain_json.writing import require_rows
 from onnxserve.core.errors import InvalidInput, quoted
 from onnxserve.core.signature import OutputSpec, Signature
@@ -26,16 +28,27 @@ def write_csv_replies(
 ) -> list[Reply]:
     require_rows(outputs, signature, row_count)
     arrays = {name: _rows(stack, name) for name, stack in outputs.items()}
-    columns = [_cells(array, name) for name, array in arrays.items()]
-    lines = list(map(b",".join, zip(*columns, strict=True))) if columns[1:] else columns[0]
-    header = []
+    header = b""
     if has_header:
         names = (_names(array, signature.outputs[name]) for name, array in arrays.items())
-        header = [b",".join(_text_cell(name) for own in names for name in own)]
-    return [
-        Reply(b"\n".join([*header, *lines[start : start + row_count], b""]), _REPLY_TYPE)
-        for start in range(0, len(lines), row_count)
-    ]
+        header = b",".join(_text_cell(name) for own in names for name in own) + b"\n"
+    lines = _lines(arrays)
+    replies = []
+    for _ in next(iter(outputs.values())):
+        text = io.BytesIO()
+        text.write(header)
+        for start in range(0, row_count, PIECE_VALUES):
+            text.write(b"\n".join([*islice(lines, min(PIECE_VALUES, row_count - start)), b""]))
+        replies.append(Reply(text.getvalue(), _REPLY_TYPE))
+    return replies
+
+
+def _lines(arrays: Mapping[str, Array]) -> Iterator[bytes]:
+    """Only some are Python's own objects at a time."""
+    step = PIECE_VALUES // sum(array[:1].size for array in arrays.values()) + 1
+    for start in range(0, max(map(len, arrays.values())), step):
+        columns = [_cells(array[start : start + step], name) for name, array in arrays.items()]
+        yield from map(b",".join, zip(*columns, strict=True)) if columns[1:] else columns[0]
 
 
 def _rows(stack: Stack, name: str) -> Array:

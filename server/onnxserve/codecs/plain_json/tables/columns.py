@@ -70,7 +70,7 @@ def columns_in_order(count: int, signature: Signature) -> list[Feed]:
 
 
 def known_names(names: Sequence[str], signature: Signature) -> list[str | None]:
-    """The model's own name for each. Letter case and outer spaces count only to break a tie."""
+    """The model's own name for each. Case and outer spaces count only where names differ so."""
     exact = [name if name in signature.features else signature.find_input(name) for name in names]
     if None not in exact:
         return exact
@@ -81,7 +81,9 @@ def known_names(names: Sequence[str], signature: Signature) -> list[str | None]:
 
     def find(name: str) -> str | None:
         meant = folded.get(name.casefold(), set())
-        return next(iter(meant)) if len(meant) == 1 else signature.find_input(name)
+        if len(meant) == 1:
+            return next(iter(meant))
+        return signature.find_input(name) or (None if meant else signature.find_input(name.lower()))
 
     return [found or find(name.strip()) for name, found in zip(names, exact, strict=True)]
 

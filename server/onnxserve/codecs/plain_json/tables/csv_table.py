@@ -51,8 +51,12 @@ def read_csv(body: CsvBody, signature: Signature, max_values: int) -> tuple[Any,
         else:
             feeds = columns_in_order(len(first), signature)
     except InvalidInput as error:
-        lost_breaks = "" if top[1:] else ". The body is one line; with curl, use --data-binary"
-        raise InvalidInput(f"row {first_number}: {error}{lost_breaks}") from None
+        advice = ""
+        if not first[-1]:
+            advice = ". Remove any title above the table, and any comma after its last column"
+        elif not top[1:]:
+            advice = ". The body is one line; with curl, use --data-binary"
+        raise InvalidInput(f"row {first_number}: {error}{advice}") from None
     _refuse_padding(first_number, first, feeds)
 
     numbers = array("I")
