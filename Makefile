@@ -13,7 +13,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # The tests start hundreds of servers, each of which would compile the sources anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-grpcio test-placement test-full test-reference test-zoo image test-image lint generate bench soak fuzz
+.PHONY: run test test-grpcio test-placement test-full test-reference test-zoo image test-image docs lint generate bench soak fuzz
 
 run: .venv/base.stamp
 	@exec $(BIN)/onnxserve serve $(ARGS)
@@ -55,6 +55,9 @@ image:
 
 test-image: image .venv/dev.stamp
 	$(BIN)/pytest -q -m image $(call files_marked,image)
+
+docs: .venv/dev.stamp
+	$(BIN)/mkdocs build
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

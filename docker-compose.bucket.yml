@@ -1,4 +1,4 @@
-# Serves a bucket in place of ./models, with the credentials of your shell. See docs/buckets.md.
+# Serves a bucket in place of ./models, with the credentials of your shell. See docs/models.md.
 #   MODELS=s3://models/prod docker compose -f docker-compose.yml -f docker-compose.bucket.yml up
 services:
   onnxserve:

@@ -1,7 +1,6 @@
 """Writes docs/reference.md and docs/config.schema.json from the code.
 
-With --check, it only says whether they are current. It fails on a config key that no other page
-explains.
+With --check, it only says whether they are current.
 """
 
 import dataclasses
@@ -28,38 +27,46 @@ from onnxserve.config.settings import Settings
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 PAGE = DOCS / "reference.md"
 SCHEMA = DOCS / "config.schema.json"
-_TOPICS = {page.name: page.read_text() for page in sorted(DOCS.glob("*.md")) if page != PAGE}
-_PAGES_OF_SECTIONS = {"batching": "batching.md", "text": "text.md", "image": "pictures.md"}
 _SHORT_DEFAULTS = {"versions": "latest", "execution_providers": "cpu"}
 _NULL = {"type": "null"}
+_COMMANDS = {
+    "predict": (
+        "These follow `URL MODEL FILE`, as in [Scoring files](scoring.md).",
+        *(ServerOptions, TaskOptions, TableOptions),
+    ),
+    "release": (
+        "These follow `URL MODEL` and [the changes](releases.md#step-by-step).",
+        ReleaseOptions,
+    ),
+}
+_SETTINGS = (
+    "These go into a model's [`config.yaml`](models.md#settings). A dot stands for nesting, as in "
+    "`queue: {max_requests: 64}`."
+)
 _INTRODUCTION = """\
-# Reference
+# Flags and settings
 
-Every flag and config key; `make generate` writes this page from the code. Each flag also takes
-underscores, and has a variable: `--http-port` is `ONNXSERVE_HTTP_PORT`. `inspect` and `check` take
-the flags of `serve`.
+```sh
+onnxserve serve ./models --http-port 9000 --max-request-bytes 8MiB
+ONNXSERVE_HTTP_PORT=9000 onnxserve serve ./models
+```
+
+Each flag also takes underscores, and has a variable, over which it wins. A flag with `...` may be
+repeated, and its variable is a list with commas. `inspect` and `check` take the flags of `serve`.
 """
 
 
-def row(name: str, default: str, description: str, page: str | None) -> str:
+def row(name: str, default: str, description: str) -> str:
     meaning, _, in_words = description.replace("*", r"\*").partition(" (default: ")
-    link = f"[{page[:-3]}]({page})" if page else ""
-    return f"| {name} | {f'`{default}`' if default else in_words[:-1]} | {meaning} | {link} |"
+    return f"| {name} | {f'`{default}`' if default else in_words[:-1]} | {meaning} |"
 
 
-def flag_rows(flags: Iterable[Flag], pages: list[str]) -> Iterator[str]:
-    yield "| Flag | Default | Meaning | More |\n|---|---|---|---|"
+def flag_rows(flags: Iterable[Flag]) -> Iterator[str]:
+    yield "| Flag | Default | Meaning |\n|---|---|---|"
     for flag in flags:
-        # The page that has a row for it, else the one that speaks of it most.
-        mentions = {
-            page: (f"| `--{flag.name}` |" in _TOPICS[page], len(found))
-            for page in pages
-            if (found := re.findall(rf"--{flag.name}(?![\w-])", _TOPICS[page]))
-        }
-        page = max(mentions, key=mentions.__getitem__, default=None)
-        names = [f"{flag.name} {flag.metavar}".strip(), *flag.also]
-        description = flag.help + ("; may be repeated" if flag.repeats else "")
-        yield row(", ".join(f"`--{name}`" for name in names), flag.default, description, page)
+        typed = f"{flag.name} {flag.metavar}{'...' if flag.repeats else ''}".strip()
+        names = ", ".join(f"`--{name}`" for name in (typed, *flag.also))
+        yield row(names, flag.default, flag.help)
 
 
 def default_of(key: dataclasses.Field) -> Any:
@@ -71,29 +78,23 @@ def default_of(key: dataclasses.Field) -> Any:
 
 
 def key_rows() -> Iterator[str]:
-    yield "| Key | Default | Meaning | More |\n|---|---|---|---|"
+    yield "| Key | Default | Meaning |\n|---|---|---|"
     for name, outer in keys_of(ModelConfig).items():
-        page = _PAGES_OF_SECTIONS.get(name, "configuration.md")
         for key in keys_of(outer.type).values() if is_section(outer) else [outer]:
             path = name if key is outer else f"{name}.{key.name}"
-            if not re.search(rf"^\|[^|]*`({name}\.)?{key.name}`", _TOPICS[page], re.M):
-                sys.exit(f"{page} has no row for {path}")
             default = "" if default_of(key) is None else str(default_of(key))
             default = default.lower() if isinstance(key.default, bool) else default
-            yield row(f"`{path}`", default, key.metadata["description"], page)
+            yield row(f"`{path}`", default, key.metadata["description"])
 
 
 def page_text() -> str:
     parts = [_INTRODUCTION, "## `onnxserve serve [SOURCE ...]`\n"]
-    serve_pages = [name for name in _TOPICS if not name.startswith(("command-line", "from-"))]
     for title, flags in itertools.groupby(flags_of(Settings), lambda flag: flag.group):
-        parts += [f"### {title[0].upper()}{title[1:]}\n", *flag_rows(flags, serve_pages), ""]
-    own = [*flags_of(ServerOptions), *flags_of(TaskOptions), *flags_of(TableOptions)]
-    parts += ["## `onnxserve predict`\n", "After `URL MODEL FILE`, and `--output FILE` if any.\n"]
-    parts += [*flag_rows(own, ["command-line.md"]), "", "## `onnxserve release`\n"]
-    parts += ["After `URL MODEL`, and any of [the changes](releases.md#from-the-command-line).\n"]
-    parts += [*flag_rows(flags_of(ReleaseOptions), ["releases.md"]), ""]
-    parts += ["## Config keys\n", *key_rows(), ""]
+        parts += [f"### {title[0].upper()}{title[1:]}\n", *flag_rows(flags), ""]
+    for command, (introduction, *options) in _COMMANDS.items():
+        flags = [flag for each in options for flag in flags_of(each)]
+        parts += [f"## `onnxserve {command}`\n", f"{introduction}\n", *flag_rows(flags), ""]
+    parts += ["## Model settings\n", f"{_SETTINGS}\n", *key_rows(), ""]
     return "\n".join(parts)
 
 

@@ -18,7 +18,8 @@ PACKAGES = (
     *("llama-index-postprocessor-cohere-rerank", "llama-index-postprocessor-tei-rerank"),
 )
 TEXTS = ["a", "b " * 14 + "c d"]
-# As docs/text.md lists them, with what each says. The others ask for truncation by themselves.
+# The clients that need `text.truncate`, with what each says without it.
+# The others ask for truncation by themselves.
 REFUSED = {
     "cohere_rerank scorer": "at most 16",
     "llama_index_cohere scorer": "at most 16",

@@ -239,12 +239,14 @@ def test_the_column_form_stays_whole(served):
 
 @pytest.mark.parametrize("path", ["/invocations", "/score", "/v1/models/ranker:regress"])
 def test_the_example_of_the_docs_on_each_route(served, path):
-    section = (ROOT / "docs/plain-json.md").read_text().partition("## Rows of unequal length")[2]
-    body, error = map(json.loads, re.findall(r"```json\n(.*?)```", section, re.S)[:2])
+    section = (ROOT / "docs/calling.md").read_text().partition("## Rows of unequal length")[2]
+    body = json.loads(re.search(r"```json\n(.*?)```", section, re.S)[1])
     predictions = checked(served.http.post(path, json=body)).json()["predictions"]
     assert_lone_answers(RANKER, body["instances"], predictions, np.int64)
     body["instances"][1]["history"] = ["four"]
-    assert served.http.post(path, json=body).json() == error
+    assert served.http.post(path, json=body).json()["error"] == (
+        "instances[1]: input 'history' at [1][0] is the text 'four'; expected an integer (int64)"
+    )
 
 
 CODEC = PlainCodec(max_values=10**7)

@@ -10,7 +10,7 @@ from support.server import ROOT
 
 PAGES = [
     page
-    for pattern in ("README.md", "docs/*.md", "protos/*.md", "clients/*/*.md")
+    for pattern in ("*.md", "docs/*.md", "deploy/*.md", "protos/*.md", "*/*/README.md")
     for page in sorted(ROOT.glob(pattern))
 ]
 

@@ -219,7 +219,7 @@ def test_the_lines_that_are_shown_work(load):
         load(config="\n".join(lines).replace("labels.txt", "[a, b, c]")).name
         == "image-classification"
     )
-    page = (ROOT / "docs/pictures.md").read_text()
-    config = re.search(r"```yaml\n(.*?)```", page, re.S)[1].replace("labels.txt", "[a, b, c]")
+    page = (ROOT / "docs/tasks.md").read_text()
+    config = re.search(r"```yaml\n(task: .*?)```", page, re.S)[1].replace("labels.txt", "[a, b, c]")
     model = load(COLOURS.replace("8, 8", "224, 224"), config)
     assert tensor_of(model).shape == (3, 224, 224)

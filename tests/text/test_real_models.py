@@ -37,7 +37,7 @@ def embeddings(server, model, texts, **members):
 def test_minilm_from_the_hub_and_its_quantised_form(start_server):
     hub = "hf://Xenova/all-MiniLM-L6-v2"
     server = start_server(hub, f"quantised={hub}/onnx/model_quantized.onnx")
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/text.md").read_text(), re.S)[1]
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/tasks.md").read_text(), re.S)[1]
     assert run(sys.executable, "-c", aimed_at(server, example)) == "384\n"
 
     for name in ("all-MiniLM-L6-v2", "quantised"):

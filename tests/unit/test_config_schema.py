@@ -12,7 +12,7 @@ from support.folders import write
 from support.server import ROOT
 
 SCHEMA = json.loads((ROOT / "docs/config.schema.json").read_text())
-PAGES = [ROOT / "docs" / f"{name}.md" for name in ("configuration", "security", "text")]
+PAGES = [ROOT / "docs" / f"{name}.md" for name in ("models", "pipelines", "tasks", "tuning")]
 EXAMPLES = [each for page in PAGES for each in re.findall(r"```yaml\n([^`]*)```", page.read_text())]
 RELEASED = [each.read_text() for each in sorted(ROOT.glob("tests/repository/released/**/*.y*ml"))]
 

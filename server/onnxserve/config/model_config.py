@@ -218,7 +218,7 @@ _Versions = Annotated[VersionPolicy, Expected(
 
 @dataclass(frozen=True, slots=True)
 class SessionConfig:
-    execution_providers: _Providers = _key(CPU_ONLY, "such as cuda,cpu")
+    execution_providers: _Providers = _key(CPU_ONLY, "what runs the model, such as cuda,cpu")
     intra_op_num_threads: Threads = _key(0, "threads within one operator; 0 follows the CPU budget")
     inter_op_num_threads: Threads = _key(0, "threads across operators; 0 follows the CPU budget")
     graph_optimization_level: _Optimization = _key("all", "disabled, basic, extended or all")
@@ -226,7 +226,9 @@ class SessionConfig:
     enable_mem_pattern: Switch | None = _key(
         None, "keep a memory plan for each input shape (default: only if the shapes are fixed)"
     )
-    io_binding: Switch | None = _key(None, "run from a reused buffer (default: only on a GPU)")
+    io_binding: Switch | None = _key(
+        None, "bind inputs from a reused buffer (default: only on a GPU)"
+    )
     execution_mode: _ExecutionMode = _key("sequential", "sequential or parallel")
     log_id: Text = _key("", "the session's name in onnxruntime's log")
     # Failures arrive as exceptions. Below 3, a loosely declared output warns on every run.
@@ -255,7 +257,9 @@ class PoolConfig:
 @dataclass(frozen=True, slots=True)
 class QueueConfig:
     max_requests: _Positive = _key(1024, "requests that may wait")
-    max_bytes: Size | None = _key(None, "all inputs held (default: half of --max-buffered-bytes)")
+    max_bytes: Size | None = _key(
+        None, "inputs that wait or run (default: half of --max-buffered-bytes)"
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -267,14 +271,16 @@ class BatchingConfig:
     steps: Several[_Positive] | None = _key(
         None, "the numbers of rows that batches are rounded to (default: powers of 2 on a GPU)"
     )
-    pad: Named[_Filler] = _key({}, "the inputs to pad along axis 1, and with what")
+    pad: Named[_Filler] = _key({}, "without a mask, what to pad along axis 1, as {tokens: 0}")
 
 
 @dataclass(frozen=True, slots=True)
 class SequencesConfig:
     idle_timeout_s: _Seconds = _key(60, "how long a sequence lasts without a request")
     max_count: _Positive = _key(10_000, "sequences that may be open at once")
-    max_bytes: Size | None = _key(None, "all their states (default: half of --max-buffered-bytes)")
+    max_bytes: Size | None = _key(
+        None, "the states of all sequences (default: half of --max-buffered-bytes)"
+    )
     drain_timeout_s: _Seconds = _key(3600, "how long a replaced version waits for its sequences")
 
 
@@ -283,12 +289,12 @@ class TextConfig:
     """None leaves it to the files beside the model, and then to a default."""
 
     output: Text | None = _key(None, "which output to use")
-    pooling: _Pooling | None = _key(None, "how the tokens' vectors become one")
+    pooling: _Pooling | None = _key(None, "mean, first, last, max or none, over the tokens")
     normalize: Switch | None = _key(None, "scale vectors to a length of 1")
-    activation: _Activation | None = _key(None, "what turns logits into scores")
+    activation: _Activation | None = _key(None, "softmax, sigmoid or none, for the logits")
     max_length: _Positive | None = _key(None, "the most tokens in a text")
     truncate: Switch | None = _key(None, "cut longer texts instead of refusing them")
-    prefix: Text | None = _key(None, "put before each text")
+    prefix: Text | None = _key(None, "put before each text that chooses no prompt")
     prompts: Named[Text] = _key({}, "prefixes that a request may choose, by name")
 
 
@@ -304,16 +310,18 @@ class ImageConfig:
     resize: _Sides | None = _key(None, "the size before the centre is cropped")
     max_side: _Side | None = _key(None, "for fit: keep, the most that the longer side may be")
     multiple_of: _Side | None = _key(None, "for keep and letterbox, what the sides are rounded to")
-    resample: _Resampling | None = _key(None, "one of Pillow's filters, or opencv")
+    resample: _Resampling | None = _key(None, "a filter of Pillow's, such as bicubic; or opencv")
     scale: _NotZero | None = _key(None, "what the values from 0 to 255 are multiplied by")
     mean: Several[_Number] | None = _key(None, "subtracted after scaling, for each channel")
     std: Several[_NotZero] | None = _key(None, "divided by after that, for each channel")
     max_pixels: _Positive | None = _key(None, "the most in one picture (default: 60 million)")
     output: Text | None = _key(None, "which output to use")
-    activation: _Activation | None = _key(None, "what turns logits into scores")
-    pooling: _Pooling | None = _key(None, "how the patches' vectors become one")
+    activation: _Activation | None = _key(None, "softmax, sigmoid or none, for the logits")
+    pooling: _Pooling | None = _key(None, "mean, first, last, max or none, over the patches")
     normalize: Switch | None = _key(None, "scale vectors to a length of 1")
-    boxes: _Boxes | None = _key(None, "how a detector's outputs are read")
+    boxes: _Boxes | None = _key(
+        None, "detr, deformable-detr, rt-detr, yolo, yolov5, or corners for boxes after NMS"
+    )
     threshold: _Share | None = _key(None, "the score that a box must pass")
     iou: _Share | None = _key(None, "the overlap above which the weaker of two boxes goes")
 
@@ -351,31 +359,35 @@ class ModelConfig:
     versions: _Versions = _key(VersionPolicy(), "latest, all, {latest: N} or a list")
     placement: _Placement = _key("auto", "auto, worker (a copy in each) or process (one, apart)")
     breaking_changes: _Breaking = _key("warn", "warn of, or hold, a version that breaks callers")
-    allow_shadow: Switch = _key(False, "let one with Python code, steps or state be a shadow")
+    allow_shadow: Switch = _key(False, "let a model that may have side effects be a shadow")
     pinned: Switch = _key(False, "with --load on-demand, keep it loaded", is_shared=False)
     session: SessionConfig = _key(SessionConfig(), "onnxruntime's session options")
     pool: PoolConfig = _key(PoolConfig(), "how many sessions there are, and runs at once")
     queue: QueueConfig = _key(QueueConfig(), "how much may wait")
-    batching: BatchingConfig = _key(BatchingConfig(), "how requests are merged", short_for="mode")
+    batching: BatchingConfig = _key(BatchingConfig(), "how requests are batched", short_for="mode")
     state: Named[StateEntry] = _key(
         {}, "each input that carries state, and the output that feeds it", is_shared=False
     )
     sequences: SequencesConfig = _key(SequencesConfig(), "limits for a model with state")
     warmup: Switch = _key(True, "run the model before it serves")
     text: TextConfig = _key(TextConfig(), "for a model that takes text")
-    task: _Task | None = _key(None, "what it does, where its files do not say", is_shared=False)
+    task: _Task | None = _key(
+        None, "its task, or none, where its files do not say", is_shared=False
+    )
     image: ImageConfig = _key(ImageConfig(), "for a model that takes pictures", is_shared=False)
     publish: Several[_Published] = _key((), "which of samples and categories callers may see")
     file: _InnerPath | None = _key(None, "which file is the model", is_shared=False)
-    samples: Several[Any] = _key((), "valid requests in plain JSON", is_shared=False)
-    labels: _AllLabels = _key({}, "the classes, or their file; or by output", is_shared=False)
+    samples: Several[Any] = _key((), "requests in plain JSON, to warm up with", is_shared=False)
+    labels: _AllLabels = _key({}, "the names of the classes, or their file", is_shared=False)
     defaults: Named[Any] = _key({}, "values for inputs and features left out", is_shared=False)
     aliases: Named[Text] = _key({}, "other names for inputs, as {town: city}", is_shared=False)
-    features: _AllFeatures = _key({}, "the columns' names; or by input", is_shared=False)
-    inputs: Named[DeclaredInput] = _key(
-        {}, "of a Python model or an ensemble, each with its type", is_shared=False
+    features: _AllFeatures = _key(
+        {}, "the names of the columns, as a list or by input", is_shared=False
     )
-    outputs: Named[DeclaredOutput] = _key({}, "likewise", is_shared=False)
+    inputs: Named[DeclaredInput] = _key(
+        {}, "the inputs of a Python model or an ensemble, with their types", is_shared=False
+    )
+    outputs: Named[DeclaredOutput] = _key({}, "its outputs, likewise", is_shared=False)
     ensemble: Several[WrittenStep] = _key(
         (), "its steps, each with model, inputs, outputs and perhaps version", is_shared=False
     )
