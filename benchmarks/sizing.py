@@ -62,6 +62,14 @@ def h2load(url: str, body: Path, connections: int, seconds: float) -> tuple[floa
     return len(statuses) / seconds, float(np.percentile(latencies_us, 99)) / 1e6
 
 
+def confirmed_rate(url: str, body: Path, sweep: list, bound_s: float, seconds: float) -> float:
+    """The best of many short runs is also the luckiest, so it is run again, as bench's is."""
+    for _, p99_s, connections in sorted(sweep, reverse=True):
+        if p99_s <= bound_s and (again := h2load(url, body, connections, seconds))[1] <= bound_s:
+            return again[0]
+    return np.nan
+
+
 def bench(*arguments: object, **options) -> dict:
     ended = subprocess.run([*_BENCH, *map(str, arguments)], capture_output=True, **options)
     if not ended.stdout:
@@ -74,10 +82,10 @@ def compare(name: str, own: Case, body: Path, rounds: int, seconds: float) -> No
     limited = set()
     with harness.onnxserve(f"{name}={own.source}") as server:
         for _ in range(rounds):
-            sweep = [h2load(server.url + own.route, body, each, seconds) for each in _CONNECTIONS]
+            url = server.url + own.route
+            sweep = [(*h2load(url, body, each, seconds), each) for each in _CONNECTIONS]
             for bound_s in _BOUNDS_S:
-                within = [rate for rate, p99_s in sweep if p99_s <= bound_s]
-                theirs[bound_s].append(max(within, default=np.nan))
+                theirs[bound_s].append(confirmed_rate(url, body, sweep, bound_s, 3 * seconds))
                 found = bench(server.url, name, f"--p99={bound_s}s", f"--requests={body}")
                 ours[bound_s].append(found["rate"] or np.nan)
                 limited |= {bound_s} if found["is_generator_the_limit"] else set()

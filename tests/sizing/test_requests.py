@@ -111,6 +111,7 @@ BODY = json.dumps({"instances": [ROW]})
         ("body.json", json.dumps({"instances": [ROW]}, indent=2), 1),
         ("BODY.JSON", BODY.encode("utf-16"), 1),
         ("v2.json", json.dumps(V2), 1),
+        ("list.json", f"[{BODY}, {BODY}]", 2),
         ("bare.json", json.dumps([ROW]), 1),
         ("bodies.jsonl", f"\ufeff{BODY}\r\n\r\n{json.dumps(V2)}", 2),
         ("bodies.jsonl.gz", gzip.compress(f"{BODY}\n{BODY}\n{BODY}\n".encode()), 3),

@@ -123,6 +123,11 @@ def test_a_slow_model_has_too_few_requests_for_a_p99():
     assert "too few for a p99" in words(shown)
 
 
+def test_a_rate_above_which_none_was_tried_is_only_a_lower_bound():
+    formula = Formula({"as configured": [0.2]}, alone_s=5)
+    assert "carries at least" in words(report(formula, bound_s=100))
+
+
 def test_a_bound_that_one_request_misses():
     shown = report(Formula({"as configured": [20]}, alone_s=0.08))
     assert shown.document()["rate"] is None

@@ -17,7 +17,7 @@ from onnxserve.supervisor.resources import cpu_budget
 
 # Runs of the same settings differ by nearly this much.
 _NOISE_SHARE = 0.1
-_SEARCH_S, _SEARCH_ALONE_S = 12.0, 30.0  # For each of several settings, and for the only one.
+_SEARCH_S, _SEARCH_ALONE_S = 10.0, 30.0  # For each of several settings, and for the only one.
 _FIRST_CONFIRMATION_S = 25.0
 _LONE_REQUESTS_IN_SEARCH = 20  # For a slow model, a search takes at least as long as they do.
 _PLOTTED_SHARES = (0.7, 0.4)
@@ -73,8 +73,8 @@ class Bench:
         assert first.alone
         rate = first.flat_out.rate if first.flat_out else first.alone.rate
         result = Comparison([first], first)
-        # A winner needs a long run or two, and then the first settings get another chance.
-        final_s = 2 * (start_s + clock.scale) + 3 * first.long_run_s(clock)
+        # A winner needs a long run, and then the first settings get another chance.
+        final_s = 2 * (start_s + clock.scale) + 2 * first.long_run_s(clock)
         search_s = max(_SEARCH_S * clock.scale, _LONE_REQUESTS_IN_SEARCH * first.alone.p50_s)
         for candidate in candidates(model.metadata, rate, self._bound_s, cpu_budget(), fixed):
             if clock.left_s < start_s + search_s + final_s:
@@ -99,8 +99,7 @@ class Bench:
         if leader is first or not _wins(leader, first):
             return
         self._return_to(leader, serve)
-        enough_at = clock.ends_at - first.long_run_s(clock)
-        leader.confirm(self._generator, clock, enough_at, first.rate * (1 + _NOISE_SHARE))
+        leader.confirm(self._generator, clock, clock.ends_at, first.rate * (1 + _NOISE_SHARE))
         if not (_wins(leader, first) and (leader.is_confirmed or not first.best)):
             return
         result.chosen = leader

@@ -103,7 +103,8 @@ class Report:
     def _verdict(self) -> str:
         chosen, bound = self.comparison.chosen, duration_text(self.bound_s)
         if chosen.best:
-            least = "at least " if self._generator_limit() else ""
+            has_top = any(each.rate > chosen.rate for each in chosen.runs)
+            least = "" if has_top and not self._generator_limit() else "at least "
             return (
                 f"{self.model_name} carries {least}{rate_text(chosen.rate)} requests a second "
                 f"with a p99 within {bound}."
@@ -137,7 +138,7 @@ class Report:
                     "the slowest of them, and the rate is rough. Raise --time-limit."
                 )
             if not chosen.is_confirmed:
-                yield "No longer run confirmed this rate in the time. Raise --time-limit."
+                yield "This rate is from a short run. Raise --time-limit to have it confirmed."
             if best.failures:
                 yield f"At this rate, {best.failures:,} of {best.requests:,} requests failed."
             if self.shared_cores:

@@ -83,8 +83,7 @@ def _as_it_stands(path: Path, model: Model) -> Workload | None:
         return None
     if suffix == ".json":
         with contextlib.suppress(ValueError, RecursionError):
-            request = _from_body(json.loads(path.read_bytes()), str(path), model)
-            return Workload([request], f"the body in {path}") if request else None
+            return _whole_bodies(json.loads(path.read_bytes()), path, model)
     try:
         label, first = next(_documents(path))
     except (StopIteration, CommandFailed):
@@ -95,6 +94,18 @@ def _as_it_stands(path: Path, model: Model) -> Workload | None:
         return None
     requests = within_limits(_bodies(path, model))
     return Workload(requests, f"{counted(len(requests), 'line')} of {path}")
+
+
+def _whole_bodies(document: Any, path: Path, model: Model) -> Workload | None:
+    """One body, or a list of them."""
+    if not isinstance(document, list):
+        request = _from_body(document, str(path), model)
+        return Workload([request], f"the body in {path}") if request else None
+    numbered = enumerate(document[:MAX_REQUESTS], 1)
+    found = [_from_body(each, f"item {number} of {path}", model) for number, each in numbered]
+    requests = list(filter(None, found))
+    origin = f"{counted(len(requests), 'item')} of {path}"
+    return Workload(requests, origin) if found and all(found) else None
 
 
 def _documents(path: Path, may_end_in_part: bool = False) -> Iterator[tuple[str, Any]]:

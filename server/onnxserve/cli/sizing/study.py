@@ -15,8 +15,8 @@ from onnxserve.core.errors import CommandFailed
 _ALONE_S, _FLAT_OUT_S = 0.4, 1.0
 _MIN_CALLERS, _MAX_CALLERS = 4, 256
 # A run aims for so many requests, within the least and the most seconds.
-_SHORT_RUN = (300, 1.25, 4.0)
-_LONG_RUN = (2000, 6.0, 12.0)
+_SHORT_RUN = (300, 1.25, 3.0)
+_LONG_RUN = (2000, 6.0, 10.0)
 _MIN_SHORT_RUN_REQUESTS, _MIN_LONG_RUN_REQUESTS = 8, 16
 # With fewer, a run cannot show that a queue grows, so the rate flat out is not exceeded.
 _REQUESTS_TO_SEE_OVERLOAD = 250
