@@ -69,6 +69,8 @@ class Engine:
         """Gives calls in flight `drain_timeout` to finish, and ends every thread and process.
 
         It does nothing to an engine that is not running. One that has stopped can start again.
+        What other libraries keep for the whole process stays: the idle threads of tokenizers,
+        for one, or the connection of huggingface_hub.
         """
         if thread := self._own_thread():
             await thread.stop()
