@@ -117,7 +117,7 @@ def test_its_config_and_size(engine):
 
 def test_a_mounted_folder_the_health_check_and_sigterm(engine, launch, models):
     zoo.save(exports.tfidf(), models / "spam.onnx")
-    flags = ("--drain-delay=4", "--grpc-engine=nghttp2")
+    flags = ("--drain-delay=12", "--grpc-engine=nghttp2")
     server = launch(*flags, mounts=[(models, "/models")], **FREE_PORTS).start()
     assert server.http.post("/v1/models/sums:predict", json=ROWS).json() == PREDICTIONS
     reply = server.http.post("/v1/models/spam:predict", json={"instances": ["FREE MONEY"]})
