@@ -30,7 +30,12 @@ SAVED = {
     "spaces": CLEAN.replace(",", " , "),
     "sep line": "sep=|\n" + CLEAN.replace(",", "|"),
     "utf-16 tabs": CLEAN.replace(",", "\t").encode("utf-16"),
-    "windows": ("Café\r" + CLEAN.replace("\n", "\r")).encode("cp1252"),
+    "carriage returns": "Café\r" + CLEAN.replace("\n", "\r"),
+    "semicolons and spaces": CLEAN.replace(",", "; ").replace(".", ","),
+    "mixed line ends": CLEAN.replace("\n", "\r\n", 2),
+    "commas in a text": "note\tage\tcity\tmonthly spend ($)\n"
+    "a, b, c, d, e\t31\tOslo\t10.5\na, b, c, d, e\t\tLima\t1234.25\n"
+    "a, b, c, d, e\t52\tPune\t.125\n",
 }
 
 
@@ -93,7 +98,6 @@ def test_columns_without_names_go_in_order(predict, content):
         ("churn", CLEAN.replace("Lima", '"Lima'), "row 3 has a stray or unclosed quote"),
         ("churn", "Age,AGE,city,monthly spend ($)\n1,2,Oslo,3", "not clear which column"),
         ("churn", "age;city;monthly spend ($)\n31;Oslo;1.234", "--decimal"),
-        ("churn", "age,city,monthly spend ($)\n", "no rows"),
         ("iris", "5.1,3.5,1.4,0.2", "no row names the model's columns"),
         ("sums", "1,2\n", "has 2 columns"),
         ("sums", "1,2,1e39", "too large for float32"),
@@ -134,7 +138,7 @@ def test_a_fault_names_its_place_and_costs_no_earlier_result(
     ("model", "content", "rows", "note"),
     [
         ("single", "price\n1,5\n2,5", [["1.5"], ["2.5"]], "in order"),
-        ("single", "Title\n\nprice;\n1,5;\n2,5;", [["1.5"], ["2.5"]], "in order"),
+        ("any", "1,5;2,5\n3,5;4", [["1.5", "2.5"], ["3.5", "4.0"]], "in order"),
         ("any", "Report,2026,\nx,y,z\n1,2,3", [["1.0", "2.0", "3.0"]], "from row 3"),
         ("echo", "Text\n\nid,text\n1,hello", [["hello"]], "row 3 is the header"),
         ("any", "a,b\n1,2\n,", [["1.0", "2.0"]], ""),
@@ -301,7 +305,7 @@ def test_a_large_file_keeps_its_order_and_its_digits(predict, tmp_path, monkeypa
     assert [row["x"] for row in json.loads((tmp_path / "out.json").read_text())] == [
         [n] for n in numbers
     ]
-    assert "5,000 of 5,000 rows" in bar
+    assert "5000/5000" in bar
 
 
 def test_text_never_becomes_a_formula_and_a_signed_number_is_none(predict):

@@ -70,6 +70,8 @@ def test_a_row_is_never_lost_or_made_up(predict, tmp_path, model, content, words
         ("echo", 'id\ttext\na\t"b\nc\td"\n', "--quotes=text", ['"b', 'd"']),
         ("echo", 'id\ttext\na\t "Hi," she said\n', "--quotes=text", ['"Hi," she said']),
         ("echo", "review\na\n", "--header-row=1", ["a"]),
+        ("single", "Title\n\nprice;\n1,5;\n2,5;", "--separator=;", ["1.5", "2.5"]),
+        ("echo", "id;text\n1;a,b,c\n2;d,e,f\n", "--separator=;", ["a,b,c", "d,e,f"]),
         ("echo", "good\nText!\nbad, very", NO_HEADER, ["good", "Text!", "bad, very"]),
         ("echo", "a\n" * 60 + "b, c", NO_HEADER, ["a"] * 60 + ["b, c"]),
         ("echo", "a\nb\ntext\nc\n", NO_HEADER, ["a", "b", "text", "c"]),
@@ -109,7 +111,6 @@ def test_what_is_ambiguous_asks_for_the_flag_that_settles_it(predict, model, con
         ("any", "1,1\n2,2\n3,3\n", ["1.0 1.0", "2.0 2.0", "3.0 3.0"]),
         ("signs", "X 1-1,Spend($),a+\n3,1,\n", ["1.0 9.0 3.0"]),
         ("signs", "x_1_1,spend ($)\n3,1\n", ["1.0 9.0 3.0"]),
-        ("single", "Café\nname,x\nZoë,1\n".encode("cp1252"), ["1.0"]),
         ("lenient", "id,x\n1,\n", ["0.0 0.0"]),
     ],
 )
@@ -119,7 +120,7 @@ def test_what_is_plain_needs_no_flag(predict, model, content, rows):
 
 def test_kept_text_is_never_garbled(predict):
     content = "name,x\nZoë,1\n".encode("cp1252")
-    assert "row 2, column 1 ('name') has more" in predict("single", content, "--keep=name")[1]
+    assert "not valid utf-8 near 'name,x\\nZo" in predict("single", content, "--keep=name")[1]
 
 
 def test_an_alias_says_which_sign_an_input_has_lost(predict):

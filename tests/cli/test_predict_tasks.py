@@ -71,7 +71,7 @@ def test_many_pictures_keep_their_names_under_a_servers_limit(photos, tmp_path, 
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     colours = ["red", "green", "blue", "green"] * 4 + ["blue"]
     files = {f"{at:02}.bmp": picture(each, "BMP", (40, 40)) for at, each in enumerate(colours)}
-    assert "17 of 17 pictures" in photos("colours", files, "-o", "out.json")[1]
+    assert "17/17" in photos("colours", files, "-o", "out.json")[1]
     saved = json.loads((tmp_path / "out.json").read_text())
     assert [each["file"] for each in saved] == [f"photos/{name}" for name in files]
     for each, colour in zip(saved, colours, strict=True):

@@ -16,7 +16,7 @@ EARLIER = "earlier result"
 
 
 def save(target, content=b"new"):
-    with output_to(target) as file:
+    with output_to(target) as (file, _):
         file.write(content)
 
 
@@ -62,7 +62,7 @@ def test_lack_of_room_costs_a_hard_linked_file_nothing(earlier):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     assert signal.getsignal(signal.SIGXFSZ) is signal.SIG_IGN  # So that a write fails instead.
     try:
-        with pytest.raises(OSError, match="too large"), output_to(earlier) as file:
+        with pytest.raises(OSError, match="too large"), output_to(earlier) as (file, _):
             file.write(b"x" * 100)
             file.flush()
             resource.setrlimit(resource.RLIMIT_FSIZE, (50, limits[1]))
@@ -75,7 +75,7 @@ def test_a_pipe_gets_all_or_nothing_and_stays_a_pipe(tmp_path):
     pipe = tmp_path / "pipe.json"
     os.mkfifo(pipe)
     with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
-        with pytest.raises(CommandFailed), output_to(pipe) as file:
+        with pytest.raises(CommandFailed), output_to(pipe) as (file, _):
             file.write(b"half")
             raise CommandFailed("it failed")
         save(pipe)

@@ -18,11 +18,9 @@ import ngh2
 import numpy as np
 
 from onnxserve.analysis.batch_layout import BatchingVerdict
-from onnxserve.cli.files.csv_examples import Examples
-from onnxserve.cli.files.csv_instances import Instances
-from onnxserve.cli.files.csv_layout import find_layout
-from onnxserve.cli.files.csv_rows import CsvFile
 from onnxserve.cli.files.job import PredictJob, TableOptions
+from onnxserve.cli.files.source import open_source
+from onnxserve.cli.files.tables import open_table
 from onnxserve.codecs.huggingface.bodies import read_message
 from onnxserve.codecs.json_values.number_lists import unpacked
 from onnxserve.codecs.json_values.parsing import parse_json
@@ -437,18 +435,31 @@ _TABLE_INPUTS = (
     allows=CommandFailed,
 )
 def csv_table(data):
-    """Its first byte chooses the model."""
+    _read_table(data, "csv")
+
+
+@target(
+    b'\0{"a": 1.5, "B": "2", "c": null}\n\n{"a": NaN, "a": 1}\n{',
+    b'\1{"x": [1, 2], "id": 123456789012345678901}\n[3]\n',
+    b'\4"good"\r\n"\\ud800"',
+    allows=CommandFailed,
+)
+def json_lines_table(data):
+    _read_table(data, "jsonl")
+
+
+def _read_table(data, input_format):
+    """Its first byte chooses the model. Each row that is counted has values, or a fault."""
     inputs = _TABLE_INPUTS[sum(data[:1]) % len(_TABLE_INPUTS)]
     signature = {"inputs": inputs, "aliases": {}, "defaults": [], "categories": []}
+    job = PredictJob(None, None, "", signature, None, {}, TableOptions(), takes_rejects=True)
     with tempfile.NamedTemporaryFile() as file, contextlib.redirect_stderr(io.StringIO()):
-        path, options = Path(file.name), TableOptions()
-        path.write_bytes(data[1:])
-        job, table = (
-            PredictJob(None, None, "", signature, None, {}, path, None, "", options),
-            CsvFile(path, None),
-        )
-        instances = Instances(Examples(table, find_layout(table, job), job), options, [])
-        assert len([instances.keyed(each.values) for each in instances]) == instances.count
+        Path(file.name).write_bytes(data[1:])
+        with open_source(Path(file.name), input_format) as source:
+            table, _ = open_table(source, job)
+            chunks = list(table.chunks(2))
+    assert sum(len(chunk.numbers) for chunk in chunks) == table.count
+    assert all(len(values) == len(chunk.rows) for chunk in chunks for values in chunk.values)
 
 
 @target(

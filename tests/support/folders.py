@@ -1,6 +1,7 @@
 """Model folders, and what a server says about them."""
 
 import argparse
+from pathlib import Path
 
 from onnxserve.cli import serve
 from onnxserve.repository.catalog import Catalog
@@ -23,6 +24,10 @@ def write(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     return path
+
+
+def names_here():
+    return sorted(path.name for path in Path().iterdir())
 
 
 def put_model(path, fill, external=False):

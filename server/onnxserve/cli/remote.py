@@ -24,7 +24,7 @@ logging.getLogger("httpcore").setLevel(logging.WARNING)
 
 
 class Unreachable(CommandFailed):
-    """There is no connection, or it ended before the answer did."""
+    """There is no connection, or no whole answer came over it in time."""
 
 
 class Refused(CommandFailed):
@@ -101,6 +101,7 @@ class Remote:
                 response = self._client.request(method, path, content=body, headers=headers)
             except httpx.RequestError as error:
                 raise self._failure(error) from None
+            del response.stream  # It points back, so both bodies would wait for the collector.
             if response.status_code == 200:
                 return Reply(response.content, response.headers)
             if response.status_code != 503 or not tries_left:
@@ -108,9 +109,9 @@ class Remote:
             time.sleep(_BUSY_PAUSE_S)
         raise Refused(response.status_code, response.content)
 
-    def _failure(self, error: httpx.RequestError) -> CommandFailed:
+    def _failure(self, error: httpx.RequestError) -> Unreachable:
         if isinstance(error, httpx.ReadTimeout | httpx.WriteTimeout):
-            return CommandFailed(f"no answer from {self._url} within {self._timeout_s:g} seconds")
+            return Unreachable(f"no answer from {self._url} within {self._timeout_s:g} seconds")
         reason = str(error).rstrip(".") or type(error).__name__
         hint = "" if isinstance(error, httpx.ConnectError) else "; is that its REST port?"
         return Unreachable(f"no answer from {self._url}: {reason}{hint}")

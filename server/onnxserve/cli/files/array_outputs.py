@@ -1,11 +1,12 @@
 """Saves a PredictResponse's tensors as `.npy`, `.npz` or plain `.json`."""
 
 import zipfile
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import orjson
 
+from onnxserve.cli.files.csv_numbers import NON_FINITE_NAMES
 from onnxserve.cli.files.job import PredictJob
 from onnxserve.core import tensors
 from onnxserve.core.element_types import BY_NAME, BY_NUMBER, STRING
@@ -15,14 +16,12 @@ from onnxserve.schemas.generated import prediction_service_pb2 as pb
 
 PROTOBUF = {"content-type": "application/x-protobuf"}
 
-_NON_FINITE_NAMES = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
-
 
 def is_array(spec: dict[str, Any]) -> bool:
     return bool(spec["kind"] == "tensor" and BY_NAME[spec["element_type"]].in_numpy)
 
 
-def post_and_save(job: PredictJob, request: bytes) -> None:
+def post_and_save(job: PredictJob, request: bytes, output: BinaryIO) -> None:
     specs = job.signature["outputs"]
     if other := next((spec for spec in specs if not is_array(spec)), None):
         raise CommandFailed(
@@ -34,17 +33,17 @@ def post_and_save(job: PredictJob, request: bytes) -> None:
     outputs = {name: _to_array(reply.outputs[name], name) for name in names}
     if job.output_suffix == ".npz":
         # Not `np.savez`, whose own arguments an output could be named after.
-        with zipfile.ZipFile(job.output, "w") as archive:
+        with zipfile.ZipFile(output, "w") as archive:
             for name, array in outputs.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, array)
     elif job.output_suffix == ".npy":
         if len(outputs) > 1:
             raise CommandFailed(f"the model gives {quoted_list(outputs)}; save them as .npz")
-        np.save(job.output, outputs.popitem()[1])
+        np.save(output, outputs.popitem()[1])
     else:
-        job.output.write(orjson.dumps({name: _lists(each) for name, each in outputs.items()}))
-        job.output.write(b"\n")
+        output.write(orjson.dumps({name: _lists(each) for name, each in outputs.items()}))
+        output.write(b"\n")
 
 
 def _to_array(tensor: pb.TensorProto, name: str) -> Array:
@@ -63,5 +62,5 @@ def _lists(array: Array) -> Any:
     """Through text, a float32 gets its own few digits. JSON has no NaN, so that stays text."""
     if array.dtype.kind != "f":
         return array.tolist()
-    numbers = [_NON_FINITE_NAMES.get(text) or float(text) for text in array.astype(str).flat]
+    numbers = [NON_FINITE_NAMES.get(text) or float(text) for text in array.astype(str).flat]
     return np.array(numbers, object).reshape(array.shape).tolist()

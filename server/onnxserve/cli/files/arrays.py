@@ -1,11 +1,14 @@
 """`.npy` and `.npz`, sent as raw TensorProtos."""
 
 import zipfile
+from typing import BinaryIO
 
 import numpy as np
 
 from onnxserve.cli.files.array_outputs import post_and_save
-from onnxserve.cli.files.job import PredictJob, say
+from onnxserve.cli.files.job import PredictJob
+from onnxserve.cli.files.progress import say
+from onnxserve.cli.files.source import Source
 from onnxserve.core import tensors
 from onnxserve.core.element_types import BY_NAME, STRING, ElementType
 from onnxserve.core.errors import CommandFailed, quoted, quoted_list
@@ -14,9 +17,9 @@ from onnxserve.core.tensors import Array
 from onnxserve.schemas.generated import prediction_service_pb2 as pb
 
 
-def predict(job: PredictJob) -> None:
+def predict(job: PredictJob, source: Source, output: BinaryIO) -> None:
     request, specs = pb.PredictRequest(), {spec["name"]: spec for spec in job.signature["inputs"]}
-    for name, array in _read(job).items():
+    for name, array in _read(job, source).items():
         own = job.signature["aliases"].get(name, name)
         spec = specs.get(own) or specs.get(as_skl2onnx_spells(name), {})
         if spec.get("kind") not in ("tensor", "optional"):
@@ -29,7 +32,7 @@ def predict(job: PredictJob) -> None:
             tensor.string_data.extend(text.encode() for text in array.ravel().tolist())
         else:
             tensor.raw_data = tensors.to_raw(array)
-    post_and_save(job, request.SerializeToString())
+    post_and_save(job, request.SerializeToString(), output)
 
 
 def _with_implied_axis(array: Array, sizes: list[int], name: str) -> Array:
@@ -54,18 +57,18 @@ def _fits(array: Array, sizes: list[int]) -> bool:
     return all(size in (-1, own) for size, own in zip(sizes, array.shape, strict=True))
 
 
-def _read(job: PredictJob) -> dict[str, Array]:
+def _read(job: PredictJob, source: Source) -> dict[str, Array]:
     try:
-        with job.source.open("rb") as file:
+        with source.binary() as file:
             loaded = np.load(file, allow_pickle=False)
             arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
             if isinstance(loaded, np.ndarray) and file.read(1):
                 raise CommandFailed(
-                    f"{job.source} has more after its first array; save them as one"
+                    f"{source.name} has more after its first array; save them as one"
                 )
     except (ValueError, EOFError, zipfile.BadZipFile):
         raise CommandFailed(
-            f"{job.source} is damaged, or holds Python objects, which are not safe to load; "
+            f"{source.name} is damaged, or holds Python objects, which are not safe to load; "
             "save text with `.astype(str)`"
         ) from None
     names = [spec["name"] for spec in job.main_inputs()]

@@ -1,16 +1,13 @@
-"""Finds a CSV file's separator and header."""
+"""Finds a CSV file's header, and which of its columns feed which input. In doubt, it asks."""
 
-import contextlib
-import dataclasses
-import itertools
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
-from onnxserve.cli.files.csv_by_name import layout_by_name
-from onnxserve.cli.files.csv_columns import (
+from onnxserve.cli.files.column_names import ALIKE, find_places
+from onnxserve.cli.files.columns import (
     Column,
     Field,
-    Layout,
+    Row,
     ask_which_columns,
     column_label,
     fields_of,
@@ -19,179 +16,221 @@ from onnxserve.cli.files.csv_columns import (
     row_width,
     unnamed_input,
 )
-from onnxserve.cli.files.csv_in_order import layout_in_order
-from onnxserve.cli.files.csv_names import ALIKE, find_places
-from onnxserve.cli.files.csv_numbers import MISSING, is_number
-from onnxserve.cli.files.csv_rows import NO_SEPARATOR, SEPARATORS, CsvFile, Row
-from onnxserve.cli.files.job import PredictJob, say
+from onnxserve.cli.files.columns_by_name import (
+    all_but_the_kept,
+    column_advice,
+    columns_by_name,
+    count_named,
+)
+from onnxserve.cli.files.csv_numbers import INFINITIES, MISSING, is_number
+from onnxserve.cli.files.csv_rows import NO_SEPARATOR, SEPARATORS, CsvFile
+from onnxserve.cli.files.job import PredictJob
+from onnxserve.cli.files.progress import say
 from onnxserve.core.element_types import BY_NAME, STRING
 from onnxserve.core.errors import CommandFailed, quoted, quoted_list
 
-_SAMPLE_ROWS = 50
+# What programs write where a number should be. A row of these is no header.
+_PLAIN_WORDS = (*MISSING, *INFINITIES, "true", "false", "none", "<na>", "-nan", "\\n")
+_FAILED_FORMULA = re.compile(r"#[\w/]+[!?]")  # As in #DIV/0!
+_AMOUNT = re.compile(r"[^\w\s]? ?[0-9][0-9.,]* ?[^\d\s]{0,3}")  # As in $1.50 and 12 kg.
 _MAX_TITLE_ROWS = 2
-_SENTENCE = re.compile(r"(?: [^ ]+){4}|[.!?] *$")
-_ADVICE = "--column INPUT=NAME takes one by another name"
+
+
+class Layout(NamedTuple):
+    header: Row | None
+    width: int
+    columns: list[Column]
+
+    @property
+    def first_row(self) -> int:
+        return self.header.number + 1 if self.header else 1
+
+    @property
+    def least_cells(self) -> int:
+        """How many a whole row has."""
+        named = self.header.extent if self.header else self.width
+        return max(named, *(column.place + 1 for column in self.columns))
 
 
 def find_layout(file: CsvFile, job: PredictJob) -> Layout:
-    layout = _likeliest_layout(file, job)
-    if layout.header and job.table.header_row is None:
-        _check_titles(file, layout, layout.header, is_named=bool(job.table.columns))
-    return layout
-
-
-def _likeliest_layout(file: CsvFile, job: PredictJob) -> Layout:
+    """Where the table has one column, it leaves `file` with no separator."""
     fields, spec, options = fields_of(job), unnamed_input(job), job.table
-    takes_one_text = bool(spec and spec["element_type"] == "string" and row_width(spec) == 1)
     is_told = bool(options.columns or options.kept_columns or options.header_row)
     if options.header_row == 0 and (is_told or not spec):
         raise CommandFailed("--header-row 0 leaves no names to find the columns by")
-    header_fields = fields if options.header_row is None else []
-    if spec and takes_one_text and not is_told and _is_plain_text(file, header_fields):
-        file.read_as_plain_lines()
-        no_header = dataclasses.replace(options, header_row=0)
-        return layout_in_order(_samples(file, None), spec, True, no_header)
-    samples = _samples(file, options.header_row)
+    takes_one_text = spec and spec["element_type"] == "string" and row_width(spec) == 1
+    if takes_one_text and not is_told and _is_read_by_lines(file, fields, options.header_row):
+        return Layout(None, 1, [Column(0, column_label(None, 0), Field("", (), STRING))])
+    rows = file.top_rows()
+    try:
+        return _layout_of(rows, file, fields, job)
+    except CommandFailed as error:
+        others = set(SEPARATORS) - {file.separator}
+        if file.is_separator_told or not others & set("".join(rows[0].cells + rows[-1].cells)):
+            raise
+        raise CommandFailed(f"{error}; if it was split wrongly, add `--separator MARK`") from None
+
+
+def _is_read_by_lines(file: CsvFile, fields: list[Field], header_row: int | None) -> bool:
+    """A `.txt` file is a text on each line, quotes and all, unless it has a header or columns."""
+    if file.source.format != ".txt" or (file.is_separator_told and file.separator != NO_SEPARATOR):
+        return False
+    before = file.separator, file.has_quotes
+    file.separator, file.has_quotes = NO_SEPARATOR, False
+    lines = [row.cells[0] for row in file.top_rows()]
+    first = Row(1, [cell for cell in lines[0].split(before[0]) if cell.strip()[-1:] not in ".!?"])
+    # Sentences have a space after a comma, where tables have none.
+    split = re.compile(rf'{re.escape(before[0])}(?![ "]|$|(?<=[0-9],)[0-9]{{3}}\b)')
+    has_columns = 2 * sum(bool(split.search(line)) for line in lines) >= len(lines)
+    is_named = header_row is None and count_named(first, fields)
+    if not file.is_separator_told and (has_columns or is_named):
+        file.separator, file.has_quotes = before
+        return False
+    return True
+
+
+def _layout_of(rows: list[Row], file: CsvFile, fields: list[Field], job: PredictJob) -> Layout:
+    spec, options = unnamed_input(job), job.table
     # Where the user has said which row it is, no other can be the header.
-    tops = {
-        separator: rows if options.header_row is None else rows[: int(options.header_row > 0)]
-        for separator, rows in samples.items()
-    }
-    advice = "--column takes a name from the header" if spec else _ADVICE
-    if found := _find_header(tops, fields, is_told=bool(options.columns)):
-        layout = layout_by_name(*found, fields, job, advice)
-        used = {column.place for column in layout.columns} | set(kept_places(found[1], job))
-        if unused := [c for at, c in enumerate(found[1].cells) if at not in used and c.strip()]:
-            say(f"the model has no use for the columns {quoted_list(unused)}")
-        return layout
-    if spec and not options.columns:
-        kept = [Field("", (name,), STRING) for name in options.kept_columns]
-        if found := _find_header(tops, kept, is_told=True):
-            return _all_but_the_kept(*found, spec, job)
-        return layout_in_order(samples, spec, file.is_prose, options)
-    needed = [field.names[0] for field in fields if field.is_required] or ["one of its own"]
-    rows = max(samples.values(), key=lambda rows: max(len(row.cells) for row in rows))
-    widest = max(rows, key=lambda row: row.filled)
-    raise CommandFailed(
-        f"no row names the model's columns, {quoted_list(needed)}; "
-        f"row {widest.number} has {quoted_list(widest.cells)}; {advice}"
-    )
+    candidates = rows if options.header_row is None else rows[: int(options.header_row > 0)]
+    kept = [Field("", (name,), STRING) for name in options.kept_columns]
+    if header := _header_among(candidates, fields):
+        found = find_places([field.names for field in fields], header.cells, ALIKE)
+        pairs = zip(fields, found, strict=True)
+        numeric = [at for field, places in pairs if field.element is not STRING for at in places]
+        _check_titles(rows, header, numeric, is_named=bool(options.columns))
+        columns = columns_by_name(header, fields, job)
+    elif not spec or options.columns:
+        needed = [field.names[0] for field in fields if field.is_required] or ["one of its own"]
+        widest = max(rows, key=lambda row: row.filled)
+        raise CommandFailed(
+            f"no row names the model's columns, {quoted_list(needed)}; "
+            f"row {widest.number} has {quoted_list(widest.cells)}; {column_advice(job)}"
+        )
+    elif header := _header_among(candidates, kept):
+        columns = all_but_the_kept(header, spec, job)
+        numeric = [each.place for each in columns if each.field.element is not STRING]
+        _check_titles(rows, header, numeric, is_named=False)
+    else:
+        return _in_order(rows, file, spec, job)
+    # Between commas, a cell under no name may be the rest of a number or a text.
+    width = header.extent if file.separator == "," else len(header.cells)
+    if len(header.cells) == 1:  # So a comma in the rows separates nothing.
+        file.separator = NO_SEPARATOR
+    return Layout(header, width, columns)
 
 
-def kept_places(header: Row | None, job: PredictJob) -> list[int]:
-    """Of the columns that `--keep` copies into the output."""
-    names, cells = job.table.kept_columns, header.cells if header else []
-    found = find_places([(name,) for name in names], cells)
-    for name, places in zip(names, found, strict=True):
-        if len(places) != 1:
-            raise CommandFailed(
-                f"--keep {quoted(name)} must name one column; the header has {quoted_list(cells)}"
-            )
-    return [places[0] for places in found]
+def _header_among(rows: list[Row], fields: list[Field]) -> Row | None:
+    """The first that has the most names, unless that is a title above a wider one."""
+    named = [(count, row) for row in rows if (count := count_named(row, fields))]
+    if not named:
+        return None
+    return max(named, key=lambda each: (each[0], each[1].filled > 1, -each[1].number))[1]
 
 
-def _check_titles(file: CsvFile, layout: Layout, header: Row, is_named: bool) -> None:
-    """What stands above the header is skipped, so it must not be able to be an example."""
-    rows = (row for row in file.rows(layout.separator) if row.filled)
-    above = list(itertools.takewhile(lambda row: row.number < header.number, rows))
-    numeric = [each.place for each in layout.columns if each.field.element.family != "string"]
-    is_short = len(above) <= _MAX_TITLE_ROWS
-    is_set_apart = bool(above) and (above[-1].number < header.number - 1 or (is_named and is_short))
-    for row in above:
-        if len(row.cells) < layout.least_cells:
-            continue
-        if numeric:
-            cells = [
-                row.cells[at] for at in numeric if row.cells[at].strip().lower() not in MISSING
-            ]
-            may_be_example = bool(cells) and all(map(is_number, cells))
-        else:
+def _check_titles(rows: list[Row], header: Row, numeric: list[int], is_named: bool) -> None:
+    """What stands above the header is skipped, so it must not be able to be an example.
+
+    `numeric` are the places of the columns that are sent as numbers.
+    """
+    if not (above := rows[: rows.index(header)]):
+        return
+    is_near_top = len(above) <= _MAX_TITLE_ROWS
+    is_set_apart = above[-1].number < header.number - 1 or (is_named and is_near_top)
+    for row in (each for each in above if len(each.cells) >= header.extent):
+        cells = [row.cells[at] for at in numeric if row.cells[at].strip().lower() not in MISSING]
+        may_be_example = cells and all(map(is_number, cells))
+        if not numeric:
             may_be_example = row.filled >= header.filled and not is_set_apart
         if may_be_example:
             raise CommandFailed(
                 f"row {header.number} looks like the header, but row {row.number} above it may be "
-                f"an example; add `--header-row {header.number}` to skip what is above, or "
-                "`--header-row 0` if there is no header"
+                f"an example; add `--header-row {header.number}` to skip what is above, "
+                "`--header-row 0` if there is no header, or --column NAME if it is another row"
             )
+    say(f"row {header.number} is the header, and what stands above it is skipped")
 
 
-def _is_plain_text(file: CsvFile, fields: list[Field]) -> bool:
-    """A `.txt` file is a text on each line, unless it looks like a table or starts as one."""
-    if file.path.suffix.lower() != ".txt" or not file.is_prose:
-        return False
-    cells = re.split(f"[{SEPARATORS}]", file.first_line)
-    if any(map(_SENTENCE.search, cells)):
-        return True
-    is_named = any(find_places([field.names for field in fields], cells))
-    return not is_named and (", " in file.first_line or len(cells) == 1)
-
-
-def _samples(file: CsvFile, header_row: int | None) -> dict[str, list[Row]]:
-    """The first filled rows from `header_row` on, under each separator that gives any."""
-    samples, separators = {}, file.declared_separator or SEPARATORS
-    for separator in separators:
-        rows = list[Row]()
-        filled = (r for r in file.rows(separator) if r.filled and r.number >= (header_row or 0))
-        # Under the wrong separator quotes look stray. Under the right one, it is said later.
-        with contextlib.suppress(CommandFailed):
-            rows += itertools.islice(filled, _SAMPLE_ROWS)
-        if rows and (not header_row or rows[0].number == header_row):
-            samples[separator] = rows
-    if not samples:
-        list(file.rows(separators[0]))
-        raise CommandFailed(f"{f'row {header_row} of ' if header_row else ''}{file.path} is empty")
-    return samples
-
-
-def _find_header(
-    samples: dict[str, list[Row]], fields: list[Field], is_told: bool
-) -> tuple[str, Row] | None:
-    """With its separator. `is_told` says that the user has named the columns, so there is one."""
-    headers = [
-        (rank, separator, row)
-        for separator, rows in samples.items()
-        for at, row in enumerate(rows)
-        if fields and (rank := _rank_as_header(rows, at, fields, is_told))
-    ]
-    if not headers:
-        return None
-    _, separator, header = max(headers, key=lambda each: each[0])
-    if header is not samples[separator][0]:
-        say(f"row {header.number} is the header, and what stands above it is skipped")
-    return separator, header
-
-
-def _rank_as_header(
-    rows: list[Row], at: int, fields: list[Field], is_told: bool
-) -> tuple[int, ...]:
-    """Empty if it is none. Under a wrong separator, a header is one cell that matches nothing."""
-    above, row, below = rows[:at], rows[at], rows[at + 1 :]
-    count = sum(map(bool, find_places([field.names for field in fields], row.cells, ALIKE)))
-    follows_gap = bool(above) and above[-1].number < row.number - 1
-    is_wider = all(each.filled < row.filled for each in above)
-    if count == 1 and above and not is_told:
-        # One name may just be a word in the data. Under titles, a table is wider, and even.
-        is_even = 2 * sum(len(each.cells) == len(row.cells) for each in below) > len(below)
-        names = {name.casefold() for field in fields for name in field.names}
-        stands_alone = len(row.cells) == 1 and row.cells[0].strip().casefold() in names
-        is_near_top = len(above) <= _MAX_TITLE_ROWS
-        is_placed = (is_wider and is_even) or (is_near_top and (follows_gap or stands_alone))
-        count = is_placed and not any(map(_SENTENCE.search, row.cells))
-    return (count, follows_gap and is_wider, -row.number) if count else ()
-
-
-def _all_but_the_kept(separator: str, header: Row, spec: dict[str, Any], job: PredictJob) -> Layout:
-    kept = kept_places(header, job)
-    places = [at for at, cell in enumerate(header.cells) if cell.strip() and at not in kept]
-    if len(header.cells) == 1:
-        places, separator = [0], NO_SEPARATOR
-    require_width(spec, len(places), f"beside those that are kept, row {header.number} has")
-    names = quoted_list([header.cells[at] for at in places])
-    # People keep what is scored too. Then what is left is an id, or some other text.
-    is_one_text = spec["element_type"] == "string" and len(header.cells) > 1
-    if any(names_an_id(header.cells[at]) for at in places) or is_one_text:
+def _in_order(rows: list[Row], file: CsvFile, spec: dict[str, Any], job: PredictJob) -> Layout:
+    """For a model that names no columns."""
+    width, element, told_row = row_width(spec), BY_NAME[spec["element_type"]], job.table.header_row
+    is_text = element.family == "string"
+    is_comma_within = job.table.decimal == "comma" or _is_one_column(rows, is_text, bool(told_row))
+    if width == 1 and file.separator == "," and not file.is_separator_told and is_comma_within:
+        file.separator = NO_SEPARATOR
+        rows = file.top_rows()
+    if told_row is not None:
+        header = rows[0] if told_row else None
+    else:
+        header = None if is_text else _header_above_numbers(rows)
+    if header and any(map(names_an_id, header.cells)):
         raise ask_which_columns(header, spec)
-    say(f"the model names no columns, so {names} go to {quoted(spec['name'])} in order")
-    field = Field("", (), BY_NAME[spec["element_type"]])
-    columns = [Column(at, column_label(header, at), field) for at in places]
-    return Layout(separator, header, header.number + 1, header.extent, columns)
+    skipped = int(header is not None and not header.cells[0].strip())  # The index of pandas.
+    top = rows[rows.index(header) :][:2] if header else rows[: None if is_text else 1]
+    widest = max(top, key=lambda row: row.extent)
+    found = max(widest.extent, min(width, len(rows[0].cells)) if width and not header else 0)
+    if is_text and found > 1 == width and not file.is_separator_told:
+        raise CommandFailed(
+            f"row {widest.number} has {found} columns, and {quoted(spec['name'])} takes 1; pick it "
+            "with --column NAME, or add `--separator none` if each row is one text"
+        )
+    require_width(spec, found - skipped, f"row {widest.number} has")
+    if told_row is None and (is_text or (header and not skipped and not _has_words(header))):
+        # A header that is scored shifts every row, and a row that is taken for one is lost.
+        row = header or rows[0]
+        raise CommandFailed(
+            f"row {row.number} has {quoted_list(row.cells)}, and may be a header or an example; "
+            f"add `--header-row {row.number}`, or `--header-row 0` if there is no header"
+        )
+    if header:
+        say(f"row {header.number} is taken for a header: {quoted_list(header.cells)}")
+    say(
+        f"the model names no columns, so {'all but the first' if skipped else 'they'} go to "
+        f"{quoted(spec['name'])} in order, from row {header.number + 1 if header else 1} on"
+    )
+    field = Field("", (), element)
+    columns = [Column(at, column_label(header, at), field) for at in range(skipped, found)]
+    return Layout(header, found, columns)
+
+
+def _is_one_column(rows: list[Row], is_text: bool, has_header: bool) -> bool:
+    """Under a header of one cell, a comma is part of a text or of a number."""
+    if rows[0].cells[1:] or set(rows[0].cells[0]) & set(";\t|"):
+        return False
+    if is_text:
+        return has_header or 2 * sum(len(row.cells) == 1 for row in rows) > len(rows)
+    return all(map(_has_values, rows[1:]))
+
+
+def _header_above_numbers(rows: list[Row]) -> Row | None:
+    """Above it stand only titles, which are narrower or set apart by an empty row."""
+    widest = max(row.filled for row in rows)
+    for row, following in zip(rows, [*rows[1:], None], strict=True):
+        names = row.cells[not row.cells[0].strip() :]
+        # pandas numbers the columns of an array.
+        is_numbering = following and names[1:] and names == [*map(str, range(len(names)))]
+        is_before_gap = following and following.number > row.number + 1
+        is_full = row.filled + (len(names) < len(row.cells)) >= widest
+        if not is_full or (widest == 1 and is_before_gap and not _has_values(row)):
+            continue
+        if is_numbering or not _has_values(row):
+            _check_titles(rows, row, list(range(row.extent)), is_named=False)
+            return row
+        break
+    first_data = next((at for at, row in enumerate(rows) if _has_values(row)), len(rows))
+    return rows[first_data - 1] if first_data else None
+
+
+def _has_words(row: Row) -> bool:
+    return any(
+        re.search(r"[^\W\d_]", cell) and cell.strip().lower() not in MISSING for cell in row.cells
+    )
+
+
+def _has_values(row: Row) -> bool:
+    cells = [cell.strip().lower() for cell in row.cells]
+    are_plain = all(
+        cell in _PLAIN_WORDS or _AMOUNT.fullmatch(cell) or _FAILED_FORMULA.fullmatch(cell)
+        for cell in cells
+    )
+    return are_plain or any(map(is_number, cells))

@@ -11,6 +11,8 @@ INFINITIES = {
     for sign in ("", "+", "-")
     for word in ("inf", "infinity")
 }
+# From Python's words to JSON's.
+NON_FINITE_NAMES = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
 def _pattern(fraction_mark: str, group_mark: str) -> re.Pattern[str]:

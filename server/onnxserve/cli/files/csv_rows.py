@@ -1,162 +1,181 @@
-"""Reads the rows of a CSV file, in whichever encoding and with whichever separator it was saved."""
+"""Splits a CSV file into rows, with the separator that DuckDB finds.
+
+The rows themselves come from the `csv` module. DuckDB's reader drops empty lines, so it cannot
+number rows; it refuses mixed line ends; and once it may pad short rows, an unclosed quote makes
+it drop the rest of the file without a word.
+"""
 
 import csv
-import functools
+import io
 import itertools
-import json
 import re
-from collections.abc import Iterator
-from pathlib import Path
-from typing import NamedTuple
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
+from onnxserve.cli.files.columns import Row
+from onnxserve.cli.files.database import database, path_of
+from onnxserve.cli.files.job import TableOptions
+from onnxserve.cli.files.source import Source
 from onnxserve.core.errors import CommandFailed
 
 SEPARATORS = ",;\t|"
 NO_SEPARATOR = "\0"  # For a file of one column.
 
+_NAMED_SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " ", "none": NO_SEPARATOR}
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.I)
-_TIGHT_SEPARATOR = re.compile(r'\t|[,;|](?!\s|"\s|"?$|(?<=[0-9],)[0-9])')
+_DECIMAL_COMMA = re.compile(r"(?<![^;\t|])[-+0-9. ]*,[0-9]+ *(?![^;\t|])")
+_PUNCTUATION = re.compile(r"[,;] ")
+_SNIFF = """SELECT if(len(Columns) > 1, Delimiter, ',') FROM sniff_csv(
+    ?, all_varchar = true, null_padding = true, strict_mode = false, ignore_errors = true)"""
 _NUMBERED_LINE = re.compile(r"[0-9]+[,;]")
-_HEAD_CHARACTERS = 2**16
-_BLOCK_CHARACTERS = 2**20
+_SAMPLE_ROWS = 50
+_BLOCK_ROWS = 250
+_MAX_SAMPLE_LINE_CHARACTERS = 2**16
 _MAX_CELL_CHARACTERS = 16 * 2**20
 
 
-class Row(NamedTuple):
-    number: int  # As a spreadsheet counts, from 1.
-    cells: list[str]
-    is_ended: bool = True  # By a line end, as is every row of a file that was written to its end.
-    spaced_cells: list[str] | None = None  # With the spaces before them, if any has some.
+Line = tuple[int, list[str], str]  # A row's number, its cells less spaces before them, its text.
 
-    @property
-    def filled(self) -> int:
-        return sum(bool(cell.strip()) for cell in self.cells)
 
-    @property
-    def extent(self) -> int:
-        """Up to its last cell that has something in it."""
-        return max((at for at, cell in enumerate(self.cells, 1) if cell.strip()), default=0)
+class Block(NamedTuple):
+    first_number: int
+    rows: list[list[str]]
+    texts: list[str]
+
+    def lines(self) -> Iterator[Line]:
+        return zip(itertools.count(self.first_number), self.rows, self.texts)
 
 
 class CsvFile:
-    def __init__(self, path: Path, encoding: str | None, quotes: str | None = None) -> None:
-        self.path, self._quotes = path, quotes
-        self._state = self._current_state()
-        if not path.is_file():
-            raise CommandFailed(f"{path} is read more than once, so it must be a plain file")
-        known = _encoding_of(path, encoding)
-        # Whatever the code page, ASCII reads the same, and that may be all that is needed.
-        self.encoding, self.is_ascii_only = known or "latin-1", known is None
-        with path.open(encoding=self.encoding, newline="") as file:
-            lines = file.read(_HEAD_CHARACTERS).splitlines()
-        declared = _SEPARATOR_LINE.fullmatch(lines[0]) if lines else None
-        self.declared_separator = declared[1] if declared else None
-        # Sentences have a space after a comma, where tables have none.
-        tabular_count = sum(bool(_TIGHT_SEPARATOR.search(line)) for line in lines)
-        self.is_prose = not declared and 2 * tabular_count < sum(map(bool, lines))
-        self.first_line = next(filter(None, lines), "")
-        self._is_plain = False
+    def __init__(self, source: Source, options: TableOptions) -> None:
+        self.source, self._options = source, options
+        self.has_quotes = options.quotes != "text"
+        with source.text(options.encoding) as file:
+            declared = _SEPARATOR_LINE.fullmatch(file.readline())
+        self._skipped_lines = int(declared is not None)
+        told = options.separator or (declared and declared[1])
+        self.is_separator_told = bool(told)
+        self.separator = _NAMED_SEPARATORS.get(told, told) if told else self._sniffed_separator()
         csv.field_size_limit(_MAX_CELL_CHARACTERS)
 
-    def read_as_plain_lines(self) -> None:
-        """From now on each line is one cell, whatever commas and quotes it holds."""
-        self._is_plain = True
-
-    def check_unchanged(self) -> None:
-        if self._current_state() != self._state:
-            raise CommandFailed(f"{self.path} changed while it was read; run this again")
-
-    def rows(self, separator: str) -> Iterator[Row]:
-        """All but lines with nothing on them."""
-        with self.path.open(encoding=self.encoding, newline="") as file:
-            own_lines: list[str] = []  # Those of the row that was read last.
-
-            def lines() -> Iterator[str]:
-                for line in itertools.islice(file, int(self.declared_separator is not None), None):
-                    own_lines.append(line)
-                    yield line
-
-            split = functools.partial(
-                csv.reader,
-                delimiter=separator,
-                quoting=csv.QUOTE_NONE if self._quotes == "text" else csv.QUOTE_MINIMAL,
+    def _sniffed_separator(self) -> str:
+        with self.source.text(self._options.encoding) as file:
+            lines = itertools.islice(file, max((self._options.header_row or 0) - 1, 0), None)
+            head = list(itertools.islice(filter(str.strip, lines), _SAMPLE_ROWS))
+        if self.source.format == ".tsv" and "\t" in "".join(head):
+            return "\t"
+        failure = f"name the separator of {self.source.name} with `--separator MARK`"
+        with tempfile.TemporaryFile() as sample, database(failure) as connection:
+            sample.write(
+                "\n".join([*map(_for_sniffing, head or ["_"]), ""]).encode(errors="replace")
             )
-            reader = (
-                ([line.rstrip("\r\n")] for line in lines())
-                if self._is_plain
-                else split(lines(), skipinitialspace=True, strict=True)
-            )
-            number = 0
-            try:
-                for number, cells in enumerate(reader, 1):
-                    if len(cells) > 1 or not own_lines[0].isspace():
-                        self._check_is_one_row(number, own_lines, len(cells), separator)
-                        is_ended = own_lines[-1].endswith(("\r", "\n"))
-                        is_spaced = not self._is_plain and _has_spaces(own_lines, separator)
-                        spaced = _spaced(next(split(own_lines)), cells) if is_spaced else None
-                        yield Row(number, cells, is_ended, spaced)
-                    own_lines.clear()
-            except csv.Error:
-                raise CommandFailed(
-                    f"row {number + 1} has a stray or unclosed quote; if quotes do not enclose "
-                    "cells in this file, add `--quotes text`"
-                ) from None
+            return str(connection.execute(_SNIFF, [path_of(sample)]).fetchall()[0][0])
 
-    def _check_is_one_row(self, number: int, lines: list[str], width: int, separator: str) -> None:
+    def top_rows(self) -> list[Row]:
+        """The first that have anything in them, from `--header-row` on."""
+        first, found = self._options.header_row or 0, list[Row]()
+        rows = (Row(number, cells) for number, cells, _ in self.rows() if number >= first)
+        try:
+            found += itertools.islice((row for row in rows if row.filled), _SAMPLE_ROWS)
+        except CommandFailed:  # If the table turns out to have one column, a quote may be no fault.
+            if not found:
+                raise
+        if not found or (first and found[0].number != first):
+            raise CommandFailed(f"{f'row {first} of ' if first else ''}{self.source.name} is empty")
+        return found
+
+    def rows(self) -> Iterator[Line]:
+        return itertools.chain.from_iterable(block.lines() for block in self.blocks())
+
+    def blocks(self, skipped_rows: int = 0) -> Iterator[Block]:
+        """The rows before a fault are given before it is raised."""
+        with self.source.text(self._options.encoding) as file:
+            ahead, behind = itertools.tee(itertools.islice(file, self._skipped_lines, None))
+            reader, number = self._reader(ahead), 1
+            while True:
+                rows, failure, lines_before = list[list[str]](), None, reader.line_num
+                size = _BLOCK_ROWS if number > skipped_rows else 1
+                try:
+                    rows += itertools.islice(reader, size)
+                except csv.Error as error:
+                    failure = _unreadable(number + len(rows), error)
+                texts = list(itertools.islice(behind, reader.line_num - lines_before))
+                if len(texts) != len(rows):
+                    texts = self._texts_by_row(texts, number, len(rows))
+                if "\0" in "".join(texts):  # In its place there may have been any number of rows.
+                    number += next(at for at, text in enumerate(texts) if "\0" in text)
+                    raise CommandFailed(
+                        f"row {number} has zero bytes, as a copy that was not finished has"
+                    )
+                if rows and number > skipped_rows:
+                    yield Block(number, rows, texts)
+                if failure:
+                    raise failure
+                if not rows:
+                    return
+                number += len(rows)
+
+    def _reader(self, lines: Iterable[str]) -> Any:
+        return csv.reader(
+            lines,
+            delimiter=self.separator,
+            quoting=csv.QUOTE_MINIMAL if self.has_quotes else csv.QUOTE_NONE,
+            skipinitialspace=self.has_quotes or self.separator != NO_SEPARATOR,
+            strict=True,
+        )
+
+    def _texts_by_row(self, lines: list[str], first_number: int, row_count: int) -> list[str]:
+        """Where some rows have several lines."""
+        reader, start, texts = self._reader(lines), 0, []
+        for number, cells in enumerate(itertools.islice(reader, row_count), first_number):
+            own_lines, start = lines[start : reader.line_num], reader.line_num
+            if own_lines[1:]:
+                self._check_is_one_row(number, own_lines, len(cells))
+            texts.append("".join(own_lines))
+        return texts
+
+    def with_spaces(self, cells: list[str], text: str) -> list[str]:
+        """A row's cells as they were written, with the spaces before them."""
+        if f"{self.separator} " not in text and text[:1] != " ":
+            return cells
+        if not self.has_quotes or '"' not in text:
+            written = text.rstrip("\r\n").split(self.separator)
+            return written + cells[len(written) :] if self.separator != " " else cells
+        written = next(csv.reader(io.StringIO(text, newline=""), delimiter=self.separator))
+        if len(written) != len(cells):  # A space stands before a quote.
+            return cells
+        pairs = zip(written, cells, strict=True)
+        return [own if own.lstrip(" ") == cell else cell for own, cell in pairs]
+
+    def _check_is_one_row(self, number: int, lines: list[str], width: int) -> None:
         """A cell that starts with a quote takes in all rows up to one whose cell ends with one."""
-        if len(lines) == 1 or width == 1 or self._quotes:
+        if width == 1 or self._options.quotes:
             return
         # Prose has commas and semicolons of its own, so there the lines must also be numbered.
-        if all(line.count(separator) == width - 1 for line in lines) and (
-            separator not in ",;" or all(map(_NUMBERED_LINE.match, lines))
+        if all(line.count(self.separator) == width - 1 for line in lines) and (
+            self.separator not in ",;" or all(map(_NUMBERED_LINE.match, lines))
         ):
             raise CommandFailed(
                 f"row {number} has a quoted cell of {len(lines)} lines, and each looks like a "
                 "row; add `--quotes text` if they are rows, or `--quotes csv` if it is one cell"
             )
 
-    def _current_state(self) -> tuple[int, int, int]:
-        status = self.path.stat()
-        return status.st_ino, status.st_size, status.st_mtime_ns
+
+def _unreadable(number: int, error: csv.Error) -> CommandFailed:
+    if "field limit" in str(error):
+        return CommandFailed(
+            f"row {number} has an unclosed quote, or a cell of more than "
+            f"{_MAX_CELL_CHARACTERS:,} characters"
+        )
+    return CommandFailed(
+        f"row {number} has a stray or unclosed quote; if quotes do not enclose cells in this "
+        "file, add `--quotes text`"
+    )
 
 
-def _has_spaces(lines: list[str], separator: str) -> bool:
-    return any(line.startswith(" ") or f"{separator} " in line for line in lines)
-
-
-def _spaced(written: list[str], cells: list[str]) -> list[str] | None:
-    if len(written) != len(cells):  # A space stands before a quote.
-        return None
-    return [
-        own if own.lstrip(" ") == cell else cell for own, cell in zip(written, cells, strict=True)
-    ]
-
-
-def _encoding_of(path: Path, given: str | None) -> str | None:
-    """None for a code page, as of Excel's plain CSV, which nothing in the file declares."""
-    with path.open("rb") as file:
-        start = file.read(4)
-    if start == b"PK\x03\x04":
-        raise CommandFailed(f"{path} is a workbook; save it as CSV")
-    unicode = json.detect_encoding(start)
-    # A byte order mark leaves no doubt, whatever the flag says.
-    first_choice = given if given and unicode == "utf-8" else unicode
-    if _decodes(path, first_choice):
-        return first_choice
-    if not given and unicode == "utf-8":
-        return None
-    raise CommandFailed(f"{path} is not valid {first_choice}; name its encoding with --encoding")
-
-
-def _decodes(path: Path, encoding: str) -> bool:
-    """Raises CommandFailed for a hole, in whose place there may have been any number of rows."""
-    try:
-        with path.open(encoding=encoding) as file:
-            while block := file.read(_BLOCK_CHARACTERS):
-                if "\0\0" in block:
-                    raise CommandFailed(
-                        f"{path} has a run of zero bytes, as a copy that was not finished has"
-                    )
-    except UnicodeError:
-        return False
-    return True
+def _for_sniffing(line: str) -> str:
+    """Less what DuckDB would take for separators: decimal commas, and punctuation in a cell."""
+    line = _DECIMAL_COMMA.sub("0", line[:_MAX_SAMPLE_LINE_CHARACTERS].rstrip("\r\n"))
+    plain = _PUNCTUATION.sub("_", line)
+    return plain if set(plain) & set(SEPARATORS) else line

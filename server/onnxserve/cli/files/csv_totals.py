@@ -1,55 +1,64 @@
-"""Stops at a row that may sum up the others, since its cells fit the model as well as theirs."""
+"""Finds a row that may sum up the others, since its cells fit the model as well as theirs."""
 
 import math
 import re
-from collections import defaultdict
 from typing import Any
 
-from onnxserve.cli.files.csv_columns import Layout
-from onnxserve.cli.files.csv_rows import Row
-from onnxserve.core.errors import CommandFailed, quoted
+from onnxserve.cli.files.columns import Column
+from onnxserve.core.errors import quoted
 
-_LABEL = re.compile(r"(totals?|sum|average|mean|(sub-?|[^ ]+ )total) ?:?", re.IGNORECASE)
+LABEL = r"(?:totals?|sum|average|mean|(?:sub-?|[^ ]+ )total) ?:?"
+LABEL_WORDS = ("total", "sum", "average", "mean")  # Each label has one.
+
 _MIN_ADDENDS = 3  # Of fewer, a row is too often the sum by chance.
 _SHOWN_ROUNDING = 1e-3
 
 
-def check_label(row: Row, layout: Layout) -> None:
-    place = next((at for at, cell in enumerate(row.cells) if cell.strip()), 0)
-    if not _LABEL.fullmatch(label := row.cells[place].strip()):
-        return
+def label_fault(number: int, cells: list[str], columns: list[Column]) -> str | None:
+    place = next((at for at, cell in enumerate(cells) if cell.strip()), 0)
+    if not re.fullmatch(LABEL, label := cells[place].strip(), re.IGNORECASE):
+        return None
     # Where only text is sent, `total` is a text like any other.
-    is_all_text = all(each.field.element.family == "string" for each in layout.columns)
-    if layout.width > 1 and not (is_all_text and any(c.place == place for c in layout.columns)):
-        raise _may_be_total(row, f"starts with {quoted(label)}")
+    is_all_text = all(each.field.element.family == "string" for each in columns)
+    if is_all_text and any(each.place == place for each in columns):
+        return None
+    return _may_be_total(number, f"starts with {quoted(label)}")
 
 
 class Sums:
-    """Finds a last row of totals in any language, or with no label. It is given each row."""
+    """Finds a last row of totals in any language, or with no label."""
 
-    def __init__(self, row_count: int) -> None:
-        self._rows_left = row_count
-        self._sums = defaultdict[int, float](float)
-        self._addend_counts = defaultdict[int, int](int)
+    def __init__(self, columns: list[Column]) -> None:
+        families = (each.field.element.family for each in columns)
+        numeric = [at for at, family in enumerate(families) if family not in ("string", "bool")]
+        self._sums, self._addend_counts = dict.fromkeys(numeric, 0.0), dict.fromkeys(numeric, 0)
+        self._last: dict[int, float] = {}
 
-    def add(self, row: Row, values: list[Any]) -> None:
-        numbers = {
-            at: each for at, each in enumerate(values) if each and type(each) in (int, float)
-        }
-        self._rows_left -= 1
-        if not self._rows_left and numbers and all(map(self._is_sum, numbers, numbers.values())):
-            raise _may_be_total(row, "holds the sums of the rows above it")
-        for at, number in numbers.items():
-            self._sums[at] += number
-            self._addend_counts[at] += 1
+    def add(self, values: list[list[Any]]) -> None:
+        """Takes the next rows, by column."""
+        for at in self._sums:
+            numbers = list(filter(None, values[at]))
+            try:
+                self._sums[at] += sum(numbers)
+            except TypeError:  # An infinity, which is sent as text.
+                self._sums[at] = math.nan
+            self._addend_counts[at] += len(numbers)
+        self._last = {at: values[at][-1] for at in self._sums if values[at][-1]}
 
-    def _is_sum(self, at: int, number: float) -> bool:
-        is_close = math.isclose(number, self._sums[at], rel_tol=_SHOWN_ROUNDING)
-        return is_close and self._addend_counts[at] >= _MIN_ADDENDS
+    def last_row_fault(self, number: int) -> str | None:
+        are_sums = (
+            self._addend_counts[at] > _MIN_ADDENDS
+            and not math.isnan(self._sums[at])
+            and math.isclose(last, self._sums[at] - last, rel_tol=_SHOWN_ROUNDING)
+            for at, last in self._last.items()
+        )
+        if self._last and all(are_sums):
+            return _may_be_total(number, "holds the sums of the rows above it")
+        return None
 
 
-def _may_be_total(row: Row, sign: str) -> CommandFailed:
-    return CommandFailed(
-        f"row {row.number} {sign}, and may be no example; remove it, add `--footer-rows COUNT` to "
+def _may_be_total(number: int, sign: str) -> str:
+    return (
+        f"row {number} {sign}, and may be no example; remove it, add `--footer-rows COUNT` to "
         "skip the last rows, or `--footer-rows 0` to score it"
     )

@@ -1,22 +1,31 @@
 """What every kind of file is sent with."""
 
-import sys
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Annotated, Any, BinaryIO
+from typing import Annotated, Any, NamedTuple
 
+from onnxserve.cli.files.waiting import patiently
 from onnxserve.cli.remote import JSON, Refused, Remote, model_path
 from onnxserve.config.checks import Expected, one_of, whole_number
 from onnxserve.config.flags import flag_group
 from onnxserve.config.settings import Count, Name, Switch
-from onnxserve.core.errors import CommandFailed, printable
+from onnxserve.core.errors import CommandFailed
 from onnxserve.core.names import FINGERPRINT_HEADER
 
 _NOT_FOUND, _CONFLICT = 404, 409
+_ABOUT_INPUTS = ("aliases", "defaults", "categories")
 _table = flag_group("tables")
 # Unlike a look-up, encoding refuses codecs such as `base64`.
 _Codec = Annotated[str, Expected("an encoding such as utf-8 or cp1250", holds="a".encode)]
+_Separator = Annotated[
+    str,
+    Expected(
+        "one character, or tab, space or none",
+        holds=re.compile(r'[^"\r\n]|tab|\\t|space|none').fullmatch,
+        metavar="MARK",
+    ),
+]
 
 
 # fmt: off
@@ -29,6 +38,8 @@ class TableOptions:
     kept_columns: tuple[Name, ...] = _table((), "copy this column into the output", "keep")
     chunk_rows: Count | None = _table(
         None, "rows in each request; fewer if the model or the server takes fewer (default: 1000)")
+    separator: _Separator | None = _table(
+        None, "what parts the columns, such as ';', tab or none (default: found in the file)")
     header_row: Annotated[int, whole_number(0)] | None = _table(
         None, "the row that names the columns, or 0 if none does; rows above it are skipped",
         metavar="NUMBER")
@@ -51,6 +62,12 @@ class TableOptions:
 # fmt: on
 
 
+class Request(NamedTuple):
+    path: str
+    body: bytes
+    headers: Mapping[str, str] = JSON
+
+
 @dataclass(frozen=True, slots=True)
 class PredictJob:
     remote: Remote
@@ -59,10 +76,17 @@ class PredictJob:
     signature: dict[str, Any]  # From its metadata: inputs, outputs, and more of the inputs.
     task: str | None  # The model's, if it has one for this kind of file.
     parameters: dict[str, Any]  # For the task.
-    source: Path
-    output: BinaryIO
-    output_suffix: str
     table: TableOptions
+    output_suffix: str = ".json"
+    takes_rejects: bool = False  # Otherwise a row that does not fit ends the job.
+    wait_s: float = 0  # For a server that has gone away.
+
+    @classmethod
+    def of(cls, remote: Remote, name: str, metadata: dict[str, Any], **rest: Any) -> "PredictJob":
+        """One model answers all its requests, even if another arrives meanwhile."""
+        signature = metadata["signature"] | {key: metadata[key] for key in _ABOUT_INPUTS}
+        model = name, metadata["model_spec"]["version"]
+        return cls(remote, model, metadata["fingerprint"], signature, **rest)
 
     @property
     def predict_path(self) -> str:
@@ -83,7 +107,7 @@ class PredictJob:
         """Only the model that the job began with answers."""
         pinned = {**headers, FINGERPRINT_HEADER.decode(): self.fingerprint}
         try:
-            return self.remote.post(path, body, pinned).body
+            return patiently(lambda: self.remote.post(path, body, pinned), self.wait_s).body
         except Refused as refusal:
             if refusal.status not in (_NOT_FOUND, _CONFLICT):
                 raise
@@ -96,8 +120,3 @@ class PredictJob:
         """Those that a caller must give; or all, if none must be."""
         inputs: list[dict[str, Any]] = self.signature["inputs"]
         return [spec for spec in inputs if not spec["optional"]] or inputs
-
-
-def say(note: str) -> None:
-    """Of a choice that was made for the user."""
-    print(printable(f"note: {note}"), file=sys.stderr)

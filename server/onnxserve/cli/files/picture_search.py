@@ -5,8 +5,8 @@ import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from onnxserve.cli.files.csv_columns import counted
-from onnxserve.cli.files.job import say
+from onnxserve.cli.files.columns import counted
+from onnxserve.cli.files.progress import say
 from onnxserve.core.errors import CommandFailed, quoted_list
 
 _READ = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff")

@@ -1,29 +1,22 @@
-"""The progress bar."""
+"""What the user sees while a job runs: notes, and a progress bar."""
 
 import sys
-from collections.abc import Iterator
-from typing import TypeVar
+import threading
+from typing import NoReturn
 
-from onnxserve.cli.files.job import PredictJob
+from tqdm import tqdm
 
-_Item = TypeVar("_Item")
-_BAR_CHARACTERS = 30
-_MAX_DRAWINGS = 1000
+from onnxserve.core.errors import printable
+
+tqdm.set_lock(threading.RLock())  # Its own is a named semaphore, which a killed run would leave.
+tqdm.monitor_interval = 0
 
 
-def with_progress(
-    job: PredictJob, items: Iterator[_Item], count: int, unit: str
-) -> Iterator[_Item]:
+def say(note: str) -> None:
+    """Of a choice that was made for the user."""
+    tqdm.write(printable(f"note: {note}"), file=sys.stderr)
+
+
+def progress_bar(count: int, unit: str, is_printing: bool) -> "tqdm[NoReturn]":
     """It is drawn on a terminal, unless the outputs go there."""
-    if not sys.stderr.isatty() or job.output.isatty():
-        yield from items
-        return
-    done, step = 0, 1 + count // _MAX_DRAWINGS
-    try:
-        for done, item in enumerate(items, 1):
-            yield item
-            if done % step == 0 or done == count:
-                bar = "#" * (_BAR_CHARACTERS * done // count)
-                sys.stderr.write(f"\r[{bar:{_BAR_CHARACTERS}}] {done:,} of {count:,} {unit}")
-    finally:
-        sys.stderr.write("\n" if done else "")
+    return tqdm(total=count, unit=f" {unit}", disable=is_printing or None, miniters=1)

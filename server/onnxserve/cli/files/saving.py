@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import errno
+import fcntl
 import os
 import shutil
 import signal
@@ -10,8 +11,10 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple, cast
 
+from onnxserve.cli.files.source import STANDARD_INPUT
+from onnxserve.cli.files.work_folder import JOURNAL, work_folder
 from onnxserve.core.errors import CommandFailed
 
 _BLOCK_BYTES = 2**20
@@ -24,40 +27,62 @@ def is_stream(target: Path) -> bool:
     return is_special or _descriptor_of(target) is not None
 
 
-def check_is_not_input(target: Path | None, source: Path) -> None:
+def check_is_not_input(target: Path | None, source: Path, flag: str = "--output") -> None:
+    source = Path("/dev/stdin") if source == STANDARD_INPUT else source
     if target is None and source.is_file() and _is_open_as(_STDOUT, source):
         raise CommandFailed(f"standard output is {source}, which is being read")
-    if target and target.exists() and target.samefile(source):
-        raise CommandFailed(f"--output would overwrite {source}")
+    if target and target.is_file() and source.exists() and target.samefile(source):
+        raise CommandFailed(f"{flag} would overwrite {source}")
+
+
+class Output(NamedTuple):
+    file: BinaryIO
+    folder: Path | None = None  # For work in progress, where the output is a file in a folder.
 
 
 @contextlib.contextmanager
-def output_to(target: Path | None) -> Iterator[BinaryIO]:
+def output_to(target: Path | None) -> Iterator[Output]:
     if target is None:
-        yield sys.stdout.buffer
+        yield Output(sys.stdout.buffer)
         sys.stdout.buffer.flush()
         return
     with contextlib.ExitStack() as stack:
-        # By default SIGTERM would skip the tidying up.
-        earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        stack.callback(signal.signal, signal.SIGTERM, earlier)
         # Opened now, so that a pipe's reader sees its end even if the job fails.
         stream = stack.enter_context(_open_stream(target)) if is_stream(target) else None
         real = Path(os.path.realpath(target))
-        folder = None if stream else _scratch_parent(target, real)
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix=".onnxserve-", dir=folder))
-        written = Path(scratch, "output")
-        with written.open("wb") as file:
-            yield file
-        if target.suffix.lower() == ".csv":
-            written = _for_excel(written)
+        is_replaceable = not stream and _is_replaceable(target, real)
+        folder = stack.enter_context(work_folder(real)) if is_replaceable else None
+        file = stack.enter_context(_scratch_file(folder, "output"))
+        yield Output(file, folder)
+        # Without a byte order mark, Excel garbles all but ASCII.
+        if target.suffix.lower() == ".csv" and not _is_ascii(file):
+            unmarked, file = file, stack.enter_context(_scratch_file(folder, "marked"))
+            file.write(codecs.BOM_UTF8)
+            unmarked.seek(0)
+            shutil.copyfileobj(unmarked, file)
+        file.flush()
+        file.seek(0)
         if stream:
-            with written.open("rb") as file:
-                shutil.copyfileobj(file, stream)
-        elif real.exists() and not (folder and _takes_identity(written, real)):
-            _overwrite(real, written)
+            shutil.copyfileobj(file, stream)
+        elif real.exists() and not (folder and _takes_identity(Path(file.name), real)):
+            _overwrite(real, file)
         else:
-            _replace(real, written)
+            _replace(real, file)
+        if folder:
+            (folder / JOURNAL).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _scratch_file(folder: Path | None, name: str) -> Iterator[BinaryIO]:
+    if folder is None:
+        with tempfile.TemporaryFile() as file:
+            yield cast(BinaryIO, file)
+        return
+    try:
+        with (folder / name).open("x+b") as file:
+            yield file
+    finally:
+        (folder / name).unlink(missing_ok=True)
 
 
 def _is_open_as(descriptor: int, path: Path) -> bool:
@@ -79,8 +104,8 @@ def _open_stream(target: Path) -> BinaryIO:
     return target.open("wb") if descriptor is None else open(descriptor, "wb", closefd=False)
 
 
-def _scratch_parent(target: Path, real: Path) -> Path | None:
-    """The file's own folder, or None where only the file itself may be written."""
+def _is_replaceable(target: Path, real: Path) -> bool:
+    """False where only the file itself may be written, and not its folder."""
     if real.is_dir():
         raise CommandFailed(f"{target} is a folder")
     if not real.parent.is_dir():
@@ -90,7 +115,7 @@ def _scratch_parent(target: Path, real: Path) -> Path | None:
     except FileNotFoundError:
         if not os.access(real.parent, os.W_OK):
             raise CommandFailed(f"the folder of {target} may not be written to") from None
-    return real.parent if os.access(real.parent, os.W_OK) else None
+    return os.access(real.parent, os.W_OK)
 
 
 def _takes_identity(new: Path, old: Path) -> bool:
@@ -107,46 +132,38 @@ def _takes_identity(new: Path, old: Path) -> bool:
         return False
 
 
-def _replace(old: Path, new: Path) -> None:
-    with new.open("rb") as file:
-        os.fsync(file.fileno())
+def _replace(old: Path, new: BinaryIO) -> None:
+    os.fsync(new.fileno())
     try:
-        new.replace(old)
+        Path(new.name).replace(old)
     except OSError as error:
         if error.errno != errno.EBUSY:  # It is mounted by itself, as into a container.
             raise
         _overwrite(old, new)
 
 
-def _overwrite(old: Path, new: Path) -> None:
+def _overwrite(old: Path, new: BinaryIO) -> None:
     """What makes the file longer is written first, so a full disk costs no earlier result."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
-    old_bytes, new_bytes = old.stat().st_size, new.stat().st_size
-    try:
-        with new.open("rb") as content:
+    with os.fdopen(os.open(old, os.O_WRONLY), "wb") as whole:
+        fcntl.flock(whole, fcntl.LOCK_EX)  # Another run may reach it by another name.
+        endings = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, endings)
+        try:
+            old_bytes = old.stat().st_size
             try:
-                with old.open("ab") as file:
-                    content.seek(old_bytes)
-                    shutil.copyfileobj(content, file)
+                with old.open("ab") as end:
+                    new.seek(old_bytes)
+                    shutil.copyfileobj(new, end)
             except OSError:
                 os.truncate(old, old_bytes)
                 raise
-            with os.fdopen(os.open(old, os.O_WRONLY), "wb") as file:
-                content.seek(0)
-                shutil.copyfileobj(content, file)
-                file.truncate(new_bytes)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            new.seek(0)
+            shutil.copyfileobj(new, whole)
+            whole.truncate()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _for_excel(table: Path) -> Path:
-    """Without a byte order mark, Excel garbles all but ASCII."""
-    marked = table.with_name("marked")
-    with table.open("rb") as file:
-        if all(map(bytes.isascii, iter(lambda: file.read(_BLOCK_BYTES), b""))):
-            return table
-        file.seek(0)
-        with marked.open("wb") as copy:
-            copy.write(codecs.BOM_UTF8)
-            shutil.copyfileobj(file, copy)
-    return marked
+def _is_ascii(file: BinaryIO) -> bool:
+    file.seek(0)
+    return all(map(bytes.isascii, iter(lambda: file.read(_BLOCK_BYTES), b"")))

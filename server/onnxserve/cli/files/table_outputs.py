@@ -1,77 +1,94 @@
-"""Writes a table's predictions, as they come."""
+"""Writes a job's results, as they come."""
 
 import csv
 import io
-import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import itertools
+import math
+import operator
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import orjson
 
 from onnxserve.cli.files.array_outputs import is_array
-from onnxserve.cli.files.csv_columns import counted
-from onnxserve.cli.files.job import PredictJob, say
+from onnxserve.cli.files.columns import counted
+from onnxserve.cli.files.parquet_output import write_parquet
+from onnxserve.cli.files.progress import say
+from onnxserve.cli.files.results import Heading, Results
+from onnxserve.cli.files.saving import Output
 from onnxserve.core.errors import CommandFailed
+from onnxserve.core.spreadsheets import as_text_cell, is_formula
 
-_FORMULA_STARTS = ("=", "+", "-", "@")
-_SIGN_OR_NUMBER = re.compile(
-    r" *[-+](?:[.,]?[0-9][0-9.,]*(?:e[-+]?[0-9]+)?%?|inf|infinity)? *", re.IGNORECASE | re.ASCII
-)
-_UNEVEN = "the outputs differ in size or keys from row to row; save them as .json"
+_UNEVEN = "the outputs differ in size or keys from row to row; save them as .jsonl or .parquet"
 
 
-class ScoredRow(NamedTuple):
-    kept: dict[str, str]  # Cells of the table itself, by header.
-    outputs: dict[str, Any]
-    number: int = 0  # Of its row, if it comes from a table.
+def write_json(output: Output, _: Heading, results: Iterator[Results]) -> None:
+    start = b"[\n"
+    for each in results:
+        output.file.write(start + b",\n".join(each.json_lines().splitlines()))
+        start = b",\n"
+    output.file.write(b"[]\n" if start == b"[\n" else b"\n]\n")
 
 
-def write_json(job: PredictJob, rows: Iterator[ScoredRow]) -> None:
-    for index, row in enumerate(rows):
-        job.output.write((b",\n" if index else b"[\n") + orjson.dumps(row.kept | row.outputs))
-    job.output.write(b"\n]\n")
+def write_json_lines(output: Output, _: Heading, results: Iterator[Results]) -> None:
+    for each in results:
+        output.file.write(each.json_lines())
 
 
-def write_npy(job: PredictJob, rows: Iterator[ScoredRow]) -> None:
-    first, *others = job.signature["outputs"]
-    is_numbers = is_array(first) and first["element_type"] != "string"
-    if others or not is_numbers or job.table.kept_columns:
+def write_npy(output: Output, heading: Heading, results: Iterator[Results]) -> None:
+    spec, *others = heading.outputs
+    if others or not is_array(spec) or spec["element_type"] == "string" or heading.kept:
         raise CommandFailed("an .npy holds one output of numbers alone; save as .csv or .json")
-    values = (row.outputs[first["name"]] for row in rows)
-    listed = (list(each.values()) if isinstance(each, dict) else each for each in values)
-    arrays = [np.array(each, first["element_type"]) for each in listed]
-    if len({each.shape for each in arrays}) > 1:
-        raise CommandFailed(_UNEVEN)
-    np.save(job.output, np.stack(arrays))
-
-
-def write_csv(job: PredictJob, rows: Iterator[ScoredRow]) -> None:
-    text = io.TextIOWrapper(job.output, "utf-8", newline="")
-    # Quoting all text keeps it in one cell, whichever separator a spreadsheet expects.
-    writer, header = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC), None
-    formula_count = 0
-
-    def write(cells: list[Any]) -> None:
-        nonlocal formula_count
-        are_formulas = list(map(_is_formula, cells))
-        formula_count += sum(are_formulas)
-        # An apostrophe is how spreadsheets are told that a cell is text.
-        pairs = zip(cells, are_formulas, strict=True)
-        writer.writerow([f"'{cell}" if is_formula else cell for cell, is_formula in pairs])
-
-    try:
-        for kept, outputs, _ in rows:
-            pairs = [pair for name, value in outputs.items() for pair in _cells(name, value)]
-            names = [name for name, _ in pairs]
-            if header is None:
-                header = names
-                write([*kept, *header])
-            if names != header:
+    row_count, row_shape = 0, tuple(max(axis["size"], 0) for axis in spec["shape"][1:])
+    with tempfile.TemporaryFile(dir=output.folder) as values:  # The header has their number.
+        for each in results:
+            rows = each.outputs[spec["name"]]
+            rows = [list(row.values()) for row in rows] if type(rows[0]) is dict else rows
+            try:
+                array = np.array(rows, spec["element_type"])
+            except ValueError:
+                raise CommandFailed(_UNEVEN) from None
+            if row_count and array.shape[1:] != row_shape:
                 raise CommandFailed(_UNEVEN)
-            write([*kept.values(), *(value for _, value in pairs)])
-    finally:
-        text.detach()
+            row_count, row_shape = row_count + len(array), array.shape[1:]
+            values.write(array.tobytes())
+        header = {"descr": np.dtype(spec["element_type"]).str, "fortran_order": False}
+        np.lib.format.write_array_header_1_0(
+            output.file, header | {"shape": (row_count, *row_shape)}
+        )
+        values.seek(0)
+        shutil.copyfileobj(values, output.file)
+
+
+def write_csv(output: Output, heading: Heading, results: Iterator[Results]) -> None:
+    header, formula_count = None, 0
+
+    def write(columns: list[Sequence[Any]]) -> None:
+        nonlocal formula_count
+        for at, column in enumerate(columns):
+            if formulas := _formulas_among(column):
+                formula_count += sum(cell in formulas for cell in column)
+                columns[at] = [as_text_cell(cell) if cell in formulas else cell for cell in column]
+        text = io.StringIO()
+        # Quoting all text keeps it in one cell, whichever separator a spreadsheet expects.
+        writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerows(zip(*columns, strict=True))
+        output.file.write(text.getvalue().encode())
+
+    for each in results:
+        flat = [pair for name, column in each.outputs.items() for pair in _flat(name, column)]
+        if header is None:
+            header = [name for name, _ in flat]
+            write([[name] for name in (*each.kept, *header)])
+        if header != [name for name, _ in flat]:
+            raise CommandFailed(_UNEVEN)
+        write([*map(_as_single_cells, each.kept.values()), *(column for _, column in flat)])
+    if header is None:
+        header = [name for spec in heading.outputs for name in _declared_names(spec)]
+        write([[name] for name in (*heading.kept, *header)])
     if formula_count:
         say(
             f"an apostrophe was put before {counted(formula_count, 'cell')} that a spreadsheet "
@@ -79,20 +96,54 @@ def write_csv(job: PredictJob, rows: Iterator[ScoredRow]) -> None:
         )
 
 
-WRITERS = {".csv": write_csv, ".json": write_json, ".npy": write_npy}
+# None of them is given results with no row.
+WRITERS: dict[str, Callable[[Output, Heading, Iterator[Results]], None]] = {
+    ".csv": write_csv,
+    ".json": write_json,
+    ".jsonl": write_json_lines,
+    ".parquet": write_parquet,
+    ".npy": write_npy,
+}
 
 
-def _cells(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, list) and len(value) == 1:
-        yield from _cells(name, value[0])
-    elif isinstance(value, list | dict):
-        for key, member in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _cells(f"{name}.{key}", member)
-    else:
-        yield name, value
+def _flat(name: str, column: Sequence[Any]) -> Iterator[tuple[str, Sequence[Any]]]:
+    """A column for each value in its lists and objects."""
+    kinds = set(map(type, column))
+    if not kinds & {list, dict}:
+        yield name, column
+        return
+    if len(kinds) > 1 or len(set(map(len, column))) > 1:
+        raise CommandFailed(_UNEVEN)
+    if kinds == {list}:
+        for at, member in enumerate(zip(*column, strict=True)):
+            yield from _flat(f"{name}.{at}" if column[0][1:] else name, member)
+        return
+    for key in column[0]:
+        try:
+            yield from _flat(f"{name}.{key}", list(map(operator.itemgetter(key), column)))
+        except KeyError:
+            raise CommandFailed(_UNEVEN) from None
 
 
-def _is_formula(value: Any) -> bool:
-    if not isinstance(value, str) or _SIGN_OR_NUMBER.fullmatch(value):
-        return False
-    return value.lstrip().startswith(_FORMULA_STARTS) or value[:1] in ("\t", "\r")
+def _declared_names(spec: dict[str, Any]) -> list[str]:
+    """What `_flat` would give for a row, as far as the model says."""
+    sizes = [axis["size"] for axis in spec.get("shape", [])[1:] if axis["size"] != 1]
+    if min(sizes, default=0) < 0 or not math.prod(sizes):
+        return [spec["name"]]
+    keys = [spec["labels"]] if "labels" in spec else map(range, sizes)
+    return [".".join(map(str, (spec["name"], *each))) for each in itertools.product(*keys)]
+
+
+def _as_single_cells(column: list[Any]) -> list[Any]:
+    """A kept list is written as JSON, since the next may be longer."""
+    if not set(map(type, column)) & {list, dict}:
+        return column
+    return [orjson.dumps(c).decode() if isinstance(c, list | dict) else c for c in column]
+
+
+def _formulas_among(column: Sequence[Any]) -> set[str]:
+    kinds = set(map(type, column))
+    if str not in kinds:
+        return set()
+    texts = column if len(kinds) == 1 else [cell for cell in column if type(cell) is str]
+    return set(filter(is_formula, set(texts)))

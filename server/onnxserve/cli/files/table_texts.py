@@ -6,18 +6,22 @@ import io
 import itertools
 import operator
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import orjson
 
-from onnxserve.cli.files.csv_columns import Layout
+from onnxserve.cli.files.column_names import find_places
+from onnxserve.cli.files.columns import Column
 from onnxserve.cli.files.csv_layout import find_layout
-from onnxserve.cli.files.csv_names import find_places
 from onnxserve.cli.files.csv_numbers import is_number
 from onnxserve.cli.files.csv_rows import CsvFile
-from onnxserve.cli.files.job import PredictJob, say
-from onnxserve.cli.files.task_answers import OUTPUT_NAMES, output_spec
+from onnxserve.cli.files.job import PredictJob, Request
+from onnxserve.cli.files.progress import say
+from onnxserve.cli.files.source import Source
+from onnxserve.cli.files.task_answers import output_spec
 from onnxserve.cli.files.task_parameters import blame_parameters
+from onnxserve.cli.files.typed_table import TypedFile, TypedTable
 from onnxserve.cli.remote import Refused
 from onnxserve.config.model_config import (
     EMBEDDINGS,
@@ -29,7 +33,6 @@ from onnxserve.core.errors import CommandFailed
 
 MAX_CHUNK_ROWS = 64  # A long text takes tens of milliseconds, and a request has a deadline.
 
-_SAMPLE_ROWS = 50
 _TEXT, _PAIR = "text", "text_pair"
 _TEXT_ALIASES = ("input", "sentence")
 # For each task, its columns and their other names.
@@ -44,15 +47,18 @@ _COLUMNS: dict[str, dict[str, tuple[str, ...]]] = {
 }
 
 
-def holds_token_ids(file: CsvFile, job: PredictJob) -> bool:
+def holds_token_ids(file: Source | TypedFile, job: PredictJob) -> bool:
     """For a classifier: the table fits the graph's own inputs, and most rows are numbers there."""
     if job.task not in (TEXT_CLASSIFICATION, TOKEN_CLASSIFICATION):
         return False
     try:
         with contextlib.redirect_stderr(io.StringIO()):  # Its notes may not come true.
-            layout = find_layout(file, job)
-        rows = (r for r in file.rows(layout.separator) if r.filled and r.number >= layout.first_row)
-        sample = list(itertools.islice(rows, _SAMPLE_ROWS))
+            if not isinstance(file, Source):
+                places = {column.place for column in TypedTable(file, job).columns}
+                return bool(places) and places <= file.nested and _TEXT not in file.names
+            csv_file = CsvFile(file, job.table)
+            layout = find_layout(csv_file, job)
+        sample = [row for row in csv_file.top_rows() if row.number >= layout.first_row]
     except CommandFailed:
         return False
     places = {column.place for column in layout.columns}
@@ -93,21 +99,38 @@ def for_texts(job: PredictJob) -> PredictJob:
     )
 
 
-def remark_on_pairs(layout: Layout, job: PredictJob) -> None:
-    if job.task == TEXT_CLASSIFICATION and layout.columns[1:]:
-        say(f"{' and '.join(column.label for column in layout.columns)} are classified as a pair")
+def remark_on_pairs(columns: list[Column], job: PredictJob) -> None:
+    if job.task == TEXT_CLASSIFICATION and columns[1:]:
+        say(f"{' and '.join(column.label for column in columns)} are classified as a pair")
 
 
-def post(job: PredictJob, instances: list[Any]) -> list[dict[str, Any]]:
-    assert job.task
+def requests_for(job: PredictJob, instances: list[Any]) -> Iterator[Request]:
+    """One, but for a reranker, which takes one query at a time."""
+    parameters = job.parameters | ({"truncate": True} if job.table.truncates else {})
+    named = parameters | {"model": ":".join(job.model)}
     if job.task == RERANK:
-        answers = _rerank(job, instances)
-    elif job.task == EMBEDDINGS:
-        request = {"model": ":".join(job.model), "input": list(map(_text_or_pair, instances))}
-        answers = [each["embedding"] for each in _call(job, "/v1/embeddings", request)["data"]]
+        for query, pairs in itertools.groupby(instances, operator.itemgetter("query")):
+            documents = [each["document"] for each in pairs]
+            yield Request(
+                "/v1/rerank", orjson.dumps(named | {"query": query, "documents": documents})
+            )
+        return
+    texts = list(map(_text_or_pair, instances))
+    if job.task == EMBEDDINGS:
+        yield Request("/v1/embeddings", orjson.dumps(named | {"input": texts}))
     else:
-        answers = _call(job, job.task_path, {"inputs": list(map(_text_or_pair, instances))})
-    return [{OUTPUT_NAMES[job.task]: each} for each in answers]
+        yield Request(job.task_path, orjson.dumps(parameters | {"inputs": texts}))
+
+
+def post(job: PredictJob, instances: list[Any]) -> list[Any]:
+    """An answer for each."""
+    replies = [_call(job, request) for request in requests_for(job, instances)]
+    if job.task == RERANK:
+        ordered = (sorted(each["results"], key=operator.itemgetter("index")) for each in replies)
+        return [each["relevance_score"] for results in ordered for each in results]
+    if job.task == EMBEDDINGS:
+        return [each["embedding"] for each in replies[0]["data"]]
+    return list(replies[0])
 
 
 def _renames(job: PredictJob) -> list[str]:
@@ -116,25 +139,14 @@ def _renames(job: PredictJob) -> list[str]:
 
 def _text_or_pair(instance: Any) -> Any:
     """As in transformers, a pair whose second text is empty is one text."""
-    if type(instance) is list:
+    if type(instance) is tuple:
         return instance[0]
     return instance if instance.get(_PAIR) else instance[_TEXT]
 
 
-def _rerank(job: PredictJob, instances: list[Any]) -> list[float]:
-    scores = []
-    for query, pairs in itertools.groupby(instances, operator.itemgetter("query")):
-        documents = [each["document"] for each in pairs]
-        request = {"model": ":".join(job.model), "query": query, "documents": documents}
-        results = _call(job, "/v1/rerank", request)["results"]
-        scores += sorted(results, key=operator.itemgetter("index"))
-    return [each["relevance_score"] for each in scores]
-
-
-def _call(job: PredictJob, path: str, request: dict[str, Any]) -> Any:
-    parameters = job.parameters | ({"truncate": True} if job.table.truncates else {})
+def _call(job: PredictJob, request: Request) -> Any:
     try:
-        return orjson.loads(job.post(path, orjson.dumps(parameters | request)))
+        return orjson.loads(job.post(*request))
     except Refused as refusal:
         blame_parameters(job.parameters, refusal)
         # The user has never seen the request, whose members the server speaks of.

@@ -3,8 +3,9 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from onnxserve.cli.files.job import PredictJob, say
-from onnxserve.cli.files.table_outputs import ScoredRow
+from onnxserve.cli.files.job import PredictJob
+from onnxserve.cli.files.progress import say
+from onnxserve.cli.files.results import Results
 from onnxserve.config import model_config as tasks
 from onnxserve.core.errors import CommandFailed, quoted_list
 
@@ -25,19 +26,42 @@ _PREFIX = "predicted_"
 
 def output_spec(task: str) -> dict[str, Any]:
     """In the form of a model's metadata."""
-    element_type = "float32" if task in _NUMBERS else "string"
-    return {"name": OUTPUT_NAMES[task], "kind": "tensor", "element_type": element_type}
+    if task not in _NUMBERS:
+        return {"name": OUTPUT_NAMES[task], "kind": "sequence"}
+    shape = [{"size": -1}] * (1 if task == tasks.RERANK else 2)
+    tensor = {"kind": "tensor", "element_type": "float32", "unknown_rank": False}
+    return tensor | {"name": OUTPUT_NAMES[task], "shape": shape}
 
 
-def laid_out(job: PredictJob, rows: Iterator[ScoredRow]) -> Iterator[ScoredRow]:
-    if job.task is None or job.task in _NUMBERS or job.output_suffix != ".csv":
-        yield from rows
+def declared_outputs(job: PredictJob) -> list[dict[str, Any]]:
+    """As far as they are known before the first answer."""
+    if not _is_laid_out(job):
+        return list(job.signature["outputs"])
+    names = {
+        tasks.OBJECT_DETECTION: _OBJECT_COLUMNS,
+        tasks.TOKEN_CLASSIFICATION: ("row", *_ENTITY_COLUMNS),
+    }.get(job.task or "", ("label", "score"))
+    return [{"name": name} for name in names]
+
+
+def laid_out(job: PredictJob, results: Iterator[Results]) -> Iterator[Results]:
+    if not job.task or not _is_laid_out(job):
+        yield from results
         return
     prefix = None
-    for row in rows:
-        for cells in _csv_rows(job, row.outputs[OUTPUT_NAMES[job.task]], row.number):
-            prefix = _prefix_beside(row.kept, cells) if prefix is None else prefix
-            yield row._replace(outputs={prefix + name: cell for name, cell in cells.items()})
+    for each in results:
+        answers = zip(each.outputs[OUTPUT_NAMES[job.task]], each.numbers, strict=True)
+        rows = [(at, cells) for at, one in enumerate(answers) for cells in _csv_rows(job, *one)]
+        names = dict.fromkeys(name for _, cells in rows for name in cells)
+        prefix = _prefix_beside(each.kept, names) if prefix is None else prefix
+        yield each._replace(
+            kept={name: [column[at] for at, _ in rows] for name, column in each.kept.items()},
+            outputs={prefix + name: [cells.get(name) for _, cells in rows] for name in names},
+        )
+
+
+def _is_laid_out(job: PredictJob) -> bool:
+    return job.task is not None and job.task not in _NUMBERS and job.output_suffix == ".csv"
 
 
 def _csv_rows(job: PredictJob, found: list[Any], number: int) -> list[dict[str, Any]]:

@@ -1,15 +1,32 @@
-"""Where a table lies in a CSV file, and which of its columns feed which input."""
+"""What of a model's a table's columns can fill."""
 
 import re
 from typing import Any, NamedTuple
 
-from onnxserve.cli.files.csv_names import find_places
-from onnxserve.cli.files.csv_rows import Row
+from onnxserve.cli.files.column_names import find_places
 from onnxserve.cli.files.job import PredictJob
 from onnxserve.core.element_types import BY_NAME, ElementType
 from onnxserve.core.errors import CommandFailed, quoted, quoted_list
 
 _ID = re.compile(r"(?:^|[\W_])id\W*$|^unnamed: 0$", re.IGNORECASE)
+
+
+class Row(NamedTuple):
+    number: int  # As a spreadsheet counts, from 1; 0 for names that stand in no row.
+    cells: list[str]
+
+    @property
+    def label(self) -> str:
+        return f"row {self.number}" if self.number else "the table"
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+    @property
+    def extent(self) -> int:
+        """Up to its last cell that has something in it."""
+        return max((at for at, cell in enumerate(self.cells, 1) if cell.strip()), default=0)
 
 
 class Field(NamedTuple):
@@ -29,20 +46,6 @@ class Column(NamedTuple):
     field: Field
 
 
-class Layout(NamedTuple):
-    separator: str
-    header: Row | None
-    first_row: int  # The number of the row from which on all are data.
-    width: int
-    columns: list[Column]
-
-    @property
-    def least_cells(self) -> int:
-        """How many a whole row has."""
-        named = self.header.extent if self.header else self.width
-        return max(named, *(column.place + 1 for column in self.columns))
-
-
 def column_label(header: Row | None, index: int) -> str:
     name = header.cells[index].strip() if header and index < len(header.cells) else ""
     return f"column {index + 1}" + (f" ({quoted(name)})" if name else "")
@@ -58,7 +61,7 @@ def names_an_id(cell: str) -> bool:
 
 def ask_which_columns(header: Row, spec: dict[str, Any]) -> CommandFailed:
     return CommandFailed(
-        f"row {header.number} has {quoted_list(header.cells)}; "
+        f"{header.label} has {quoted_list(header.cells)}; "
         f"say which go to {quoted(spec['name'])}, each with --column NAME"
     )
 
@@ -118,7 +121,7 @@ def _own_fields(job: PredictJob) -> list[Field]:
             if len(main_inputs) > 1 and spec in main_inputs:
                 raise CommandFailed(
                     f"input {quoted(spec['name'])} is {spec['type']}; name its columns under "
-                    "`features` in the model's config"
+                    "`features` in the model's config, or send it as lists in JSON lines or Parquet"
                 )
             continue
         aliases = [alias for alias, own in job.signature["aliases"].items() if own == spec["name"]]
