@@ -12,7 +12,6 @@ import pytest
 from onnxserve.cli import bench
 from onnxserve.cli.remote import Remote
 from onnxserve.cli.sizing import request_files, requests
-from onnxserve.cli.sizing.clock import Clock
 from onnxserve.cli.sizing.generator import Address, Generator
 from onnxserve.core.errors import CommandFailed
 from support import sequences
@@ -52,9 +51,8 @@ def model(remote, name):
 
 def read(remote, name, path, *flags):
     bench.add_arguments(parser := argparse.ArgumentParser())
-    with Clock(3600) as clock:
-        arguments = parser.parse_args(["--requests", str(path), *flags])
-        return request_files.read(arguments, model(remote, name), remote, clock)
+    arguments = parser.parse_args(["--requests", str(path), *flags])
+    return request_files.read(arguments, model(remote, name), remote)
 
 
 def replies(remote, workload):
@@ -115,6 +113,7 @@ BODY = json.dumps({"instances": [ROW]})
         ("bare.json", json.dumps([ROW]), 1),
         ("bodies.jsonl", f"\ufeff{BODY}\r\n\r\n{json.dumps(V2)}", 2),
         ("bodies.jsonl.gz", gzip.compress(f"{BODY}\n{BODY}\n{BODY}\n".encode()), 3),
+        ("rows.jsonl", '{"x": [1, 2, 3]}\n{"x": [1, 2, 3]}\n', 2),
         ("rows.csv", "a;b;c\n1;2;3\n1;2;3\n", 2),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 16 else "",
@@ -125,13 +124,15 @@ def test_files(remote, tmp_path, name, content, count):
     assert all(b"[2.0,4.0,6.0]" in each for each in answers)
 
 
-def test_a_table_gives_one_row_in_each_request_unless_told(remote, tmp_path):
-    file = write(tmp_path / "reviews.csv", "id,review\n1,a b\n2,c\n3,d\n4,a\n")
-    for flags, count in ((), 1), (("--chunk-rows=2",), 2):
-        workload = read(remote, "moods", file, "--column=review", *flags)
-        assert [len(json.loads(each)) for each in replies(remote, workload)] == [count] * (
-            4 // count
-        )
+def test_a_table_gives_one_text_in_each_request(remote, tmp_path):
+    file = write(tmp_path / "reviews.csv", "id,review\n1,a b\n2,c\n3,d\n")
+    workload = read(remote, "moods", file, "--column=review")
+    assert [json.loads(each.body)["inputs"] for each in workload.requests] == [
+        ["a b"],
+        ["c"],
+        ["d"],
+    ]
+    assert [len(json.loads(each)) for each in replies(remote, workload)] == [1, 1, 1]
 
 
 def test_an_array_is_sent_raw(remote, tmp_path):

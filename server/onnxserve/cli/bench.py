@@ -203,7 +203,7 @@ def _workload(
     """`samples` is None where the model's config is not on this machine."""
     with clock.limiting("preparing the requests"):
         if arguments.requests:
-            return request_files.read(arguments, model, remote, clock)
+            return request_files.read(arguments, model, remote)
         if samples:
             return requests.from_samples(model, samples)
         return requests.made_up(model, remote, may_have_samples=samples is None)

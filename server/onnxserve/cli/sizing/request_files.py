@@ -11,8 +11,7 @@ from typing import Any
 
 from onnxserve.cli.files.picture_search import are_pictures, find_pictures
 from onnxserve.cli.remote import Remote
-from onnxserve.cli.sizing import recording
-from onnxserve.cli.sizing.clock import Clock
+from onnxserve.cli.sizing import predict_files
 from onnxserve.cli.sizing.payload_log import PayloadLog, is_log_line
 from onnxserve.cli.sizing.requests import (
     MAX_BYTES,
@@ -41,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a JSON body, JSON lines of bodies, a payload log, pictures, or any other file that "
         "`predict` reads; may be repeated (default: the model's samples, or made-up requests)",
     )
-    recording.add_arguments(parser)
+    predict_files.add_arguments(parser)
 
 
 def check_arguments(arguments: argparse.Namespace) -> None:
@@ -51,12 +50,12 @@ def check_arguments(arguments: argparse.Namespace) -> None:
             path.stat()
 
 
-def read(arguments: argparse.Namespace, model: Model, remote: Remote, clock: Clock) -> Workload:
+def read(arguments: argparse.Namespace, model: Model, remote: Remote) -> Workload:
     parts = []
     for path in arguments.requests:
         with _reading(path):
             workload = _as_it_stands(path, model)
-            parts.append(workload or recording.recorded(path, arguments, model, remote, clock))
+            parts.append(workload or predict_files.read(path, arguments, model, remote))
     requests = [request for each in parts for request in each.requests]
     notes = tuple(dict.fromkeys(note for each in parts for note in each.notes))
     origin = parts[0].origin if len(parts) == 1 else f"{len(requests):,} from {len(parts)} files"
