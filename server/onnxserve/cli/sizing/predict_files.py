@@ -8,6 +8,7 @@ from typing import NoReturn, cast
 
 from onnxserve.cli.files import arrays, bodies
 from onnxserve.cli.files.job import PredictJob, TableOptions
+from onnxserve.cli.files.picture_search import are_pictures, find_pictures
 from onnxserve.cli.files.samples import requests_from
 from onnxserve.cli.files.source import open_source
 from onnxserve.cli.flags import add_flags
@@ -44,6 +45,8 @@ def read(path: Path, arguments: argparse.Namespace, model: Model, remote: Remote
     options = TableOptions(**read_flags(TableOptions, vars(arguments)))
     if options.chunk_rows:
         raise CommandFailed("each row is one request; for larger ones, give JSON lines of bodies")
+    if are_pictures([path]):
+        return _pictures(path, model, remote)
     if request := _as_one_request(path, model, options):
         return Workload([request], f"the one in {path}")
     made = requests_from(path, remote, model.name, model.metadata, MAX_REQUESTS, options)
@@ -52,6 +55,16 @@ def read(path: Path, arguments: argparse.Namespace, model: Model, remote: Remote
         for number, each in enumerate(made, 1)
     )
     return Workload(requests, f"{counted(len(requests), 'row')} of {path}")
+
+
+def _pictures(path: Path, model: Model, remote: Remote) -> Workload:
+    """One at a time, so that no more are read than are kept."""
+    requests = within_limits(
+        Request(each.path, each.body, str(picture), each.headers)
+        for picture in find_pictures([path])
+        for each in requests_from(picture, remote, model.name, model.metadata, limit=1)
+    )
+    return Workload(requests, f"{counted(len(requests), 'picture')} from {path}")
 
 
 def _as_one_request(path: Path, model: Model, options: TableOptions) -> Request | None:

@@ -1,4 +1,4 @@
-"""Requests from files: whole bodies, a payload log, pictures, or what `predict` would send."""
+"""Requests from files: whole bodies, a payload log, or what `predict` would send."""
 
 import argparse
 import contextlib
@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from onnxserve.cli.files.picture_search import are_pictures, find_pictures
 from onnxserve.cli.remote import Remote
 from onnxserve.cli.sizing import predict_files
 from onnxserve.cli.sizing.payload_log import PayloadLog, is_log_line
@@ -19,11 +18,10 @@ from onnxserve.cli.sizing.requests import (
     Model,
     Request,
     Workload,
-    picture_request,
     within_limits,
 )
 from onnxserve.cli.sizing.wording import counted
-from onnxserve.core.errors import CommandFailed, quoted
+from onnxserve.core.errors import CommandFailed
 
 _LINES_SUFFIXES = (".jsonl", ".ndjson")
 _BODY_KEYS = {"instances", "inputs", "dataframe_split", "dataframe_records"}
@@ -75,10 +73,8 @@ def _as_it_stands(path: Path, model: Model) -> Workload | None:
     """None for a file from which requests must first be made."""
     if logs := sorted(path.glob("payloads-*.jsonl*"), reverse=True):
         return _payload_log(logs, model)
-    if are_pictures([path]):
-        return _pictures(path, model)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix not in (".json", *_LINES_SUFFIXES):
+    if suffix not in (".json", *_LINES_SUFFIXES) or path.is_dir():
         return None
     if suffix == ".json":
         with contextlib.suppress(ValueError, RecursionError):
@@ -160,11 +156,3 @@ def _payload_log(paths: Sequence[Path], model: Model) -> Workload:
         if log.own_count >= MAX_REQUESTS or read_bytes > MAX_BYTES:
             break
     return log.workload()
-
-
-def _pictures(path: Path, model: Model) -> Workload:
-    found = find_pictures([path])
-    if "input" not in (image := model.metadata["image"]):
-        raise CommandFailed(f"model {quoted(model.name)} cannot take pictures: {image['reason']}")
-    requests = within_limits(picture_request(model, each.read_bytes(), str(each)) for each in found)
-    return Workload(requests, f"{counted(len(requests), 'picture')} from {path}")

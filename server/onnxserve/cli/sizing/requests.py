@@ -95,7 +95,7 @@ def made_up(model: Model, remote: Remote, may_have_samples: bool) -> Workload:
         return Workload([Request(model.path(""), body, label)], origin, (_MADE_UP_NOTE,))
     if "input" in metadata["image"]:
         origin = "made up, a JPEG picture of {} by {} pixels".format(*_PICTURE_SIZE)
-        return Workload([picture_request(model, _picture(), label)], origin, (_MADE_UP_NOTE,))
+        return Workload([_picture_request(model, _picture(), label)], origin, (_MADE_UP_NOTE,))
     if may_have_samples and (example := metadata["example"]):
         request = Request(model.predict_path, example["body"].encode(), "the model's example")
         note = f"The example is made up unless the config has `publish: [samples]`. {_USE_YOUR_OWN}"
@@ -116,7 +116,7 @@ def made_up(model: Model, remote: Remote, may_have_samples: bool) -> Workload:
     return Workload([Request(model.predict_path, body, label)], origin, tuple(notes))
 
 
-def picture_request(model: Model, content: bytes, label: str) -> Request:
+def _picture_request(model: Model, content: bytes, label: str) -> Request:
     if model.metadata["task"]:
         return Request(model.path(""), content, label, {"content-type": "application/octet-stream"})
     inputs = {model.metadata["image"]["input"]: [{"b64": base64.b64encode(content).decode()}]}
