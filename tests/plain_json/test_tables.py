@@ -207,6 +207,7 @@ def test_a_table_as_people_save_it(served, body, content_type):
         ("text", "text\n1.0", WITHOUT_HEADER, [["text"], ["1.0"]]),
         ("text", "text\nZürich €".encode("cp1252"), f"{CSV};charset=windows-1252", [["Zürich €"]]),
         ("history", "1,2\n3,4", CSV, [[-1, -2], [-3, -4]]),
+        ("history", "1,0\n3,4", CSV, [[-1, 0], [-3, -4]]),
         ("history", "seen\n1\n2", CSV, [[-1], [-2]]),
         ("history", split([[[1, 2]], [[3]]], ["seen"]), "", [[-1, -2], [-3]]),
         ("vectorizer", "c,a\n3,1", CSV, [[1, 0, 3]]),
@@ -237,6 +238,7 @@ def test_an_input_called_dataframe_split_still_takes_the_column_form(served):
     [
         # A first row that could be a header or values.
         ("named", "0,1,2\n1,2,3", "row 1 ('0', '1', '2') could be a header"),
+        ("nameless", "2,0,1\n1,2,3", "row 1 ('2', '0', '1') could be a header"),
         ("history", ",0,1\n0,2,3", "header=present"),
         ("text", "review\ngood", "header=absent"),
         ("text", "0\ngood", "header=absent"),
@@ -272,6 +274,9 @@ def test_an_input_called_dataframe_split_still_takes_the_column_form(served):
         ("image", "1,2,3", "input 'x' has shape [1, 3]"),
         # Columns and cells.
         ("named", "id,a,b,c\n0,1,2,3", "unknown column 'id'"),
+        ("history", "Unnamed: 0,p,q\n0,1,2", "'Unnamed: 0' has the name that pandas gives"),
+        ("history", split([[0, 1]], ["index", "p"]), "'index' has the name that pandas gives"),
+        ("nameless", split([[1, 2, 3]], [2, 1, 0]), "in this order or in that of their numbers"),
         ("named", "a,b\n1,2", "no column for 'c'"),
         ("named", "a,A,c\n1,2,3", "the column 'A' twice"),
         ("named", "c,a\n1,2\n\n1_0,2", "row 4, column 'c' is the text '1_0'"),

@@ -1,5 +1,6 @@
 """Decides which of a table's columns feed which input, and makes instances of its rows."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from operator import itemgetter
@@ -11,6 +12,8 @@ from onnxserve.core.value_types import MapType, TensorType, present_type
 
 # From an input's cells, row after row, to their values as JSON would have them.
 ReadCells = Callable[[list[Any], InputSpec], list[Any]]
+# What pandas calls an index that has become a column, in `reset_index` and in `read_csv`.
+_INDEX_NAME = re.compile(r"index|level_0|Unnamed: 0(?:\.[0-9]+)?")
 
 
 class Feed(NamedTuple):
@@ -31,6 +34,7 @@ def match_columns(names: Sequence[str], signature: Signature) -> list[Feed]:
     if None in known and (
         is_numbered(names) or takes_any_names([each for each in known if each], names, signature)
     ):
+        _refuse_misleading_order(names)
         return columns_in_order(len(names), signature)
     if None in known:
         raise InvalidInput(
@@ -91,6 +95,11 @@ def known_names(names: Sequence[str], signature: Signature) -> list[str | None]:
 def is_numbered(names: Sequence[str]) -> bool:
     """As pandas names the columns of a frame that was made from an array."""
     return all(name == str(place) for place, name in enumerate(names))
+
+
+def is_shuffled(names: Sequence[str]) -> bool:
+    """Whether they are those numbers in another order."""
+    return set(names) == set(map(str, range(len(names)))) and not is_numbered(names)
 
 
 def takes_any_names(known: Sequence[str], names: Sequence[str], signature: Signature) -> bool:
@@ -157,6 +166,20 @@ def _only_map(signature: Signature) -> InputSpec | None:
     specs: Mapping[str, InputSpec] = signature.inputs
     first = next(iter(specs.values()), None)
     return first if first and len(specs) == 1 and isinstance(first.type, MapType) else None
+
+
+def _refuse_misleading_order(names: Sequence[str]) -> None:
+    """For columns that are about to be taken in order, whatever their names."""
+    if index := next(filter(_INDEX_NAME.fullmatch, names), None):
+        raise InvalidInput(
+            f"the column {quoted(index)} has the name that pandas gives to an index, and would be "
+            "taken for a feature; drop it, or rename it if it is one"
+        )
+    if is_shuffled(names):
+        raise InvalidInput(
+            f"the columns {quoted_list(names)} could be meant in this order or in that of their "
+            "numbers; put them in the model's order, and number them from 0"
+        )
 
 
 def _refuse_repeats(names: Sequence[str], meanings: Sequence[str | None]) -> None:

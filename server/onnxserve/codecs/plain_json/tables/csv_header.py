@@ -9,6 +9,7 @@ from onnxserve.codecs.plain_json.tables.columns import (
     columns_in_order,
     expected_columns,
     is_numbered,
+    is_shuffled,
     known_names,
     takes_any_names,
 )
@@ -23,7 +24,9 @@ def is_header(number: int, cells: Sequence[str], is_only_row: bool, signature: S
     names = [name for name in map(str.strip, cells) if name]
     known = [name for name in known_names(names, signature) if name]
     has_only_words = all(map(is_word, names))
-    if names and (len(known) == len(names) or is_numbered(names)):
+    # "1,0" is too usual as a row of values to be doubted.
+    has_numbers = is_numbered(names) or (len(names) > 2 and is_shuffled(names))
+    if names and (len(known) == len(names) or has_numbers):
         if any(map(is_word, names)):
             return True
         if not is_only_row and (known or all(cells[1:])):
