@@ -34,6 +34,8 @@ def models(tmp_path_factory):
     for name in ZOO:
         zoo.write(folder, name)
     write(folder / "double.onnx", scaling(2))
+    write(folder / "named/model.onnx", scaling(2))
+    write(folder / "named/config.yaml", "features: [a, b, c]")
     put_chain(folder / "twice", "double", "double")
     put_code(folder / "code", CODE)
     put_total(folder / "total")

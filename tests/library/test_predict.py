@@ -5,6 +5,7 @@ import itertools
 
 import httpx
 import numpy as np
+import pandas as pd
 import pytest
 
 import onnxserve
@@ -121,6 +122,8 @@ def test_every_kind_of_value_and_model(engine, model, inputs, output, expected):
         ("double", {"x": [[1e300, 0, 0]]}, {}, InvalidInput, "outside float32"),
         ("double", {"x": np.ma.masked_equal(ROW, 1)}, {}, InvalidInput, "masked"),
         ("double", {"x": {"a": 1}}, {}, InvalidInput, "is a map"),
+        ("named", {"x": pd.DataFrame(ROW, columns=[*"cba"])}, {}, InvalidInput, "model's order"),
+        ("named", {"a": [1], "b": [2], "c": [3]}, {}, InvalidInput, "a column of input 'x'"),
         ("double", {"z": ROW}, {}, InvalidInput, "unknown input 'z'"),
         ("double", {}, {}, InvalidInput, "is missing"),
         ("double", ROW, {}, InvalidInput, "expected a dict"),

@@ -12,8 +12,9 @@ import numpy as np
 
 from onnxserve.codecs.arrays.packing import tensor, unpack
 from onnxserve.core.element_types import BYTES, STRING
-from onnxserve.core.errors import InvalidInput
+from onnxserve.core.errors import InvalidInput, quoted, quoted_list
 from onnxserve.core.sequences import ID_HEADER
+from onnxserve.core.signature import Signature
 from onnxserve.core.tensors import COPY_SPEEDUP, Array, Stack, Value, element_of
 from onnxserve.core.value_types import TensorType
 from onnxserve.flow.codec import Codec, Decoded
@@ -50,6 +51,8 @@ class ArrayCodec(Codec):
         (given, output_names), signature = request.message, info.signature
         inputs: dict[str, Value] = {}
         for name, packed in given.items():
+            if name in signature.features and not signature.find_input(name):
+                raise _only_a_column(name, signature)
             spec = signature.input(name)
             if spec.name in inputs:
                 raise InvalidInput(f"{spec.label} is given twice")
@@ -60,6 +63,14 @@ class ArrayCodec(Codec):
         decoded = Decoded(inputs, output_names, _encode, functools.partial(_stack, inputs))
         decoded.decoding = pictures_among(inputs, info)
         return decoded
+
+
+def _only_a_column(name: str, signature: Signature) -> InvalidInput:
+    spec = next(each for each in signature.inputs.values() if name in each.features)
+    return InvalidInput(
+        f"{quoted(name)} is a column of {spec.label}; give that input whole, with the columns "
+        f"{quoted_list(spec.features)}"
+    )
 
 
 def _holds_strings(packed: Any) -> bool:

@@ -87,6 +87,11 @@ def _packed(value: object, label: str, depth: int) -> Packed:
         return None
     if isinstance(value, Mapping):
         return _packed_map(value, label)
+    if hasattr(type(value), "columns"):  # numpy would take them as they stand, without their names.
+        raise InvalidInput(
+            f"{label} is a {type(value).__name__}, whose columns are not matched by name; put them "
+            "in the model's order, as in frame[names].to_numpy()"
+        )
     if depth > MAX_RANK:
         raise InvalidInput(f"{label} is nested more than {MAX_RANK} deep")
     first = value[0] if isinstance(value, list | tuple) and value else None
