@@ -1,7 +1,9 @@
 """Starting and stopping an engine, and what it leaves alone in the program around it."""
 
 import asyncio
+import logging
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -110,6 +112,34 @@ def test_stopping_waits_for_calls_but_not_for_ever(tmp_path):
             await endless
 
     asyncio.run(use())
+
+
+def test_a_program_ends_though_it_forgets_an_engine_in_the_middle_of_a_run(tmp_path):
+    code = """
+import asyncio, sys, numpy, onnxserve
+loop = asyncio.new_event_loop()
+engine = onnxserve.Engine(sys.argv[1], request_timeout=10**6, drain_timeout=10**6)
+loop.run_until_complete(engine.start())
+endless = loop.create_task(engine.predict("loop", {"steps": [2**62]}))
+loop.run_until_complete(asyncio.wait([endless], timeout=0.2))
+assert not endless.done()
+"""
+    command = sys.executable, "-c", code, zoo.write(tmp_path, "loop")
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert ended.returncode == 0 and "Traceback" not in ended.stderr
+
+
+def test_the_hubs_logger_keeps_the_programs_handlers(monkeypatch):
+    def refuse(*_, **__):
+        raise OSError("no hub")
+
+    for name in ("hf_hub_download", "list_repo_files"):
+        monkeypatch.setattr(f"huggingface_hub.{name}", refuse)
+    logger, handler = logging.getLogger("huggingface_hub"), logging.NullHandler()
+    monkeypatch.setattr(logger, "handlers", [handler])
+    with pytest.raises(StartupFailed, match="no hub"):
+        asyncio.run(Engine("hf://org/model").start())
+    assert logger.handlers == [handler]
 
 
 def test_engines_and_the_programs_sessions_keep_their_own_limits(tmp_path):

@@ -41,6 +41,9 @@ class Engine:
     processes. The others run here, where `max_run_memory` holds for each session apart. Loading one
     replaces any allocator that the program has given `onnxruntime.create_and_register_allocator`
     by an unlimited one, which matters to sessions that it makes later with `use_env_allocators`.
+
+    Two libraries can be told only through the environment. For onnxruntime, an engine sets
+    ORT_DISABLE_TELEMETRY. For a bucket, it strips that cloud's variables and drops the empty ones.
     """
 
     def __init__(self, *sources: Source, **settings: Setting) -> None:
@@ -69,8 +72,8 @@ class Engine:
         """Gives calls in flight `drain_timeout` to finish, and ends every thread and process.
 
         It does nothing to an engine that is not running. One that has stopped can start again.
-        What other libraries keep for the whole process stays: the idle threads of tokenizers,
-        for one, or the connection of huggingface_hub.
+        One that nobody stops ends with the main thread. What other libraries share with the whole
+        process stays: the idle threads of tokenizers, and the connection of huggingface_hub.
         """
         if thread := self._own_thread():
             await thread.stop()

@@ -5,7 +5,7 @@ hold up no model.
 """
 
 import asyncio
-import concurrent.futures
+import concurrent.futures.thread
 import contextlib
 import dataclasses
 import gc
@@ -48,6 +48,7 @@ class LocalWorker:
         self.pid = os.getpid()
         self.settings = start.settings
         self.bridge = Bridge()
+        self.drain_timeout_s = start.settings.drain_timeout_s
         self._follower = Follower(channel, board, start)
         self.wiring = self._follower.wiring
         self.asgi = AsgiRoutes(self.wiring.http_app(ANY_ADDRESS, grpc_port=None), self.bridge)
@@ -67,7 +68,7 @@ class LocalWorker:
                 async with self._follower.following():
                     channel.send(control.Accepting())
                     await self._follower.drain
-                    await self.bridge.drain(self.settings.drain_timeout_s)
+                    await self.bridge.drain(self.drain_timeout_s)
             except Exception:
                 log.exception("the engine has failed, and stops")
                 on_failure()
@@ -75,25 +76,34 @@ class LocalWorker:
             await self.wiring.unload()
 
 
-class EngineThread:
+class EngineThread(threading.Thread):
     """It runs once. `started` and `ended` are settled by the thread, and cannot be cancelled."""
 
     def __init__(self, sources: list[str], flags: Mapping[str, list[str]]) -> None:
+        super().__init__(name="onnxserve", daemon=True)
         self.worker: LocalWorker | None = None  # While it serves.
         self.started, self.ended, self._is_to_stop = _future(), _future(), _future()
         self._sources, self._flags = sources, flags
         self._closing = contextlib.ExitStack()  # Unwound once the loop has closed.
-        # A daemon, so that an engine which nobody stops does not keep the program from ending.
-        self._thread = threading.Thread(target=self._run, name="onnxserve", daemon=True)
-        self._thread.start()
+        self.start()
 
     async def stop(self) -> None:
+        self._ask_to_stop()
+        await asyncio.wrap_future(self.ended)
+        self.join()
+
+    def stop_at_once(self) -> None:
+        """Blocks. Calls in flight fail."""
+        if worker := self.worker:
+            worker.drain_timeout_s = 0
+        self._ask_to_stop()
+        self.join()
+
+    def _ask_to_stop(self) -> None:
         with contextlib.suppress(concurrent.futures.InvalidStateError):
             self._is_to_stop.set_result(None)
-        await asyncio.wrap_future(self.ended)
-        self._thread.join()
 
-    def _run(self) -> None:
+    def run(self) -> None:
         failure = "the engine was stopped before it was ready"
         try:
             with self._closing, asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
@@ -163,3 +173,14 @@ def _future() -> concurrent.futures.Future[Any]:
     future: concurrent.futures.Future[Any] = concurrent.futures.Future()
     future.set_running_or_notify_cancel()
     return future
+
+
+def _stop_forgotten_engines() -> None:
+    for thread in threading.enumerate():
+        if isinstance(thread, EngineThread):
+            thread.stop_at_once()
+
+
+# At exit, concurrent.futures refuses new work and waits for the runs on its threads. `atexit` comes
+# after that. This hook is the one that it uses itself, and the last registered is the first called.
+threading._register_atexit(_stop_forgotten_engines)  # type: ignore[attr-defined]

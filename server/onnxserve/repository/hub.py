@@ -25,6 +25,7 @@ from onnxserve.repository import hub_origin
 from onnxserve.repository.layout import advice_on_parts
 from onnxserve.repository.other_formats import EXPORT_WITH_OPTIMUM
 from onnxserve.schemas.model_file import may_take_pictures, read_outline, weights_files
+from onnxserve.telemetry.logs import drop_own_handlers
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +97,7 @@ def download(address: str) -> tuple[str, Path]:
     repository, revision, file = parse_address(address)
     from huggingface_hub.utils import logging as hub_logging
 
-    hub_logging.get_logger().handlers.clear()  # Ours has its warnings too.
+    drop_own_handlers(hub_logging.get_logger())
     name, snapshot = repository.partition("/")[2], _Snapshot(repository, revision)
     try:
         snapshot, model = snapshot.pinned(file)

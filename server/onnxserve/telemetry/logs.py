@@ -122,6 +122,12 @@ def configure_logging(level: str, log_format: str = "auto") -> None:
     _access_log.setLevel(logging.INFO)  # It has a switch of its own.
 
 
+def drop_own_handlers(library: logging.Logger) -> None:
+    """Where the log is ours, it has that library's lines too. An engine's program keeps them."""
+    if any(isinstance(each, _Handler) for each in logging.root.handlers):
+        library.handlers.clear()
+
+
 def print_lines(lines: Sequence[str]) -> None:
     """To standard output, which may be full or closed as well."""
     _output.start()
