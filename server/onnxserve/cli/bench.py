@@ -37,8 +37,9 @@ from onnxserve.supervisor.resources import cpu_budget
 USAGE = "MODEL [--p99 50ms] [flags]\n       %(prog)s URL NAME [--p99 50ms] [flags]"
 EPILOG = """\
 MODEL is any source that `serve` takes; after a folder of several models, put the NAME of one.
-The flags of `serve` apply, and a setting that a flag gives is not varied. With URL, a running
-server is measured as it is. The exit status is 1 if no rate keeps within the bound.
+It takes `serve`'s --workers, --allow-python, and flags for defaults and sizes; a setting that a
+flag gives is not varied. It also takes `predict`'s flags for tables, such as --column. With URL, a
+running server is measured as it is. The exit status is 1 if no rate keeps within the bound.
 
 examples:
   onnxserve bench --demo
