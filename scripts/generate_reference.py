@@ -15,6 +15,7 @@ from typing import Any
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
+from onnxserve.cli.bench import BenchOptions
 from onnxserve.cli.files.job import TableOptions
 from onnxserve.cli.files.task_parameters import TaskOptions
 from onnxserve.cli.predict import ServerOptions
@@ -33,6 +34,10 @@ _COMMANDS = {
     "predict": (
         "These follow `URL MODEL FILE`, as in [Scoring files](scoring.md).",
         *(ServerOptions, TaskOptions, TableOptions),
+    ),
+    "bench": (
+        "[Sizing](sizing.md) also takes the flags of `serve` and of `predict`.",
+        BenchOptions,
     ),
     "release": (
         "These follow `URL MODEL` and [the changes](releases.md#step-by-step).",
