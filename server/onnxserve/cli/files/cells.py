@@ -1,6 +1,7 @@
 """Turns a table's cells into the values of a plain JSON request, a column at a time."""
 
 import contextlib
+import math
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -83,11 +84,12 @@ class NumberReader:
             pointed = [cell.replace(",", ".") for cell in cells] if "," in text else cells
             values: list[Any] = list(map(float, pointed))
             highest = _LARGEST_FLOATS.get(element.bits, _LARGEST_FLOATS[64])
-            lowest = -highest
+            fits = math.hypot(*values) <= highest  # It is no less than the largest.
         else:
             values = list(map(int, cells))
             lowest, highest = element.integer_range
-        if min(values, default=0) < lowest or max(values, default=0) > highest:
+            fits = lowest <= min(values, default=0) and max(values, default=0) <= highest
+        if not fits:
             raise ValueError
         return values
 
@@ -134,7 +136,7 @@ class Remarks:
         for column, values in zip(self._columns, chunk.values, strict=True):
             if column.field.element.family == "string":
                 self._look_at_accents(chunk, column, values)
-            elif "missing" not in self._said and None in values:
+            elif "missing" not in self._said and not all(values) and None in values:
                 gaps = [at for at, value in enumerate(values) if value is None]
                 self._say("missing", chunk, column, gaps, "; such cells are sent as missing")
             if column.field.categories and column.label not in self._said:

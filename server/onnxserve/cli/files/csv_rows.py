@@ -39,12 +39,20 @@ Line = tuple[int, list[str], str]  # A row's number, its cells less spaces befor
 
 
 class Block(NamedTuple):
-    first_number: int
+    numbers: list[int]
     rows: list[list[str]]
     texts: list[str]
 
     def lines(self) -> Iterator[Line]:
-        return zip(itertools.count(self.first_number), self.rows, self.texts)
+        return zip(self.numbers, self.rows, self.texts, strict=True)
+
+    def part(self, which: slice) -> "Block":
+        return Block(self.numbers[which], self.rows[which], self.texts[which])
+
+    def extend(self, other: "Block") -> None:
+        self.numbers.extend(other.numbers)
+        self.rows.extend(other.rows)
+        self.texts.extend(other.texts)
 
 
 class CsvFile:
@@ -103,13 +111,13 @@ class CsvFile:
                 texts = list(itertools.islice(behind, reader.line_num - lines_before))
                 if len(texts) != len(rows):
                     texts = self._texts_by_row(texts, number, len(rows))
-                if "\0" in "".join(texts):  # In its place there may have been any number of rows.
-                    number += next(at for at, text in enumerate(texts) if "\0" in text)
+                if "\0\0" in "".join(texts):  # In their place may have been any number of rows.
+                    number += next(at for at, text in enumerate(texts) if "\0\0" in text)
                     raise CommandFailed(
                         f"row {number} has zero bytes, as a copy that was not finished has"
                     )
                 if rows and number > skipped_rows:
-                    yield Block(number, rows, texts)
+                    yield Block(list(range(number, number + len(rows))), rows, texts)
                 if failure:
                     raise failure
                 if not rows:

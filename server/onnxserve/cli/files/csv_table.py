@@ -4,8 +4,7 @@ import collections
 import itertools
 import operator
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from onnxserve.cli.files import csv_totals
 from onnxserve.cli.files.cells import NumberReader
@@ -53,21 +52,21 @@ class CsvTable:
 
     def chunks(self, size: int) -> Iterator[Chunk]:
         sums, left = csv_totals.Sums(self.columns), self.count
-        for lines in self._batches(size):
+        for batch in self._batches(size):
             self._file.source.check_unchanged()
-            chunk, left = self._chunk(lines), left - len(lines)
+            chunk, left = self._chunk(batch), left - len(batch.rows)
             if self._options.footer_rows is None:
                 sums.add(chunk.values)
-                fault = None if left else self._last_fault or sums.last_row_fault(lines[-1][0])
+                fault = None if left else self._last_fault or sums.last_row_fault(batch.numbers[-1])
                 if fault:
-                    chunk.faults.setdefault(len(lines) - 1, fault)
+                    chunk.faults.setdefault(len(batch.rows) - 1, fault)
             yield chunk
         self._file.source.check_unchanged()
 
-    def _chunk(self, lines: list[Line]) -> Chunk:
-        numbers, rows, texts = (list[Any](each) for each in zip(*lines, strict=True))
+    def _chunk(self, batch: Block) -> Chunk:
+        numbers, rows, texts = batch
         faults = {numbers.index(number): fault for number, fault in self._faults.items()}
-        chunk = Chunk(numbers, rows, faults, {at: texts[at] for at in faults}, [], [], {})
+        chunk = Chunk(numbers, list(rows), faults, {at: texts[at] for at in faults}, [], [], {})
         cells = written = list(zip(*rows, strict=True))
         if any(each.field.element.family == "string" for each in self.columns):
             whole = "\n" + "\n".join(texts)
@@ -81,7 +80,9 @@ class CsvTable:
             stripped = list(map(str.strip, own, itertools.repeat(spaces)))
             if stripped != list(own):
                 chunk.spaced[at] = list(own)
-            chunk.values.append([text if text.strip() else None for text in stripped])
+            has_gaps = "" in stripped or any(map(str.isspace, stripped))
+            values = [text if text.strip() else None for text in stripped] if has_gaps else stripped
+            chunk.values.append(list(values))
         # An entity's offsets must fit the text that is kept beside it.
         keeps_spaces = self._job.task == TOKEN_CLASSIFICATION and self._options.spaces == "keep"
         chunk.kept.extend(
@@ -93,12 +94,14 @@ class CsvTable:
         """Counts the rows and sees how numbers are written, before anything is sent."""
         numeric = [each.place for each in self.columns if each.field.element.family != "string"]
         tail: list[Line] = []
-        for lines in self._batches(_SURVEYED_ROWS):
+        for batch in self._batches(_SURVEYED_ROWS):
             if self._faults and not self._job.takes_rejects:
                 raise CommandFailed(self._faults[min(self._faults)])
-            self.count, tail = self.count + len(lines), (tail + lines[-2:])[-2:]
+            self.count += len(batch.rows)
+            tail = [*tail, *batch.part(slice(-2, None)).lines()][-2:]
             # The cells of a row that does not fit may stand under other columns than their own.
-            rows = [cells for number, cells, _ in lines if number not in self._faults]
+            fitting = (cells for number, cells, _ in batch.lines() if number not in self._faults)
+            rows = list(fitting) if self._faults else batch.rows
             columns = list(zip(*rows, strict=True))
             for place in numeric if rows else ():
                 self._numbers.look_at(columns[place], place)
@@ -111,20 +114,29 @@ class CsvTable:
         if self._options.footer_rows is None:
             self._last_fault = self._footer_fault(number, cells, tail[0][0] < number - 1)
 
-    def _batches(self, size: int) -> Iterator[list[Line]]:
-        examples = itertools.chain.from_iterable(self._examples())
+    def _batches(self, size: int) -> Iterator[Block]:
+        batch = Block([], [], [])
         self._faults.clear()
-        while lines := list(itertools.islice(examples, size)):
-            yield lines
-            self._faults.clear()
+        for block in self._examples():
+            start = 0
+            while start < len(block.rows):
+                end = start + size - len(batch.rows)
+                batch.extend(block.part(slice(start, end)))
+                start = end
+                if len(batch.rows) == size:
+                    yield batch
+                    batch = Block([], [], [])
+                    self._faults.clear()
+        if batch.rows:
+            yield batch
 
-    def _examples(self) -> Iterator[Iterable[Line]]:
+    def _examples(self) -> Iterator[Block]:
         """Each is as wide as the table. Empty rows at the end are padding, and shift nothing."""
         width, next_number, separators_only = self._layout.width, self._layout.first_row, 0
         for block in self._above_footer():
-            if block.first_number == next_number and self._is_ordinary(block):
+            if block.numbers[0] == next_number and self._is_ordinary(block):
                 next_number += len(block.rows)
-                yield block.lines()
+                yield block
                 continue
             for number, cells, text in block.lines():
                 if not (is_filled := _is_filled(cells)):
@@ -134,14 +146,16 @@ class CsvTable:
                     if width > 1 or len(cells) > 1 or text.isspace():
                         continue
                 if number > next_number and self._options.empty_rows == "score":
-                    yield ((empty, [""] * width, "") for empty in range(next_number, number))
+                    yield from (
+                        Block([at], [[""] * width], [""]) for at in range(next_number, number)
+                    )
                 elif number > next_number:
                     self._skip_empty(separators_only or next_number, has_cells=separators_only > 0)
                 next_number, separators_only = number + 1, 0
                 if is_filled and (fault := self._fault_of(number, cells)):
                     self._faults[number] = fault
                 if is_filled or self._options.empty_rows != "skip":
-                    yield [(number, (cells + [""] * width)[:width], text)]
+                    yield Block([number], [(cells + [""] * width)[:width]], [text])
 
     def _is_ordinary(self, block: Block) -> bool:
         """Whether each of its rows is an example as it stands."""
@@ -241,10 +255,10 @@ def _without_last(blocks: Iterator[Block], footer_rows: int) -> Iterator[Block]:
             filled_count -= held[0][1]
             yield held.popleft()[0]
     if filled_count > footer_rows:
-        number, rows, texts = held[0][0]
-        filled = [at for at, cells in enumerate(rows) if _is_filled(cells)]
+        block = held[0][0]
+        filled = [at for at, cells in enumerate(block.rows) if _is_filled(cells)]
         end = filled[filled_count - footer_rows - 1] + 1
-        yield Block(number, rows[:end], texts[:end])
+        yield block.part(slice(end))
 
 
 def _is_filled(cells: list[str]) -> bool:

@@ -1,7 +1,5 @@
 """Writes a job's results, as they come."""
 
-import csv
-import io
 import itertools
 import math
 import operator
@@ -72,11 +70,8 @@ def write_csv(output: Output, heading: Heading, results: Iterator[Results]) -> N
             if formulas := _formulas_among(column):
                 formula_count += sum(cell in formulas for cell in column)
                 columns[at] = [as_text_cell(cell) if cell in formulas else cell for cell in column]
-        text = io.StringIO()
-        # Quoting all text keeps it in one cell, whichever separator a spreadsheet expects.
-        writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerows(zip(*columns, strict=True))
-        output.file.write(text.getvalue().encode())
+        rows = zip(*map(_csv_cells, columns), strict=True)
+        output.file.write("\n".join([*map(",".join, rows), ""]).encode())
 
     for each in results:
         flat = [pair for name, column in each.outputs.items() for pair in _flat(name, column)]
@@ -141,9 +136,28 @@ def _as_single_cells(column: list[Any]) -> list[Any]:
     return [orjson.dumps(c).decode() if isinstance(c, list | dict) else c for c in column]
 
 
+def _csv_cells(column: Sequence[Any]) -> list[str]:
+    """Quoting all text keeps it in one cell, whichever separator a spreadsheet expects.
+
+    `csv.writer` formats floats one by one, which made it the largest cost of a whole job.
+    """
+    if set(map(type, column)) <= {int, float}:
+        return orjson.dumps(column).decode()[1:-1].split(",")
+    return [
+        '"' + cell.replace('"', '""') + '"'
+        if type(cell) is str
+        else '""'
+        if cell is None
+        else str(cell)
+        for cell in column
+    ]
+
+
 def _formulas_among(column: Sequence[Any]) -> set[str]:
     kinds = set(map(type, column))
     if str not in kinds:
         return set()
     texts = column if len(kinds) == 1 else [cell for cell in column if type(cell) is str]
+    if "".join(map(operator.itemgetter(slice(1)), texts)).isalnum():  # How most columns start.
+        return set()
     return set(filter(is_formula, set(texts)))

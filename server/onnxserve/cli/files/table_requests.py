@@ -66,7 +66,7 @@ class TableSender:
             raise CommandFailed(chunk.faults[min(chunk.faults)])
         rows = self._trials.with_empty_texts(chunk)
         predictions = self._send(chunk, rows, _fitting(chunk))
-        scored = _fitting(chunk)
+        scored = _fitting(chunk) if chunk.faults else []
         numbers, *kept = (
             [column[at] for at in scored] if chunk.faults else column
             for column in (chunk.numbers, *chunk.kept)
@@ -106,7 +106,7 @@ class TableSender:
         """A part that is refused is halved, until it is small enough or the guilty row is found."""
         if not part:
             return []
-        outcome = self._try([rows[at] for at in part])
+        outcome = self._try(rows if len(part) == len(rows) else [rows[at] for at in part])
         if not isinstance(outcome, str) or len(part) == 1:
             self._trials.check_spaces(chunk, rows, part)
         if not isinstance(outcome, str):
