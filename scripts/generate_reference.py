@@ -18,7 +18,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from onnxserve.cli.bench import BenchOptions
 from onnxserve.cli.files.job import TableOptions
 from onnxserve.cli.files.task_parameters import TaskOptions
-from onnxserve.cli.predict import ServerOptions
+from onnxserve.cli.predict import FileOptions, ServerOptions
 from onnxserve.cli.release import ReleaseOptions
 from onnxserve.config.flags import Flag, as_typed, flags_of
 from onnxserve.config.layers import is_section, layer_type
@@ -33,7 +33,7 @@ _NULL = {"type": "null"}
 _COMMANDS = {
     "predict": (
         "These follow `URL MODEL FILE`, as in [Scoring files](scoring.md).",
-        *(ServerOptions, TaskOptions, TableOptions),
+        *(ServerOptions, FileOptions, TaskOptions, TableOptions),
     ),
     "bench": (
         "[Sizing](sizing.md) also takes the flags of `serve` and of `predict`.",
