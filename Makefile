@@ -88,6 +88,7 @@ bench: .venv/dev.stamp
 	$(BIN)/python benchmarks/lifecycle.py
 	$(BIN)/python benchmarks/overload.py
 	$(BIN)/python benchmarks/admission.py
+	$(BIN)/python benchmarks/scoring.py
 	$(BIN)/python benchmarks/sizing.py
 
 soak: .venv/dev.stamp
