@@ -9,15 +9,20 @@ import time
 
 import pytest
 
+from onnxserve.cli.sizing.candidates import AS_CONFIGURED
+from onnxserve.cli.sizing.comparison import Comparison
 from onnxserve.cli.sizing.generator import Address, Generator
-from onnxserve.cli.sizing.requests import Request
+from onnxserve.cli.sizing.measurement import Measurement
+from onnxserve.cli.sizing.report import Report
+from onnxserve.cli.sizing.requests import Request, Workload
+from onnxserve.cli.sizing.study import Study
 from onnxserve.core.errors import CommandFailed
 
 REQUESTS = [Request("/a", b"first", "line 1"), Request("/b", b"second", "line 2")]
 
 
 @contextlib.contextmanager
-def calling(answer, connections=100, has_state=False, prefix=""):
+def calling(answer, connections=100, has_state=False, prefix="", on_tick=lambda: None):
     """`answer` takes the handler, with the body, and gives a status, or None to hang up."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -42,7 +47,7 @@ def calling(answer, connections=100, has_state=False, prefix=""):
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         address = Address(f"127.0.0.1:{server.server_port}{prefix}", "key")
         try:
-            with Generator(address, REQUESTS, has_state, connections, lambda: None) as generator:
+            with Generator(address, REQUESTS, has_state, connections, on_tick) as generator:
                 yield generator
         finally:
             server.shutdown()
@@ -77,6 +82,35 @@ def test_latency_counts_from_when_a_request_was_due():
     with calling(answer, connections=1) as generator:
         # All are due within 0.1 s, and only the first is slow once it has been sent.
         assert poisson(generator, 200, 20).p50_s > 0.39
+
+
+def notes_on(run, bound_s, connections):
+    """Of a search in which that was the only run."""
+    study = Study(AS_CONFIGURED, bound_s, Measurement(100, 1, 0, 0.01, 0.01), runs=[run])
+    report = Report("m", bound_s, Workload([], ""), Comparison([study], study), connections, 0)
+    return " ".join(report.document()["notes"])
+
+
+def test_a_generator_that_stalls_takes_the_blame():
+    # It stands still for 0.3 s at a time, and the run is long enough to meet one such stall.
+    with calling(lambda _: 200, on_tick=lambda: time.sleep(0.3)) as generator:
+        run = poisson(generator, 50, 50)
+    assert run.p99_s >= run.generator_delay_s > 0.15
+    assert "The load generator was the limit" in notes_on(run, 0.1, 100)
+
+
+@pytest.mark.full
+def test_a_slow_server_takes_the_blame():
+    with calling(lambda _: time.sleep(3) or 200) as generator:
+        run = poisson(generator, 50, 10)
+    assert not run.holds(3)
+    assert not notes_on(run, 3, 100)
+
+
+def test_too_few_connections_take_the_blame():
+    with calling(lambda _: time.sleep(0.01) or 200, connections=1) as generator:
+        run = poisson(generator, 5000, 50)
+    assert "The load generator was the limit" in notes_on(run, 0.4, 1)
 
 
 @pytest.mark.parametrize("status", [503, 500, 429, None])

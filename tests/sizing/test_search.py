@@ -46,6 +46,23 @@ class Formula:
         return Measurement(rate, count, 0, p99_s / 3, p99_s, generator_load=self.generator_load)
 
 
+class OneAtATime:
+    """Stands in for the generator and a server with one queue, whose runs are all as long."""
+
+    def __init__(self, run_s):
+        self.run_s = run_s
+
+    def back_to_back(self, callers, *_):
+        return Measurement(1 / self.run_s, 100, 0, callers * self.run_s, callers * self.run_s)
+
+    def poisson(self, rate, count, *_):
+        due_s = np.sort(np.random.default_rng(count).uniform(0, count / rate, count))
+        work_s = np.arange(count) * self.run_s
+        latencies_s = np.maximum.accumulate(due_s - work_s) + work_s + self.run_s - due_s
+        figures = (percentile(latencies_s, share) for share in (0.5, 0.99))
+        return Measurement(rate, count, 0, *figures, falls_behind(due_s, latencies_s))
+
+
 def report(formula, bound_s=BOUND_S, start_s=0):
     with Clock(120) as clock:
         model, bench = Model("m", "", metadata()), Bench(clock, bound_s, formula)
@@ -119,13 +136,21 @@ def test_what_there_was_no_time_for_is_named():
 
 def test_a_slow_model_has_too_few_requests_for_a_p99():
     shown = report(Formula({"as configured": [2]}, alone_s=0.8), bound_s=10, start_s=50)
-    assert 1.5 < shown.document()["rate"] <= 2
+    assert 1.5 < shown.document()["rate"] < 2
+    assert "No higher rate was tried" in words(shown)
     assert "too few for a p99" in words(shown)
 
 
-def test_a_rate_above_which_none_was_tried_is_only_a_lower_bound():
-    formula = Formula({"as configured": [0.2]}, alone_s=5)
-    assert "carries at least" in words(report(formula, bound_s=100))
+@pytest.mark.parametrize(
+    ("run_s", "bound_s"), [(0.001, 0.05), (0.01, 0.05), (0.05, 1), (0.2, 1), (0.5, 2), (0.5, 10)]
+)
+def test_the_rate_is_the_highest_that_would_hold_for_hours(run_s, bound_s):
+    server = OneAtATime(run_s)
+    shown = report(server, bound_s, start_s=50)
+    rate = shown.document()["rate"]
+    assert server.poisson(0.85 * rate, 200_000).p99_s < bound_s
+    assert server.poisson(1.15 * rate, 200_000).p99_s > bound_s
+    assert "at least" not in words(shown)
 
 
 def test_a_bound_that_one_request_misses():

@@ -104,14 +104,15 @@ class Report:
         chosen, bound = self.comparison.chosen, duration_text(self.bound_s)
         if chosen.best:
             has_top = any(each.rate > chosen.rate for each in chosen.runs)
-            least = "" if has_top and not self._generator_limit() else "at least "
+            hedge = "" if has_top and not self._generator_limit() else "at least "
+            hedge = "about " if chosen.rate >= chosen.ceiling else hedge
             return (
-                f"{self.model_name} carries {least}{rate_text(chosen.rate)} requests a second "
+                f"{self.model_name} carries {hedge}{rate_text(chosen.rate)} requests a second "
                 f"with a p99 within {bound}."
             )
         lone = [each.alone for each in self.comparison.studies if each.alone]
         quickest = min(lone, key=lambda each: each.p50_s)
-        if quickest.p50_s > self.bound_s:
+        if quickest.p50_s >= self.bound_s:
             text = f"No rate can keep the p99 within {bound}: a request takes "
             text += f"{duration_text(quickest.p50_s)} even when it is alone."
         elif chosen.runs:
@@ -129,9 +130,14 @@ class Report:
 
     def _notes(self) -> Iterator[str]:
         comparison, chosen = self.comparison, self.comparison.chosen
+        if limit := self._generator_limit():
+            yield f"The load generator was the limit, so the server may carry more: {limit}."
         if best := chosen.best:
-            if limit := self._generator_limit():
-                yield f"The load generator was the limit, so the server may carry more: {limit}."
+            if best.rate >= chosen.ceiling:
+                yield (
+                    "No higher rate was tried. By queueing theory it would miss the bound, "
+                    "which runs of so few requests cannot show."
+                )
             if best.requests < REQUESTS_FOR_P99:
                 yield (
                     f"{counted(best.requests, 'request')} are too few for a p99, so that figure is "
@@ -163,12 +169,11 @@ class Report:
         chosen = self.comparison.chosen
         higher = [each for each in chosen.runs if each.rate > chosen.rate]
         failed = [each for each in higher if not each.holds(self.bound_s)]
-        if not (chosen.best and chosen.alone):
-            return ""
         next_run = min(failed, key=lambda each: each.rate, default=chosen.best)
-        if (
-            load := max(next_run.generator_load, chosen.best.generator_load)
-        ) > _BUSY_GENERATOR_LOAD:
+        if not (next_run and chosen.alone):
+            return ""
+        load = max(each.generator_load for each in (next_run, chosen.best) if each)
+        if load > _BUSY_GENERATOR_LOAD:
             return f"it runs on one core, and took {load:.0%} of it"
         if next_run.generator_delay_s > self.bound_s / 2:
             delay = duration_text(next_run.generator_delay_s)

@@ -18,8 +18,11 @@ _MIN_CALLERS, _MAX_CALLERS = 4, 256
 _SHORT_RUN = (300, 1.25, 3.0)
 _LONG_RUN = (2000, 6.0, 10.0)
 _MIN_SHORT_RUN_REQUESTS, _MIN_LONG_RUN_REQUESTS = 8, 16
-# With fewer, a run cannot show that a queue grows, so the rate flat out is not exceeded.
+# A run starts with an empty queue. With fewer requests, it ends before the queue is at its worst.
 _REQUESTS_TO_SEE_OVERLOAD = 250
+# At a share u of a server's capacity, the p99 of the queue is about this times u / (1 - u)
+# requests, for Poisson arrivals of equal cost (M/D/1).
+_P99_QUEUE_FACTOR = 3
 
 
 @dataclass(slots=True)
@@ -31,6 +34,7 @@ class Study:
     runs: list[Measurement] = field(default_factory=list)
     best: Measurement | None = None
     is_confirmed: bool = False
+    ceiling: float = math.inf  # No higher rate is tried, since its run could hold only by luck.
     problem: str = ""  # Why it was not measured.
 
     @property
@@ -39,7 +43,7 @@ class Study:
 
     @property
     def misses_alone(self) -> bool:
-        return self.alone is not None and self.alone.p50_s > self.bound_s
+        return self.alone is not None and self.alone.p50_s >= self.bound_s
 
     def long_run_s(self, clock: Clock) -> float:
         if not self.best:
@@ -64,8 +68,10 @@ class Study:
 
         # The nearer that one request comes to the bound, the less of a queue there may be.
         first_rate = capacity * max(0.3, 0.95 - 2 * self.alone.p50_s / self.bound_s)
-        ceiling = math.inf if capacity * run_s >= _REQUESTS_TO_SEE_OVERLOAD else capacity
-        self.best = search.search(measure, self.bound_s, first_rate, ceiling)
+        if capacity * run_s < _REQUESTS_TO_SEE_OVERLOAD:
+            longest_queue = (self.bound_s - self.alone.p50_s) * capacity
+            self.ceiling = capacity * longest_queue / (longest_queue + _P99_QUEUE_FACTOR)
+        self.best = search.search(measure, self.bound_s, first_rate, self.ceiling)
 
     def confirm(
         self, generator: Generator, clock: Clock, enough_at: float, lowest_rate: float = 0
