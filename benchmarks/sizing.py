@@ -23,7 +23,7 @@ import workloads
 from harness import spread
 
 _BOUNDS_S = (0.05, 0.5)
-_CONNECTIONS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+_CONNECTIONS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1000)  # Up to as many as bench opens.
 _TOLERANCE, _TIME_LIMIT_S = 0.15, 120
 _BENCH = (sys.executable, "-m", "onnxserve", "bench", "--json")
 

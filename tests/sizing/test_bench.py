@@ -54,6 +54,7 @@ def test_a_running_server_with_a_key_and_tls(start_server, tmp_path):
     found = json.loads(ended.stdout)
     (tried,) = found["tried"]
     assert (ended.returncode, found["config"], found["bound_s"]) == (0, "", 2)
+    assert "secret" not in ended.stdout + ended.stderr
     assert found["rate"] == tried["best"]["rate"] > 0
     assert tried["best"]["p50_s"] <= tried["best"]["p99_s"] <= 2
     assert "made up unless" in found["notes"][-1]
@@ -63,6 +64,12 @@ def test_a_bound_that_no_request_meets(server):
     ended = run_cli("bench", server.url, "iris", "--p99=0.001ms", "--time-limit=10")
     assert ended.returncode == 1
     assert ended.stdout.count("No rate can keep the p99 within 0.001 ms") == 1
+
+
+def test_a_password_in_the_url_is_not_repeated(server):
+    message = run_cli("bench", f"http://me:secret@{server.grpc_address}/?key=secret").stderr
+    assert f"no answer from http://{server.grpc_address}/" in message
+    assert "secret" not in message
 
 
 def test_a_request_that_is_refused_is_named(server, tmp_path):
@@ -105,6 +112,9 @@ def test_a_request_that_never_ends_meets_the_time_limit(tmp_path):
         (("--demo", "--p99", "50"), "a time with its unit, such as 50ms"),
         (("--demo", "--requests", "missing.csv"), "missing.csv: No such file"),
         (("127.0.0.1:1", "m", "--workers", "2"), "--workers cannot change a server"),
+        (("a.onnx", "b.onnx"), "after its flag: --requests b.onnx"),
+        (("--demo", "--column", "x"), "--column is for a table; give one with --requests"),
+        (("--demo", "--api-key", "x"), "go with a running server's URL"),
         ((".",), "put one of 'a', 'b' after the folder"),
         ((".", "c"), "there is no model 'c'"),
     ],

@@ -18,7 +18,7 @@ from typing import Annotated, Any
 import httpx
 import psutil
 
-from onnxserve.cli.flags import add_flags
+from onnxserve.cli.flags import add_flag, add_flags
 from onnxserve.cli.remote import Remote, model_path
 from onnxserve.cli.sizing import request_files, requests
 from onnxserve.cli.sizing.clock import DEFAULT_LIMIT_S, Clock
@@ -102,14 +102,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     request_files.add_arguments(parser)
     add_flags(parser, BenchOptions)
     for flag in _SERVE_FLAGS:
-        kind: dict[str, Any] = {"action": "append"}
-        kind = kind if flag.metavar else {"action": "append_const", "const": "true"}
-        spellings = dict.fromkeys([f"--{flag.name}", f"--{flag.keyword}"])
-        parser.add_argument(*spellings, dest=flag.keyword, help=argparse.SUPPRESS, **kind)
+        add_flag(parser, flag, is_shown=False)
 
 
 def run(arguments: argparse.Namespace) -> None:
     options = BenchOptions(**read_flags(BenchOptions, vars(arguments)))
+    if "." in arguments.name and Path(arguments.name).is_file():
+        raise CommandFailed(f"a file of requests goes after its flag: --requests {arguments.name}")
     request_files.check_arguments(arguments)
     # Each of these must unwind, so that the server stops and its files go.
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -141,6 +140,8 @@ def _call_running(arguments: argparse.Namespace, options: BenchOptions, clock: C
 
 
 def _serve(arguments: argparse.Namespace, options: BenchOptions, clock: Clock) -> Report:
+    if arguments.api_key or arguments.tls_ca:
+        raise CommandFailed("--api-key and --tls-ca go with a running server's URL, not a model")
     ignore_deployment_variables()
     given = {each.keyword: vars(arguments)[each.keyword] for each in _SERVE_FLAGS}
     settings = Settings(tuple(filter(None, [arguments.source])), **read_flags(Settings, given))

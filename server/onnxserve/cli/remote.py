@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import ssl
 import time
 from collections.abc import Mapping
@@ -50,7 +51,7 @@ class Remote:
     def __init__(
         self, url: str, api_key: str | None, timeout_s: float, tls_ca: Path | None = None
     ) -> None:
-        self._url, self._timeout_s = url, timeout_s
+        self._url, self._timeout_s = without_credentials(url), timeout_s
         try:
             base = httpx.URL(url if "://" in url else f"http://{url}")
             if base.scheme not in ("http", "https") or not base.host or (base.port or 0) >> 16:
@@ -62,7 +63,9 @@ class Remote:
                 else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
             )
         except (ValueError, httpx.InvalidURL):
-            raise CommandFailed(f"{quoted(url)} is no URL like http://localhost:8001") from None
+            raise CommandFailed(
+                f"{quoted(self._url)} is no URL like http://localhost:8001"
+            ) from None
         except OSError as error:
             raise CommandFailed(f"cannot use --tls-ca: {error}") from None
         key_header = {"authorization": f"Bearer {api_key}"} if api_key else {}
@@ -115,6 +118,11 @@ class Remote:
         reason = str(error).rstrip(".") or type(error).__name__
         hint = "" if isinstance(error, httpx.ConnectError) else "; is that its REST port?"
         return Unreachable(f"no answer from {self._url}: {reason}{hint}")
+
+
+def without_credentials(url: str) -> str:
+    """For a message, which may end up in a log. The URL need not be valid."""
+    return re.sub(r"[^/]*@|\?.*", "", url)
 
 
 def model_path(prefix: str, name: str, version: object = "") -> str:

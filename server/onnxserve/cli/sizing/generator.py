@@ -17,7 +17,7 @@ import httpx
 import numpy as np
 import uvloop
 
-from onnxserve.cli.remote import Refused
+from onnxserve.cli.remote import Refused, without_credentials
 from onnxserve.cli.sizing.measurement import Measurement, falls_behind, percentile
 from onnxserve.cli.sizing.requests import MADE_UP, Request
 from onnxserve.core.errors import CommandFailed
@@ -160,7 +160,8 @@ class Generator:
         self._disconnect()
         url = httpx.URL(address.url if "://" in address.url else f"http://{address.url}")
         is_secure = url.scheme == "https"
-        self._url, self._place = address.url, (url.host, url.port or (443 if is_secure else 80))
+        self._url = without_credentials(address.url)
+        self._place = url.host, url.port or (443 if is_secure else 80)
         self._tls = ssl.create_default_context(cafile=address.tls_ca) if is_secure else None
         headers = {"host": url.netloc.decode()}
         headers |= {"authorization": f"Bearer {address.api_key}"} if address.api_key else {}

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from onnxserve.cli.files.job import TableOptions
 from onnxserve.cli.remote import Remote
 from onnxserve.cli.sizing import predict_files
 from onnxserve.cli.sizing.payload_log import PayloadLog, is_log_line
@@ -21,6 +22,7 @@ from onnxserve.cli.sizing.requests import (
     within_limits,
 )
 from onnxserve.cli.sizing.wording import counted
+from onnxserve.config.flags import flags_of
 from onnxserve.core.errors import CommandFailed
 
 _LINES_SUFFIXES = (".jsonl", ".ndjson")
@@ -43,6 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def check_arguments(arguments: argparse.Namespace) -> None:
     """A misspelt name need not wait for the model to load."""
+    for flag in () if arguments.requests else flags_of(TableOptions):
+        if vars(arguments)[flag.keyword]:
+            raise CommandFailed(f"--{flag.name} is for a table; give one with --requests")
     for path in arguments.requests or ():
         with _reading(path):
             path.stat()
