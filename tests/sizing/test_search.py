@@ -128,6 +128,13 @@ def test_other_settings_must_win_by_more_than_noise(own, other, chosen, rate, mo
     assert (f"With {OFF}, it did not load." in words(shown)) == (other == [None])
 
 
+def test_the_runner_up_gets_its_turn_if_the_best_does_not_repeat(monkeypatch):
+    monkeypatch.setattr("onnxserve.cli.sizing.comparison.cpu_budget", lambda: 4)
+    shown = report(Formula({"as configured": [1000], OFF: [2000, 900], "--workers auto": [1500]}))
+    assert shown.document()["settings"] == "--workers auto"
+    assert shown.comparison.chosen.is_confirmed
+
+
 def test_what_there_was_no_time_for_is_named():
     shown = report(Formula({"as configured": [1000], OFF: [2000]}), start_s=50)
     assert len(shown.comparison.studies) == 1

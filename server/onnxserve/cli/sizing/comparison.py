@@ -95,12 +95,13 @@ class Bench:
 
     def _decide(self, result: Comparison, serve: Serve) -> None:
         clock, first = self._clock, result.studies[0]
-        leader = max(result.studies, key=lambda each: each.rate)
-        if leader is first or not _wins(leader, first):
-            return
-        self._return_to(leader, serve)
-        leader.confirm(self._generator, clock, clock.ends_at, first.rate * (1 + _NOISE_SHARE))
-        if not (_wins(leader, first) and (leader.is_confirmed or not first.best)):
+        challengers = [each for each in result.studies[1:] if _wins(each, first)]
+        for leader in sorted(challengers, key=lambda each: each.rate, reverse=True):
+            self._return_to(leader, serve)
+            leader.confirm(self._generator, clock, clock.ends_at, first.rate * (1 + _NOISE_SHARE))
+            if _wins(leader, first) and (leader.is_confirmed or not first.best):
+                break
+        else:
             return
         result.chosen = leader
         if not first.best:
