@@ -135,7 +135,7 @@ class Report:
         if best := chosen.best:
             if best.rate >= chosen.ceiling:
                 yield (
-                    "No higher rate was tried. By queueing theory it would miss the bound, "
+                    "No higher rate was tried. By queueing theory it may miss the bound, "
                     "which runs of so few requests cannot show."
                 )
             if best.requests < REQUESTS_FOR_P99:
