@@ -36,7 +36,8 @@ _COMMANDS = {
         *(ServerOptions, FileOptions, TaskOptions, TableOptions),
     ),
     "bench": (
-        "[Sizing](sizing.md) also takes the flags of `serve` and of `predict`.",
+        "These follow the model and `--requests FILE`, as in [the guide](sizing.md). `--help` lists "
+        "those that it shares with `serve` and `predict`.",
         BenchOptions,
     ),
     "release": (

@@ -61,7 +61,7 @@ def test_the_guides_name_only_flags_that_exist():
     text = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     ours = re.findall(r"^onnxserve [^#\n]*|`(?:onnxserve |--)[^`]*`", text, re.M)
     named = {flag.replace("_", "-") for flag in re.findall(r"--[\w-]+", " ".join(ours))}
-    assert named - set(re.findall(r"--[\w-]+", helps)) == {"--target", "--build-arg"}  # Docker's.
+    assert named - set(re.findall(r"--[\w-]+", helps)) == {"--build-arg"}  # Docker's.
 
 
 def test_the_example_config_serves_the_demo_model(start_server, tmp_path):
