@@ -57,7 +57,7 @@ test-image: image .venv/dev.stamp
 	$(BIN)/pytest -q -m image $(call files_marked,image)
 
 docs: .venv/dev.stamp
-	$(BIN)/mkdocs build
+	$(BIN)/mkdocs serve
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

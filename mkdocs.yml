@@ -1,7 +1,5 @@
 site_name: onnxserve
 site_dir: build/site
-# So that the pages, and their search, also work when opened as files.
-plugins: [search, offline]
 theme:
   name: material
   font: false # Its fonts would come from another site.

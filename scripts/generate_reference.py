@@ -32,16 +32,18 @@ _SHORT_DEFAULTS = {"versions": "latest", "execution_providers": "cpu"}
 _NULL = {"type": "null"}
 _COMMANDS = {
     "predict": (
-        "These follow `URL MODEL FILE`, as in [Scoring files](scoring.md).",
+        "These follow `URL MODEL FILE --output FILE`, as in [Scoring files](scoring.md).",
         *(ServerOptions, FileOptions, TaskOptions, TableOptions),
     ),
     "bench": (
-        "These follow the model and `--requests FILE`, as in [the guide](sizing.md). `--help` lists "
-        "those that it shares with `serve` and `predict`.",
+        "These follow `MODEL --requests FILE`, as in [the guide](sizing.md). `--help` lists those "
+        "that it shares with `serve` and `predict`.",
         BenchOptions,
     ),
     "release": (
-        "These follow `URL MODEL` and [the changes](releases.md#step-by-step).",
+        "These follow `URL MODEL` and [the changes](releases.md#step-by-step): `--traffic`, "
+        "`--label`, `--shadow` or `--rollback [VERSION]`. The value `none` removes a setting, and "
+        "`--json` prints the status as JSON.",
         ReleaseOptions,
     ),
 }
@@ -57,8 +59,9 @@ onnxserve serve ./models --http-port 9000 --max-request-bytes 8MiB
 ONNXSERVE_HTTP_PORT=9000 onnxserve serve ./models
 ```
 
-Each flag also takes underscores, and has a variable, over which it wins. A flag with `...` may be
-repeated, and its variable is a list with commas. `inspect` and `check` take the flags of `serve`.
+You may write underscores for hyphens. Each flag has an environment variable, and the flag wins if
+both are set. A flag with `...` may be repeated, and its variable is then a list with commas.
+`inspect` and `check` take the flags of `serve`. The CPU budget is a worker's share of the cores.
 """
 
 

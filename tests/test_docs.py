@@ -52,7 +52,7 @@ def test_the_reference_is_current():
 def test_the_site_builds_with_its_links_and_its_search(tmp_path):
     run(sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path, cwd=ROOT)
     index = json.loads((tmp_path / "search/search_index.json").read_text())
-    assert "tuning.html#batching" in {each["location"] for each in index["docs"]}
+    assert "tuning/#batching" in {each["location"] for each in index["docs"]}
 
 
 def test_the_guides_name_only_flags_that_exist():

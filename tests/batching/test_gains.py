@@ -115,7 +115,10 @@ def play(monkeypatch):
     return run
 
 
-ON, OFF = "on: rows stay apart", "off: rows stay apart, but merged runs have proved no faster"
+ON, OFF = (
+    "on: rows are independent",
+    "off: rows are independent, but merged runs have proved no faster",
+)
 in_both_arrivals = pytest.mark.parametrize("as_group", [False, True], ids=["apart", "grouped"])
 
 
@@ -228,7 +231,7 @@ def test_how_much_padding_is_worth_it_is_learned(play, mode):
         await rig.serve(gaining, 60, lengths)
         assert await rig.serve(gaining, 20, lengths) > 0.9 * CROWD
 
-    assert play(scenario, even, mode, PADDED) == ["on, padded: rows stay apart"]
+    assert play(scenario, even, mode, PADDED) == ["on, padded: rows are independent"]
 
 
 def test_safe_keeps_the_proof(monkeypatch):

@@ -119,7 +119,7 @@ def test_the_verdict_and_its_reason_are_shown(served):
 def test_a_safe_model_starts_out_merging_and_the_mode_safe_keeps_the_proof(served):
     for name in ("embedder", "forest", "always"):
         found = verdict(served, name)
-        assert (found["active"], found["reason"]) == (True, "rows stay apart")
+        assert (found["active"], found["reason"]) == (True, "rows are independent")
     assert verdict(served, "always")["mode"] == "safe" and verdict(served, "always")["pads"]
     assert verdict(served, "guarded") == verdict(served, "quantised") | {"mode": "safe"}
 

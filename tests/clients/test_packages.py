@@ -27,8 +27,8 @@ def test_the_python_readme_without_the_server_installed(server, tmp_path):
     installed = {path.name for path in tmp_path.glob("lib/*/site-packages/*")}
     assert "onnxserve_client" in installed
     assert not installed & {"onnxruntime", "onnx", "onnxserve"}
-    shown = programs(PYTHON / "README.md", "python")
-    assert len(shown) == 4
+    shown = programs(PYTHON / "README.md", "python") + programs(ROOT / "docs/calling.md", "python")
+    assert len(shown) == 5
     write(tmp_path / "red.png", picture("red"))
     for code, output in shown:
         assert run(python, "-I", "-c", aimed_at(server, code), cwd=tmp_path) == output

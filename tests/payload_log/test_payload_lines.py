@@ -302,7 +302,7 @@ def test_duckdb_and_pandas_read_all_of_it(logged, folder, monkeypatch):
     monkeypatch.chdir(folder.parent)
     paths = sorted(folder.glob("*.jsonl"))
     lines = [json.loads(line) for path in paths for line in path.read_bytes().splitlines()]
-    described = set(re.findall(r"`(\w+)`", PAGE.partition("| Member |")[2].partition("\n\n")[0]))
+    described = set(re.findall(r"`(\w+)`", PAGE.partition("| Field |")[2].partition("\n\n")[0]))
     assert described >= set(lines[0])
 
     with duckdb.connect(config={"autoinstall_known_extensions": False, "threads": 1}) as database:

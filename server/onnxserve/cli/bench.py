@@ -86,7 +86,7 @@ class BenchOptions:
     connections: Count = _measuring(1000, "the most that the load generator opens")
     is_json: Switch = _measuring(False, "print every figure as JSON")
     api_key: Secret | None = _running(None, "the server's key", is_secret=True)
-    tls_ca: File | None = _running(None, "an authority to trust for https://")
+    tls_ca: File | None = _running(None, "a CA certificate to trust for https://")
 # fmt: on
 
     @property

@@ -33,7 +33,7 @@ _server = flag_group("the server")
 class ReleaseOptions:
     admin_token: Secret | None = _server(None, "the server's admin token", is_secret=True)
     api_key: Secret | None = _server(None, "enough for showing a release", is_secret=True)
-    tls_ca: File | None = _server(None, "an authority to trust for https://")
+    tls_ca: File | None = _server(None, "a CA certificate to trust for https://")
     timeout_s: Timeout = _server(600.0, "for a change, with the loads that it needs")
 
 

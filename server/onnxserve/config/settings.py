@@ -155,7 +155,8 @@ class Settings:
         None, "the same for buckets (default: 15 times --poll-interval)")
     bucket_quiet_time_s: Seconds = _models(
         5.0, "how long a model in a bucket must stay unchanged before a change counts")
-    bucket_checksums: _OnOrOff = _models("on", "whether an ETag that looks like an MD5 sum is one")
+    bucket_checksums: _OnOrOff = _models(
+        "on", "check downloads against their ETags; off for a server whose ETags are not MD5 sums")
     exit_on_error: Switch = _models(False, "do not start if any model of a folder fails to load")
     allow_python: Switch = _models(False, "run the model.py files of models; that code is trusted")
     has_strict_readiness: Switch = _models(
@@ -213,7 +214,7 @@ class Settings:
         "and at most a quarter of the worker's memory limit)")
     max_connections: Count = _size(4096, "open connections on each port")
     max_grpc_calls: Count = _size(
-        256, "gRPC calls whose request is still arriving; and, apart, open streams")
+        256, "gRPC requests that may be arriving at once; as many streams may be open")
     max_run_memory_bytes: Size | None = _size(
         None, "memory for runs (default: half of the worker's share of memory)", "max-run-memory")
     max_worker_memory_bytes: Size | None = _size(

@@ -104,7 +104,8 @@ def _target_in(catalog: Catalog, place: Place, version: int, upload: Path) -> De
     elif found.files and not found.is_numbered:
         raise InvalidInput(
             f"model {quoted(place.name)} has no numbered folders, "
-            f"so its only version is {place.version}"
+            f"so its only version is {place.version}; "
+            f"to add another, first move it to NAME/{place.version}/model.onnx"
         )
     else:
         folder, target = new_folder, new_folder / (sought.file or layout.MODEL_FILE)

@@ -27,7 +27,7 @@ from onnxserve.scheduling.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
-_SAFE = "rows stay apart"
+_SAFE = "rows are independent"
 _NO_GAIN = f"{_SAFE}, but merged runs have proved no faster"
 _PROBE_TIMEOUT_S = 10.0
 _MAX_SAMPLE_BYTES = 4 * 2**20

@@ -117,7 +117,10 @@ def _writable_place(record: ModelRecord) -> Place:
     if record.listing.problem:
         raise Conflict(f"the files of {named} are in doubt: {record.listing.problem}")
     if not place.is_folder or place.origin is Origin.SUPPLIED:
-        raise InvalidInput(f"{named} has no folder of its own, in which release.yaml could lie")
+        raise InvalidInput(
+            f"{named} has no folder of its own, in which release.yaml could lie; "
+            "serve it from a folder of models, as NAME/1/model.onnx"
+        )
     if (file := record.release.file).is_foreign and file.path:
         raise Conflict(f"the {file.path.name} of {named} is another program's; rename it first")
     if not os.access(place.path, os.W_OK):
