@@ -153,6 +153,44 @@ def test_kept_columns_come_through_parquet_as_they_were(predict):
     assert result["x"].to_pylist() == [[1.25]] * 2 and result["x"].type.value_type == pa.float32()
 
 
+def test_parquet_columns_that_differ_only_in_case_are_told_apart(predict):
+    content = parquet([{"id": 1, "tags": [{"ID": 0}], "ID": 2, "X": 3, "x": 4}])
+    printed, _ = predict("single", content, "--keep=ID", name="in.parquet")
+    assert parsed(printed) == [{"ID": 2, "x": [4]}]
+
+
+def test_a_kept_number_is_not_rounded(predict):
+    content = parquet(pa.table({"id": pa.array([10**30 + 1], pa.decimal256(76, 38)), "x": [1]}))
+    assert "would be rounded" in predict("single", content, "--keep=id", name="in.parquet")[1]
+    assert parsed(predict("single", None, name="in.parquet")[0]) == [{"x": [1]}]
+    vast = json_lines([{"ids": [10**24 + 1], "x": 1}])
+    assert str(10**24 + 1) in predict("single", vast, "--keep=ids", name="in.jsonl")[0]
+
+
+@pytest.mark.parametrize("chunk_rows", ["--chunk-rows=1", "--chunk-rows=2"])
+def test_a_number_in_text_is_read_alike_in_whichever_chunk_it_falls(predict, chunk_rows):
+    content = json_lines([{"x": "1.234"}, {"x": "1,5"}])
+    failure = predict("single", content, chunk_rows, "-o", "out.csv", name="in.jsonl")[1]
+    assert "row 2, column 'x' is '1,5'; say how to read it with `--decimal" in failure
+    printed, _ = predict("single", None, chunk_rows, "--decimal=comma", name="in.jsonl")
+    assert parsed(printed) == [{"x": [1234]}, {"x": [1.5]}]
+
+
+@pytest.mark.parametrize("odd", ["", "a\nb", "a\n=b", 'a"b', "a,b", " a", None, True, 1.5, ["a"]])
+def test_any_kept_cell_stays_one_cell_of_csv(predict, odd):
+    content = json_lines({"id": each, "x": 1} for each in ("a", odd, "z"))
+    predict("single", content, "--keep=id", "-o", "out.csv", name="in.jsonl")
+    shown = "" if odd is None else str(odd).replace("'", '"')
+    assert [row["id"] for row in saved("out.csv")] == ["a", shown, "z"]
+
+
+@pytest.mark.parametrize("flag", ["--rejects", "--output"])
+@pytest.mark.parametrize(("name", "words"), [("a.csv.gz", "not be compressed"), ("-", "to print")])
+def test_a_name_that_promises_something_else_is_refused(predict, flag, name, words):
+    assert words in predict("churn", CSV, "--output-format=csv", flag, name)[1]
+    assert names_here() == ["in.csv"]
+
+
 def test_a_column_of_json_lines_gets_a_type_that_fits_all_its_rows(predict):
     rows = [{"x": 1, "n": 1, "mixed": 1, "day": "2020-01-01"}] * 1200
     rows.append({"x": 1, "n": 0.5, "mixed": "a", "day": None})

@@ -1,13 +1,16 @@
 """A job that is interrupted, or whose server goes away."""
 
+import gzip
 import os
 import signal
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
 import pytest
 
+from onnxserve.cli.files import database, parquet_output
 from onnxserve.cli.remote import Remote
 from support.folders import ADMIN, NO_POLL, names_here, put_model, write
 from support.server import COMMAND, Server, free_ports, wait_until
@@ -121,6 +124,37 @@ def test_work_that_nobody_came_back_for_is_cleared(predict, posts):
     predict("single", NUMBERS, *FLAGS, "-o", "other.csv")
     (left,) = Path().glob(".onnxserve-*")
     assert left not in old
+
+
+@pytest.mark.parametrize("name", [".onnxserve-models", ".onnxserve-tmp-0123456789ab"])
+def test_old_folders_that_are_no_jobs_are_left_alone(predict, tmp_path, name):
+    file = write(tmp_path / name / "model.onnx", "precious")
+    for path in (file, file.parent):
+        os.utime(path, (0, 0))
+    assert predict("single", NUMBERS, *FLAGS, "-o", "out.csv")[0] == ""
+    assert list(file.parent.iterdir()) == [file]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_under_parquet_costs_no_answers(predict, posts, monkeypatch):
+    def path_of(file):
+        is_output = not os.fstat(file.fileno()).st_size and not file.tell()
+        return "/dev/full" if is_output else database.path_of(file)
+
+    with monkeypatch.context() as full:
+        full.setattr(parquet_output, "path_of", path_of)
+        assert "No space left" in predict("single", NUMBERS, *FLAGS, "-o", "out.parquet")[1]
+    posts.clear()
+    assert "going on after the 20" in predict("single", None, *FLAGS, "-o", "out.parquet")[1]
+    assert not posts
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_temporary_folder_is_named(predict, monkeypatch):
+    with monkeypatch.context() as full:
+        full.setattr(tempfile, "TemporaryFile", lambda **_: Path("/dev/full").open("r+b", 0))  # noqa: SIM115
+        failure = predict("single", gzip.compress(b"PAR1"), "-o", "o.csv", name="a.parquet.gz")[1]
+    assert "(TMPDIR): No space left" in failure
 
 
 def test_it_waits_out_a_restart_but_not_for_ever(predict, posts, table_server, monkeypatch):

@@ -17,7 +17,7 @@ from onnxserve.cli.files.picture_search import are_pictures, find_pictures
 from onnxserve.cli.files.progress import say
 from onnxserve.cli.files.saving import check_is_not_input, is_stream, output_to
 from onnxserve.cli.files.scoring import carry_out
-from onnxserve.cli.files.source import Source, format_of, open_source
+from onnxserve.cli.files.source import STANDARD_INPUT, Source, format_of, open_source
 from onnxserve.cli.files.table_outputs import WRITERS
 from onnxserve.cli.files.task_parameters import TaskOptions, check_parameters, read_parameters
 from onnxserve.cli.files.waiting import patiently
@@ -124,8 +124,8 @@ def _predict(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> None
     found = _pictures_among(paths, arguments)
     source = None if found else _the_only_file(paths, files, stack)
     is_table = source is not None and source.format not in _SENT_WHOLE
-    suffix = _output_format(source, target, files.output_format)
     _check_outputs(target, files.rejects, found or paths, has_rows=is_table or bool(found))
+    suffix = _output_format(source, target, files.output_format)
     metadata_path = model_path("/v1", name, version) + "/metadata"
     # Unless told to wait, it takes a server that has never answered for a wrong address.
     metadata = patiently(lambda: remote.get_json(metadata_path), server.wait_s or 0)
@@ -184,6 +184,11 @@ def _the_only_file(paths: list[Path], files: FileOptions, stack: contextlib.Exit
 def _check_outputs(
     target: Path | None, rejects: Path | None, sources: list[Path], has_rows: bool
 ) -> None:
+    for path in filter(None, (target, rejects)):
+        if path.suffix.lower() == ".gz":
+            raise CommandFailed(f"{path} would not be compressed; leave out .gz, or save Parquet")
+        if path == STANDARD_INPUT:
+            raise CommandFailed("- is for the input; to print, name /dev/stdout or /dev/stderr")
     for source in sources:
         check_is_not_input(target, source)
         if rejects:

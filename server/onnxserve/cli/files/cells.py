@@ -15,6 +15,8 @@ from onnxserve.cli.files.progress import say
 from onnxserve.cli.files.table import Chunk
 from onnxserve.core.errors import quoted_list
 
+WHICH_DECIMAL = "say how to read it with `--decimal point` or `--decimal comma`"
+
 _TRUTHS = {"true": True, "false": False, "1": True, "0": False}
 _LARGEST_FLOATS = {16: 65504.0, 32: 3.4028235e38, 64: 1.7976931348623157e308}
 # With only these in it, a cell means to Python's own readers what it means to `read_number`.
@@ -110,7 +112,7 @@ class NumberReader:
         marks = csv_numbers.MARKS if is_doubtful or self._mark is None else [self._mark]
         readings = {n for mark in marks if (n := csv_numbers.read_number(word, mark)) is not None}
         if len(readings) > 1:
-            raise ValueError("say how to read it with `--decimal point` or `--decimal comma`")
+            raise ValueError(WHICH_DECIMAL)
         if not readings:
             raise ValueError("expected a number")
         (number,) = readings

@@ -1,5 +1,6 @@
 """A CSV file as a table. Each row under the header is an example, is empty, or has a fault."""
 
+import bisect
 import collections
 import itertools
 import operator
@@ -65,7 +66,7 @@ class CsvTable:
 
     def _chunk(self, batch: Block) -> Chunk:
         numbers, rows, texts = batch
-        faults = {numbers.index(number): fault for number, fault in self._faults.items()}
+        faults = {bisect.bisect_left(numbers, at): fault for at, fault in self._faults.items()}
         chunk = Chunk(numbers, list(rows), faults, {at: texts[at] for at in faults}, [], [], {})
         cells = written = list(zip(*rows, strict=True))
         if any(each.field.element.family == "string" for each in self.columns):

@@ -20,8 +20,11 @@ _SETTINGS = {
 
 
 @contextlib.contextmanager
-def database(failure: str) -> Iterator["DuckDBPyConnection"]:
-    """`failure` begins the message for any error of DuckDB's."""
+def database(failure: str, writes: bool = False) -> Iterator["DuckDBPyConnection"]:
+    """`failure` begins the message for any error of DuckDB's.
+
+    One in writing, as to a full disk, is an OSError, so that the job can go on later.
+    """
     import duckdb
 
     try:
@@ -29,7 +32,8 @@ def database(failure: str) -> Iterator["DuckDBPyConnection"]:
             connection.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
             yield connection
     except duckdb.Error as error:
-        raise CommandFailed(f"{failure}: {str(error).splitlines()[0]}") from None
+        kind = OSError if writes and isinstance(error, duckdb.IOException) else CommandFailed
+        raise kind(f"{failure}: {str(error).splitlines()[0]}") from None
     except RuntimeError as error:  # It wraps what a signal's handler has raised.
         if isinstance(error.__cause__, KeyboardInterrupt | SystemExit):
             raise error.__cause__ from None

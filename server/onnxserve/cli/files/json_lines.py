@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-import operator
+import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -17,6 +17,7 @@ from onnxserve.core.errors import CommandFailed, quoted
 _MAX_COLUMNS = 100_000
 _SURVEYED_ROWS = 1000
 _INTEGERS = range(-(2**63), 2**64)
+_VAST = re.compile(rb"e\+?[1-9][0-9]")  # How orjson writes a large float.
 
 
 class JsonLines:
@@ -31,7 +32,10 @@ class JsonLines:
             if chunk.faults and not job.takes_rejects:
                 raise CommandFailed(chunk.faults[min(chunk.faults)])
             self.count += len(objects)
-            for key in dict.fromkeys(itertools.chain.from_iterable(objects)):
+            keys: Collection[str] = set[str]().union(*objects)
+            if any(key not in first_values for key in keys):  # Only then does their order matter.
+                keys = dict.fromkeys(itertools.chain.from_iterable(objects))
+            for key in keys:
                 if first_values.get(key) is None:
                     values = (each[key] for each in objects if each.get(key) is not None)
                     first_values[key] = next(values, None)
@@ -46,9 +50,7 @@ class JsonLines:
         for chunk, objects in self._batches(size, [self.names[at] for at in others]):
             self._source.check_unchanged()
             columns = (
-                map(operator.methodcaller("get", name), objects)
-                if at in sent or at in others
-                else [None] * len(objects)
+                _column(objects, name) if at in sent or at in others else [None] * len(objects)
                 for at, name in enumerate(self.names)
             )
             chunk.rows.extend(zip(*columns, strict=True))
@@ -90,11 +92,20 @@ def _plain_objects(
         values = list(map(orjson.loads, lines))
     except orjson.JSONDecodeError:
         return None
-    if "".join(lines).count('":') != sum(len(each) for each in values if type(each) is dict):
+    objects = [each for each in values if type(each) is dict]
+    if "".join(lines).count('":') != sum(map(len, objects)):
         return None
-    objects = [each if type(each) is dict else {bare_name: each} for each in values]
-    floats = (each for key in copied for row in objects if type(each := row.get(key)) is float)
-    return objects if max(map(abs, floats), default=0) < 2**63 else None
+    if len(objects) < len(values):
+        objects = [each if type(each) is dict else {bare_name: each} for each in values]
+    for key in copied:
+        cells = _column(objects, key)
+        if set(map(type, cells)) & {float, list, dict} and _VAST.search(orjson.dumps(cells)):
+            return None
+    return objects
+
+
+def _column(objects: list[dict[str, Any]], key: str) -> list[Any]:
+    return list(map(dict.get, objects, itertools.repeat(key)))
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

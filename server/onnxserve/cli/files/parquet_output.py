@@ -95,7 +95,7 @@ def write_parquet(output: Output, heading: Heading, results: Iterator[Results]) 
         group_rows = max(_ROW_GROUP_BYTES * row_count // (rows.tell() + 1), _MIN_GROUP_ROWS)
         types = [kind or seen[name].name() for name, kind in declared.items()]
         selected = ", ".join(map("{} AS {}".format, keys, map(identifier, declared)))
-        with database("the output cannot be written as Parquet") as connection:
+        with database("the output cannot be written as Parquet", writes=True) as connection:
             connection.execute(
                 f"""COPY (
                     SELECT {selected} FROM read_json('{path_of(rows)}', columns = ?,

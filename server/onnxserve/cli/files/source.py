@@ -1,6 +1,7 @@
 """The input: a file or a pipe, compressed or not, which can be read as often as is needed."""
 
 import contextlib
+import errno
 import gzip
 import hashlib
 import io
@@ -104,11 +105,15 @@ def open_source(path: Path, input_format: str | None = None) -> Iterator[Source]
 @contextlib.contextmanager
 def _copy_of(stream: IO[bytes]) -> Iterator[IO[bytes]]:
     """It has no name, so it goes with the process however that ends."""
-    with tempfile.TemporaryFile() as copy:
-        shutil.copyfileobj(stream, copy)
-        copy.flush()
-        with open(copy.fileno(), "rb", 0, closefd=False) as unbuffered:
-            yield unbuffered
+    with tempfile.TemporaryFile(buffering=0) as copy:
+        try:
+            with open(copy.fileno(), "wb", closefd=False) as buffered:
+                shutil.copyfileobj(stream, buffered)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                error.filename = f"the input's copy in {tempfile.gettempdir()} (TMPDIR)"
+            raise
+        yield copy
 
 
 def _state_of(file: IO[bytes]) -> tuple[int, int]:

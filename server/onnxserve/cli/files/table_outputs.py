@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -18,9 +19,10 @@ from onnxserve.cli.files.progress import say
 from onnxserve.cli.files.results import Heading, Results
 from onnxserve.cli.files.saving import Output
 from onnxserve.core.errors import CommandFailed
-from onnxserve.core.spreadsheets import as_text_cell, is_formula
+from onnxserve.core.spreadsheets import as_text_cell
 
 _UNEVEN = "the outputs differ in size or keys from row to row; save them as .jsonl or .parquet"
+_PLAIN_LINES = re.compile(r'(?:(?:\w[^"\n]*+)?\n)*+')  # None is a formula, or has a quote.
 
 
 def write_json(output: Output, _: Heading, results: Iterator[Results]) -> None:
@@ -66,11 +68,9 @@ def write_csv(output: Output, heading: Heading, results: Iterator[Results]) -> N
 
     def write(columns: list[Sequence[Any]]) -> None:
         nonlocal formula_count
-        for at, column in enumerate(columns):
-            if formulas := _formulas_among(column):
-                formula_count += sum(cell in formulas for cell in column)
-                columns[at] = [as_text_cell(cell) if cell in formulas else cell for cell in column]
-        rows = zip(*map(_csv_cells, columns), strict=True)
+        cells, counts = zip(*map(_csv_cells, columns), strict=True)
+        formula_count += sum(counts)
+        rows = zip(*cells, strict=True)
         output.file.write("\n".join([*map(",".join, rows), ""]).encode())
 
     for each in results:
@@ -80,7 +80,7 @@ def write_csv(output: Output, heading: Heading, results: Iterator[Results]) -> N
             write([[name] for name in (*each.kept, *header)])
         if header != [name for name, _ in flat]:
             raise CommandFailed(_UNEVEN)
-        write([*map(_as_single_cells, each.kept.values()), *(column for _, column in flat)])
+        write([*each.kept.values(), *(column for _, column in flat)])
     if header is None:
         header = [name for spec in heading.outputs for name in _declared_names(spec)]
         write([[name] for name in (*heading.kept, *header)])
@@ -129,35 +129,27 @@ def _declared_names(spec: dict[str, Any]) -> list[str]:
     return [".".join(map(str, (spec["name"], *each))) for each in itertools.product(*keys)]
 
 
-def _as_single_cells(column: list[Any]) -> list[Any]:
-    """A kept list is written as JSON, since the next may be longer."""
-    if not set(map(type, column)) & {list, dict}:
-        return column
-    return [orjson.dumps(c).decode() if isinstance(c, list | dict) else c for c in column]
+def _csv_cells(column: Sequence[Any]) -> tuple[list[str], int]:
+    """With the number of formulas among them.
 
-
-def _csv_cells(column: Sequence[Any]) -> list[str]:
-    """Quoting all text keeps it in one cell, whichever separator a spreadsheet expects.
-
+    Quoting all text keeps it in one cell, whichever separator a spreadsheet expects.
     `csv.writer` formats floats one by one, which made it the largest cost of a whole job.
     """
-    if set(map(type, column)) <= {int, float}:
-        return orjson.dumps(column).decode()[1:-1].split(",")
-    return [
-        '"' + cell.replace('"', '""') + '"'
-        if type(cell) is str
-        else '""'
-        if cell is None
-        else str(cell)
-        for cell in column
-    ]
-
-
-def _formulas_among(column: Sequence[Any]) -> set[str]:
     kinds = set(map(type, column))
-    if str not in kinds:
-        return set()
-    texts = column if len(kinds) == 1 else [cell for cell in column if type(cell) is str]
-    if "".join(map(operator.itemgetter(slice(1)), texts)).isalnum():  # How most columns start.
-        return set()
-    return set(filter(is_formula, set(texts)))
+    if kinds <= {int, float}:
+        return orjson.dumps(column).decode()[1:-1].split(","), 0
+    if kinds == {str} and _PLAIN_LINES.fullmatch(lines := "\n".join(column) + "\n"):
+        cells = ('"' + lines.replace("\n", '"\n"')).split("\n")[:-1]
+        if len(cells) == len(column):  # Else one has a line break of its own.
+            return cells, 0
+    cells, formula_count = [], 0
+    for cell in column:
+        if isinstance(cell, int | float):
+            cells.append(str(cell))
+            continue
+        # A kept list is written as JSON, since the next may be longer.
+        text = cell if type(cell) is str else "" if cell is None else orjson.dumps(cell).decode()
+        safe = as_text_cell(text)
+        formula_count += safe != text
+        cells.append('"' + safe.replace('"', '""') + '"')
+    return cells, formula_count

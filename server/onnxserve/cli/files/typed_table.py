@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
-from onnxserve.cli.files.cells import NumberReader
+from onnxserve.cli.files.cells import WHICH_DECIMAL, NumberReader
 from onnxserve.cli.files.column_names import find_places
 from onnxserve.cli.files.columns import Column, Row, fields_of, unnamed_input
 from onnxserve.cli.files.columns_by_name import (
@@ -13,6 +13,7 @@ from onnxserve.cli.files.columns_by_name import (
     count_named,
     kept_places,
 )
+from onnxserve.cli.files.csv_numbers import is_number
 from onnxserve.cli.files.job import PredictJob
 from onnxserve.cli.files.progress import say
 from onnxserve.cli.files.table import Chunk
@@ -36,7 +37,7 @@ class TypedTable:
     def __init__(self, file: TypedFile, job: PredictJob) -> None:
         self._file, self._job = file, job
         self.names, self.types, self.count = file.names, file.types, file.count
-        self._texts = NumberReader(job.table.decimal, "point")
+        self._texts = NumberReader(job.table.decimal or "point", None)
         self._decimals = NumberReader("point", None)
         if not file.names and not file.count:  # As JSON lines with no line.
             self.names, self.types = (
@@ -80,7 +81,7 @@ class TypedTable:
             yield chunk
 
     def _values(self, cells: Sequence[Any], column: Column, chunk: Chunk) -> list[Any]:
-        """They go as they are, and the server judges them. Text for a number is read as in CSV."""
+        """They go as they are, and the server judges them. Text for a number is read here."""
         kinds, family = set(map(type, cells)), column.field.element.family
         for at, cell in enumerate(cells if self._job.task and kinds != {str} else ()):
             if not isinstance(cell, str | None):  # A task would take it for token ids, or a pair.
@@ -89,7 +90,9 @@ class TypedTable:
             return list(cells)
         texts = [cell if type(cell) is str else "0" for cell in cells]
         numbers = self._texts if self.types[column.place] in (None, "VARCHAR") else self._decimals
-        numbers.look_at(texts, column.place)
+        for at, text in enumerate(texts if self._job.table.decimal is None else ()):
+            if "," in text and is_number(text):
+                chunk.faults.setdefault(at, f"{chunk.place_of(at, column)}; {WHICH_DECIMAL}")
         read = numbers.read(texts, column, chunk)
         return [
             own if type(cell) is str else int(cell) if type(cell) is bool else cell

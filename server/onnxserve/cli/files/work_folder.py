@@ -14,7 +14,7 @@ from onnxserve.core.errors import CommandFailed
 JOURNAL = "journal"  # The one file that outlives an interrupted run.
 
 _LOCK = "lock"
-_PREFIX = ".onnxserve-"
+_PREFIX, _NAME_DIGITS = ".onnxserve-", 16
 _ABANDONED_AFTER_S = 7 * 24 * 3600
 
 
@@ -22,7 +22,8 @@ _ABANDONED_AFTER_S = 7 * 24 * 3600
 def work_folder(output: Path) -> Iterator[Path]:
     """Its name follows from the output's, so a run finds what a killed one has left."""
     _clear_abandoned(output.parent)
-    folder = output.with_name(_PREFIX + hashlib.sha256(os.fsencode(output.name)).hexdigest()[:16])
+    digest = hashlib.sha256(os.fsencode(output.name)).hexdigest()
+    folder = output.with_name(_PREFIX + digest[:_NAME_DIGITS])
     try:
         lock = _lock(folder)
     except BlockingIOError:
@@ -72,8 +73,11 @@ def _clear(folder: Path, but: tuple[str, ...]) -> None:
 
 
 def _clear_abandoned(parent: Path) -> None:
-    """A job whose output is named by the date never comes back for its own."""
-    for folder in parent.glob(f"{_PREFIX}*"):
+    """A job whose output is named by the date never comes back for its own.
+
+    The prefix alone does not make a folder a job's: the server's have it too, and a user's may.
+    """
+    for folder in parent.glob(_PREFIX + "[0-9a-f]" * _NAME_DIGITS):
         with contextlib.suppress(OSError, CommandFailed):
             changed = max(each.lstat().st_mtime for each in (folder, *folder.iterdir()))
             if changed < time.time() - _ABANDONED_AFTER_S:
