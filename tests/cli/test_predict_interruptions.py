@@ -126,6 +126,15 @@ def test_work_that_nobody_came_back_for_is_cleared(predict, posts):
     assert left not in old
 
 
+def test_a_killed_runs_folder_with_no_answers_goes_with_the_next_run(predict, tmp_path):
+    kept = write(tmp_path / f".onnxserve-{'a' * 16}/journal", "{}")
+    for file in (kept, write(tmp_path / f".onnxserve-{'b' * 16}/output", "half")):
+        for path in (file, file.parent):
+            os.utime(path, (0, time.time() - 3600))
+    predict("single", NUMBERS, *FLAGS, "-o", "out.csv")
+    assert list(tmp_path.glob(".onnxserve-*")) == [kept.parent]
+
+
 @pytest.mark.parametrize("name", [".onnxserve-models", ".onnxserve-tmp-0123456789ab"])
 def test_old_folders_that_are_no_jobs_are_left_alone(predict, tmp_path, name):
     file = write(tmp_path / name / "model.onnx", "precious")

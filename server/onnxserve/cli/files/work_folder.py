@@ -15,7 +15,8 @@ JOURNAL = "journal"  # The one file that outlives an interrupted run.
 
 _LOCK = "lock"
 _PREFIX, _NAME_DIGITS = ".onnxserve-", 16
-_ABANDONED_AFTER_S = 7 * 24 * 3600
+_JOURNAL_KEPT_S = 7 * 24 * 3600
+_EMPTY_KEPT_S = 60  # A newer one may be that of a run which is about to lock it.
 
 
 @contextlib.contextmanager
@@ -80,7 +81,8 @@ def _clear_abandoned(parent: Path) -> None:
     for folder in parent.glob(_PREFIX + "[0-9a-f]" * _NAME_DIGITS):
         with contextlib.suppress(OSError, CommandFailed):
             changed = max(each.lstat().st_mtime for each in (folder, *folder.iterdir()))
-            if changed < time.time() - _ABANDONED_AFTER_S:
+            kept_s = _JOURNAL_KEPT_S if (folder / JOURNAL).exists() else _EMPTY_KEPT_S
+            if changed < time.time() - kept_s:
                 lock = _lock(folder)
                 try:
                     _clear(folder, but=(_LOCK,))
