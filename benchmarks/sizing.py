@@ -113,7 +113,7 @@ def time_default_run(name: str, own: Case) -> None:
 
 
 if __name__ == "__main__":
-    parser = harness.parser(__doc__, ["tiny", "pipeline", "minilm"], rounds=1, seconds=2)
+    parser = harness.parser(__doc__, ["tiny", "pipeline", "minilm"], rounds=3, seconds=2)
     arguments = parser.parse_args()
     if not shutil.which("h2load"):
         sys.exit("h2load is missing; Debian has it in nghttp2-client")

@@ -89,6 +89,21 @@ def test_the_search_ends_just_under_the_limit_despite_one_spoilt_run(limit, spoi
     assert len(rates) < 25
 
 
+def test_a_slow_spell_during_the_long_runs_does_not_lower_the_rate():
+    class Spell(Formula):
+        long_runs = 0
+
+        def poisson(self, rate, count, *rest):
+            self.long_runs += count / rate > 5
+            self.limit = 500 if 1 <= self.long_runs <= 5 else 1000
+            return super().poisson(rate, count, *rest)
+
+    with Clock(120) as clock:
+        study = Bench(clock, BOUND_S, formula := Spell({"as configured": [1000]})).without_changes()
+    assert formula.long_runs > 5 and study.chosen.is_confirmed
+    assert 920 < study.chosen.rate <= 1000
+
+
 def test_the_search_gives_up_where_no_rate_holds():
     assert search(lambda rate: Measurement(rate, 10, 0, 1, 1), BOUND_S, 1000) is None
 

@@ -72,10 +72,10 @@ _server, _files = flag_group("the server"), flag_group("files")
 @dataclass(frozen=True, slots=True)
 class ServerOptions:
     api_key: Secret | None = _server(None, "the server's key", is_secret=True)
-    tls_ca: File | None = _server(None, "an authority to trust for https://")
+    tls_ca: File | None = _server(None, "a CA certificate to trust for https://")
     timeout_s: Timeout = _server(120.0, "for each request")
     wait_s: Seconds | None = _server(
-        None, f"for a server that is away (default: {_DEFAULT_WAIT_S}, once it has answered)")
+        None, f"for an absent server to come up (default: {_DEFAULT_WAIT_S}, but 0 at the start)")
 
 
 @dataclass(frozen=True, slots=True)

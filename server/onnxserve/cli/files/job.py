@@ -39,7 +39,7 @@ class TableOptions:
     chunk_rows: Count | None = _table(
         None, "rows in each request; fewer if the model or the server takes fewer (default: 1000)")
     separator: _Separator | None = _table(
-        None, "what parts the columns, such as ';', tab or none (default: found in the file)")
+        None, "between columns, such as ';', tab or none (default: found in the file)")
     header_row: Annotated[int, whole_number(0)] | None = _table(
         None, "the row that names the columns, or 0 if none does; rows above it are skipped",
         metavar="NUMBER")

@@ -13,6 +13,7 @@ _STEP_UP = 1.2
 _FIRST_STEP_DOWN = 0.8
 # Under this share of the first rate, requests no longer meet, so a lower rate would be no quicker.
 _LOWEST_SHARE = 0.02
+_STEP_BACK_UP = 1.1
 _CONFIRMED_SHARES = (1.0, 0.94, 0.86, 0.75, 0.6, 0.4, 0.2)
 
 
@@ -55,3 +56,13 @@ def confirm(measure: Measure, bound_s: float, rate: float) -> Measurement | None
         if result is None or result.holds(bound_s):
             return result
     return None
+
+
+def climb_back(measure: Measure, bound_s: float, held: Measurement, ceiling: float) -> Measurement:
+    """A slow spell of the machine can push `confirm` far down. It ends at two failures in a row."""
+    failures = 0
+    while failures < 2 and ceiling > held.rate * _PRECISION:
+        if not (result := measure(min(held.rate * _STEP_BACK_UP, ceiling))):
+            break
+        held, failures = (result, 0) if result.holds(bound_s) else (held, failures + 1)
+    return held

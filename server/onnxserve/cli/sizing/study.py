@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter as now
 
 from onnxserve.cli.sizing import search
@@ -90,6 +91,9 @@ class Study:
 
         if self.best:
             confirmed = search.confirm(measure, self.bound_s, self.rate)
+            if confirmed and not lowest_rate:
+                in_time = partial(self.long_run, generator, clock, ends_at=enough_at)
+                confirmed = search.climb_back(in_time, self.bound_s, confirmed, self.rate)
             self.best, self.is_confirmed = confirmed or highest_unrefuted(), confirmed is not None
 
     def long_run(
