@@ -4,6 +4,11 @@ Both call the same server with the same body. h2load's rate is the highest that 
 connections reaches with a p99 within the bound. Its callers wait for their replies, and so never
 arrive in bursts: where the bound is only a few runs long, they can keep a server busier than
 Poisson arrivals can. The looser bound shows how much of a difference comes from that.
+They also slow down with the machine, so h2load gives a mean, where bench gives a rate that held
+through the slow spells.
+
+Two controls tell those causes from a fault of bench. The model `steady` sleeps, so its capacity
+does not follow the machine's speed. And bench's generator is run as h2load runs, in turns with it.
 """
 
 import json
@@ -21,11 +26,21 @@ import numpy as np
 import harness
 import workloads
 from harness import spread
+from onnxserve.cli.sizing.generator import Address, Generator
+from onnxserve.cli.sizing.requests import Request
 
 _BOUNDS_S = (0.05, 0.5)
 _CONNECTIONS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1000)  # Up to as many as bench opens.
 _TOLERANCE, _TIME_LIMIT_S = 0.15, 120
 _BENCH = (sys.executable, "-m", "onnxserve", "bench", "--json")
+_WAITING_CALLERS, _TURNS = 32, 9
+_SLEEPER = """
+import time
+
+def predict(inputs, models):
+    time.sleep(0.004)
+    return {"y": inputs["x"]}
+"""
 
 
 class Case(NamedTuple):
@@ -46,11 +61,17 @@ def case(name: str, folder: Path) -> Case:
     if name == "pipeline":
         path = workloads.write_pipeline(folder / "pipeline.onnx")
         return Case(path, route, _rows(workloads.table_inputs(1)))
+    if name == "steady":
+        (path := folder / name).mkdir()
+        (path / "model.py").write_text(_SLEEPER)
+        signature = {"inputs": {"x": "float32[batch]"}, "outputs": {"y": "float32[batch]"}}
+        (path / "config.yaml").write_text(json.dumps(signature))
+        return Case(path, route, {"instances": [1]})
     return Case(workloads.minilm_path(), route, _rows(workloads.minilm_inputs()))
 
 
 def h2load(url: str, body: Path, connections: int, seconds: float) -> tuple[float, float]:
-    """The rate and the p99 in seconds. Every reply must be a 200."""
+    """The rate and the p99 in seconds. As in bench, a reply that is no 200 counts as late."""
     log = body.with_name("h2load.log")
     log.unlink(missing_ok=True)
     flags = ["--h1", f"--clients={connections}", f"--duration={round(seconds * 1000)}ms"]
@@ -58,8 +79,9 @@ def h2load(url: str, body: Path, connections: int, seconds: float) -> tuple[floa
     command = ["h2load", *flags, "--header=content-type: application/json", url]
     subprocess.run(command, check=True, capture_output=True, timeout=seconds + 60)
     _, statuses, latencies_us = np.loadtxt(log, ndmin=2).T
-    assert (statuses == 200).all(), f"h2load got the statuses {np.unique(statuses)}"
-    return len(statuses) / seconds, float(np.percentile(latencies_us, 99)) / 1e6
+    is_good = statuses == 200
+    p99_us = np.percentile(np.where(is_good, latencies_us, np.inf), 99, method="higher")
+    return int(is_good.sum()) / seconds, float(p99_us) / 1e6
 
 
 def confirmed_rate(url: str, body: Path, sweep: list, bound_s: float, seconds: float) -> float:
@@ -77,10 +99,23 @@ def bench(*arguments: object, **options) -> dict:
     return json.loads(ended.stdout)
 
 
+def compare_generators(name: str, own: Case, body: Path) -> None:
+    requests, ratios = [Request(own.route, body.read_bytes(), name)], []
+    with (
+        harness.onnxserve(f"{name}={own.source}", "--allow-python") as server,
+        Generator(Address(server.url), requests, False, _WAITING_CALLERS, lambda: None) as ours,
+    ):
+        for _ in range(_TURNS):
+            theirs, _ = h2load(server.url + own.route, body, _WAITING_CALLERS, 1)
+            found = ours.back_to_back(_WAITING_CALLERS, 1, time.perf_counter() + 30)
+            ratios.append(found.rate / theirs)
+    print(f"{name}, {_WAITING_CALLERS} callers who wait: ratio {spread(ratios, 2)}", flush=True)
+
+
 def compare(name: str, own: Case, body: Path, rounds: int, seconds: float) -> None:
     ours, theirs = ({bound_s: [] for bound_s in _BOUNDS_S} for _ in range(2))
     limited = set()
-    with harness.onnxserve(f"{name}={own.source}") as server:
+    with harness.onnxserve(f"{name}={own.source}", "--allow-python") as server:
         for _ in range(rounds):
             url = server.url + own.route
             sweep = [(*h2load(url, body, each, seconds), each) for each in _CONNECTIONS]
@@ -102,7 +137,9 @@ def compare(name: str, own: Case, body: Path, rounds: int, seconds: float) -> No
 
 def time_default_run(name: str, own: Case) -> None:
     began = time.monotonic()
-    found = bench(own.source, preexec_fn=lambda: os.sched_setaffinity(0, harness.CORES))
+    found = bench(
+        own.source, "--allow-python", preexec_fn=lambda: os.sched_setaffinity(0, harness.CORES)
+    )
     took_s = time.monotonic() - began
     print(
         f"{name}, default flags: {took_s:.0f} s, {'' if took_s <= _TIME_LIMIT_S else 'NOT '}within "
@@ -113,7 +150,7 @@ def time_default_run(name: str, own: Case) -> None:
 
 
 if __name__ == "__main__":
-    parser = harness.parser(__doc__, ["tiny", "pipeline", "minilm"], rounds=3, seconds=2)
+    parser = harness.parser(__doc__, ["tiny", "pipeline", "minilm", "steady"], rounds=3, seconds=2)
     arguments = parser.parse_args()
     if not shutil.which("h2load"):
         sys.exit("h2load is missing; Debian has it in nghttp2-client")
@@ -122,5 +159,6 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as folder:
             own, body = case(name, Path(folder)), Path(folder, "body.json")
             body.write_text(json.dumps(own.body, separators=(",", ":")))
+            compare_generators(name, own, body)
             compare(name, own, body, arguments.rounds, arguments.seconds)
             time_default_run(name, own)
