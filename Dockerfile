@@ -4,7 +4,7 @@ ARG BASE_IMAGE=python:3.12-slim
 FROM ${BASE_IMAGE} AS build
 # Default scikit-learn TF-IDF exports ask for this locale. Only its compiled form is kept.
 RUN apt-get update -qq \
-    && apt-get install -y -qq --no-install-recommends locales >/dev/null \
+    && apt-get install -y -qq --no-install-recommends binutils locales >/dev/null \
     && localedef --no-archive -i en_US -f UTF-8 en_US.UTF-8
 COPY pyproject.toml constraints.txt README.md LICENSE /src/
 COPY server /src/server
@@ -19,9 +19,11 @@ RUN /opt/onnxserve/bin/pip uninstall --quiet --yes onnxruntime \
         "onnxruntime-gpu[cuda,cudnn]==$(sed -n 's/^onnxruntime==//p' /src/constraints.txt)"
 
 FROM build AS build-cpu
+# The Python binding holds its own copy of libonnxruntime, and two wheels are mostly debug symbols.
 RUN /opt/onnxserve/bin/pip uninstall --quiet --yes pip setuptools \
     && cd /opt/onnxserve/lib/python3*/site-packages \
-    && rm -rf onnx/backend/test onnxruntime/transformers \
+    && rm -rf onnx/backend/test onnxruntime/transformers onnxruntime/capi/libonnxruntime.so.* \
+    && find . \( -name 'csimdjson*.so' -o -path './uvloop/*.so' \) -exec strip --strip-unneeded {} + \
     && find numpy -type d -name tests -prune -exec rm -rf {} +
 
 FROM ${BASE_IMAGE} AS runtime
