@@ -21,6 +21,7 @@ from onnxserve.core.names import REQUEST_ID_HEADER
 from onnxserve.core.tensors import Value
 from onnxserve.flow.payloads import Payload
 from onnxserve.flow.request import Reply
+from onnxserve.telemetry.clock import epoch_offset_ns
 
 # Those without which a request would mean something else. No other is ever logged.
 _KEPT_HEADERS = (
@@ -92,7 +93,7 @@ def payload_line(payload: Payload) -> bytes:
     origin, headers, reply = payload.origin, payload.headers, payload.reply or _NO_REPLY
     masked, is_http = _Masker(headers), origin.transport == "http"
     duration_ns = payload.ended_ns - payload.received_ns
-    began = datetime.fromtimestamp(payload.ended_epoch_s - duration_ns / 1e9, UTC)
+    began = datetime.fromtimestamp((payload.received_ns + epoch_offset_ns()) / 1e9, UTC)
     # A query that was refused may hold anything, and people put secrets there.
     query = f"?{origin.query.decode('latin-1')}" if origin.query and payload.reply else ""
     kept = [(name, headers[name]) for name in _KEPT_HEADERS if name in headers]

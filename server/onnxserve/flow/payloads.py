@@ -52,7 +52,6 @@ class Payload:
     outcome: str = "success"
     error: str = ""
     ended_ns: int = 0
-    ended_epoch_s: float = 0.0
     held_bytes: int = 0
     dropped_for: str = ""
 
@@ -104,7 +103,7 @@ class PayloadLog:
             payload.body = b""
 
     def add(self, payload: Payload) -> None:
-        payload.ended_ns, payload.ended_epoch_s = time.monotonic_ns(), time.time()
+        payload.ended_ns = time.monotonic_ns()
         self.hold(payload)
         if payload.dropped_for:
             self.let_go([payload], payload.dropped_for)

@@ -7,7 +7,6 @@ propagators it leaves to its launcher, so they are read here.
 import logging
 import os
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from importlib.metadata import entry_points
 from itertools import pairwise
@@ -21,6 +20,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 
 from onnxserve import __version__
 from onnxserve.core.errors import StartupFailed, quoted, quoted_list
+from onnxserve.telemetry.clock import epoch_offset_ns
 
 _STAGES = ("decode", "queue", "run", "encode")
 _FLUSH_LIMIT_S = 2.0
@@ -44,7 +44,7 @@ class Trace:
             return
         self._span.set_attributes({"onnxserve.model": model, "onnxserve.version": version})
         parent = trace.set_span_in_context(self._span)
-        to_epoch_ns = time.time_ns() - time.monotonic_ns()
+        to_epoch_ns = epoch_offset_ns()
         for name, (start_ns, end_ns) in zip(_STAGES, pairwise(times_ns), strict=False):
             stage = self._tracer.start_span(name, parent, start_time=start_ns + to_epoch_ns)
             stage.end(end_ns + to_epoch_ns)
@@ -54,7 +54,7 @@ class Trace:
 
     def add_call(self, model: str, version: int, start_ns: int, end_ns: int) -> None:
         if self._span.is_recording():
-            to_epoch_ns = time.time_ns() - time.monotonic_ns()
+            to_epoch_ns = epoch_offset_ns()
             self._tracer.start_span(
                 "step",
                 trace.set_span_in_context(self._span),
