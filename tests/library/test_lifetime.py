@@ -203,7 +203,8 @@ def test_a_shadow_gets_the_programs_calls_and_does_not_hold_up_the_stop(tmp_path
             (shadow,) = set(psutil.Process().children()) - before
             shadow.suspend()  # So the next copies stay unanswered.
             for _ in range(10):
-                await has_compared()
+                assert (await engine.predict("m", X)).version == 1
+                await asyncio.sleep(0.01)  # A copy leaves a moment after its reply.
 
     asyncio.run(use())
 

@@ -405,7 +405,7 @@ class Scheduler:
             self._finish(Finished([late], [no_room("", late.deadline.timeout_s)], 0))
 
     def _wait_for_company(self, merging: Merging) -> None:
-        while drop_taken(self._waiting) and not self._waiting[0].is_own:
+        while drop_taken(self._waiting) and not self._waiting[0].runs_alone:
             left_ns = self._waiting[0].queued_ns + merging.max_delay_ns - self._clock_ns()
             rows = sum(job.rows * job.count for job in self._waiting if not job.is_taken)
             if left_ns <= 0 or rows >= merging.max_rows:
