@@ -7,10 +7,8 @@ its model's entry make it serve, and drop the build that it replaces, in one ste
 import asyncio
 import contextlib
 import dataclasses
-import functools
-import itertools
 import logging
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
@@ -32,8 +30,11 @@ from onnxserve.supervisor.fleet import Fleet
 from onnxserve.supervisor.holds import Holds
 from onnxserve.supervisor.ledger import Ledger
 from onnxserve.supervisor.model_record import EVERY_WORKER, Evicted, ModelRecord, Served
+from onnxserve.supervisor.moves import Moves
 from onnxserve.supervisor.placement import Placer
+from onnxserve.supervisor.retries import Retries
 from onnxserve.supervisor.shadow_processes import as_shadow
+from onnxserve.supervisor.staging import Stage, Unheld
 from onnxserve.supervisor.successions import check_succession
 
 log = logging.getLogger(__name__)
@@ -41,16 +42,9 @@ log = logging.getLogger(__name__)
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
 
-# After a failure that is not the model's own. The delay doubles each time.
-_FIRST_RETRY_S = 0.5
-_MAX_RETRY_S = 60.0
 _MAX_REMEMBERED_REMOVALS = 1000
 _TIDY_PAUSE_S = 1.0
 _COPIES_CHECKED_PER_POLL = 128
-
-
-class _Unheld(Exception):
-    """The last worker that wanted a build has let go of its model, or has ended."""
 
 
 class Rollout:
@@ -78,25 +72,20 @@ class Rollout:
         self.holds = (
             Holds(self, fleet, ledger, settings.startup_models) if settings.is_on_demand else None
         )
-        self._trials: set[int] = set()  # The staged builds that every worker loads, held or not.
+        self._stage = Stage(self.records, fleet, self.publish)
+        self._moves = Moves(self.records, placer, self._stage, self.publish)
+        self._retries = Retries(self.records, self.converge)
         self._said: dict[str, dict[object, list[str]]] = {}  # By model, and then by topic.
-        self._moves: set[asyncio.Task[None]] = set()
         # One thread, so the catalog and the cache need no locks.
         self._disk = ThreadPoolExecutor(1, thread_name_prefix="disk")
-        self._serials = itertools.count(1)
-        self._staged: dict[int, tuple[control.Build, asyncio.Future[control.Loaded]]] = {}
-        self._staged_by_name: dict[str, dict[int, control.Build]] = {}
         self._ready_names: set[str] = set()
         self._converging: dict[str, asyncio.Task[None]] = {}
         self._interrupted: set[str] = set()  # Their files changed under an attempt to load them.
         self._tidying: asyncio.TimerHandle | None = None
         self._next_tidy_at = 0.0
         self._next_to_restore = 0
-        self._retries: dict[str, tuple[asyncio.TimerHandle, float]] = {}  # With the delay.
         # By model and version. They outlast a model's removal, which is how some updates begin.
         self._matched: dict[str, dict[int, MatchedFiles]] = {}
-        # By name and key, the ensembles that have failed: each one's config, and its members then.
-        self._failed_ensembles: dict[tuple[str, str], tuple[ModelConfig, list[object]]] = {}
 
     def close(self) -> None:
         """Blocks until the work on the disk that is under way has ended."""
@@ -124,7 +113,7 @@ class Rollout:
             self._take_in(self.records.get(name) or self._new_record(name, listing), listing)
         if self.holds and changes:
             self.holds.review_pins()
-            self._retry_ensembles()
+            self._retries.review_ensembles()
         return result
 
     def names_in_use(self) -> list[str] | None:
@@ -189,11 +178,7 @@ class Rollout:
             self.holds.note_worker_ended(worker_pid)
 
     def note_holder_left(self, record: ModelRecord) -> None:
-        staged = self._staged_by_name.get(record.name, {}).keys() - self._trials
-        for serial in () if record.holders else staged:
-            if not (loaded := self._staged[serial][1]).done():
-                loaded.set_exception(_Unheld())
-        self.collect_loads(staged)
+        self._stage.note_holder_left(record)
         self.publish(record.name)
         if record.serving and not record.holders:
             self.converge(record)
@@ -269,27 +254,18 @@ class Rollout:
         is_trial: bool = False,
     ) -> Interface:
         placement = await self.on_disk(self._placer.place, name, config, size_bytes)
-        with self._staging(name, version, path, config, placement, size_bytes, is_trial) as (
-            _,
-            loaded,
-        ):
+        staging = self._stage.staging(name, version, path, config, placement, size_bytes, is_trial)
+        with staging as (_, loaded):
             return (await loaded).interface
 
     def note_crash(self, suspects: Collection[str], cause: str, is_of_load: bool) -> None:
         """Moves the suspects into processes of their own, and those who are cleared back."""
         self._placer.note_crash(suspects, cause, is_of_load)
         for served in self._all_served():
-            self._move_if_misplaced(served)
+            self._moves.move_if_misplaced(served)
 
     def collect_loads(self, serials: Iterable[int] | None = None) -> None:
-        """Of those builds, or of all."""
-        for serial in self._staged.keys() & (self._staged if serials is None else serials):
-            build, loaded = self._staged[serial]
-            is_wanted_by = functools.partial(self._is_for, build)
-            if not loaded.done() and (
-                report := self._fleet.loaded_everywhere(serial, is_wanted_by)
-            ):
-                loaded.set_result(report)
+        self._stage.collect_loads(serials)
 
     def publish(self, name: str) -> None:
         """Call it whenever a model's builds or statuses have changed."""
@@ -300,17 +276,17 @@ class Rollout:
         self._fleet.plan_changed(name)
 
     def names(self) -> Iterable[str]:
-        return {**self.records, **self._staged_by_name}
+        return dict.fromkeys((*self.records, *self._stage.names()))
 
     def builds_of(self, name: str) -> tuple[control.Build, ...]:
-        return (*self._serving_builds(name), *self._staged_by_name.get(name, {}).values())
+        return (*self._serving_builds(name), *self._stage.builds_of(name))
 
     def entry(self, name: str, worker_pid: int) -> control.Entry:
-        record, staged = self.records.get(name), self._staged_by_name.get(name, {})
+        record, staged = self.records.get(name), self._stage.builds_of(name)
         statuses = tuple(record.statuses()) if record else ()
         if not (record and record.is_on_demand and statuses):
-            return control.Entry(self._serving_builds(name), tuple(staged.values()), statuses)
-        own = tuple(build for build in staged.values() if self._is_for(build, worker_pid))
+            return control.Entry(self._serving_builds(name), staged, statuses)
+        own = tuple(build for build in staged if self._stage.is_for(build, worker_pid))
         if not record.is_held_by(worker_pid):  # It need not hear of other workers' loads.
             return control.Entry((), own, tuple(map(_on_standby, statuses)), is_held=False)
         faults = () if record.serving else record.machine_faults().values()
@@ -329,17 +305,12 @@ class Rollout:
         """The models that serve, or are on standby."""
         return len(self._ready_names)
 
-    def _is_for(self, build: control.Build, worker_pid: int) -> bool:
-        record = self.records.get(build.name)
-        return build.serial in self._trials or record is None or record.is_held_by(worker_pid)
-
     def _serving_builds(self, name: str) -> tuple[control.Build, ...]:
         record = self.records.get(name)
         return tuple(served.build for served in record.serving.values()) if record else ()
 
     def build_failed(self, serial: int, failure: LoadFailed) -> None:
-        if serial in self._staged and not (loaded := self._staged[serial][1]).done():
-            loaded.set_exception(failure)
+        self._stage.fail(serial, failure)
         # A new worker could not load what the others serve. All must serve the same.
         for served in self._all_served():
             if served.build.serial == serial:
@@ -369,7 +340,7 @@ class Rollout:
             else:
                 log.info("model '%s' version %d is ready", build.name, build.version)
             self.publish(record.name)
-            self._retry_ensembles()
+            self._retries.review_ensembles()
 
     def has_lost_copy(self, serial: int) -> bool:
         """Of a build that serves."""
@@ -391,47 +362,6 @@ class Rollout:
         if not await self.on_disk(lambda: all(each.is_whole() for each in copies)):
             await self.restore_copies()
 
-    def _move_if_misplaced(self, served: Served) -> None:
-        build, size_bytes = served.build, sum(served.copy.sizes().values())
-        placement = self._placer.place(build.name, build.config, size_bytes)
-        if build.placement.cause in (placement.cause, control.SHADOW):
-            return
-        log.warning(
-            "model '%s' moves to %s: %s",
-            *(build.name, "the workers" if placement.kind == "worker" else "another process"),
-            placement.reason,
-        )
-        if build.placement.cause in ("default", "gpu"):  # Among others, it may not run again.
-            moved = dataclasses.replace(
-                build,
-                serial=next(self._serials),
-                placement=placement,
-                moved_from=build.serial,
-                description=served.announcement.description,
-            )
-            self._swap(served, moved)
-        else:
-            self._moves.add(task := asyncio.create_task(self._move(served, placement)))
-            task.add_done_callback(self._moves.discard)
-
-    async def _move(self, served: Served, placement: control.Placement) -> None:
-        """It serves on from where it is, also if it cannot be loaded in the new place."""
-        old = served.build
-        with (
-            contextlib.suppress(LoadFailed, _Unheld),
-            self._staging(
-                old.name, old.version, old.path, old.config, placement, old.size_bytes
-            ) as (new, loaded),
-        ):
-            await loaded
-            self._swap(served, dataclasses.replace(new, moved_from=old.serial))
-
-    def _swap(self, served: Served, build: control.Build) -> None:
-        record = self.records.get(build.name)
-        if record and record.serving.get(build.version) is served:
-            record.serving[build.version] = dataclasses.replace(served, build=build)
-            self.publish(record.name)
-
     def _note_removal(self, record: ModelRecord) -> None:
         if record.listing is not None:
             self.removed.pop(record.name, None)
@@ -439,36 +369,6 @@ class Rollout:
             self.removed[record.name] = None
             if len(self.removed) > _MAX_REMEMBERED_REMOVALS:
                 del self.removed[next(iter(self.removed))]
-
-    def _plan_retry(self, record: ModelRecord) -> None:
-        timer, delay_s = self._retries.pop(record.name, (None, 0.0))
-        is_due = record.machine_faults() and not record.is_unloaded
-        if timer and is_due and self.holds and not timer.cancelled():
-            # Requests bring a model here without a new try, and must not put that off.
-            self._retries[record.name] = (timer, delay_s)
-            return
-        if timer:
-            timer.cancel()
-        if is_due:
-            delay_s = min(max(2 * delay_s, _FIRST_RETRY_S), _MAX_RETRY_S)
-            timer = asyncio.get_running_loop().call_later(delay_s, self._retry, record)
-            self._retries[record.name] = (timer, delay_s)
-
-    def _retry(self, record: ModelRecord) -> None:
-        if planned := self._retries.get(record.name):
-            planned[0].cancel()  # Marks it as spent.
-        record.retrying = set(record.machine_faults())
-        self.converge(record)
-
-    def _retry_ensembles(self) -> None:
-        """Those whose members have changed since they failed."""
-        for (name, key), (config, serials) in list(self._failed_ensembles.items()):
-            record = self.records.get(name)
-            if record is None or key not in record.failures:
-                del self._failed_ensembles[name, key]
-            elif members.member_serials(config, self.records) != serials:
-                del self._failed_ensembles[name, key], record.failures[key]
-                self.converge(record)
 
     async def _wait_for_members(self, name: str, config: ModelConfig) -> None:
         """Raises LoadFailed."""
@@ -488,7 +388,7 @@ class Rollout:
         self._interrupted.discard(record.name)
         try:
             while True:
-                with contextlib.suppress(_Unheld):
+                with contextlib.suppress(Unheld):
                     if not await self._take_step(record):
                         break
             for key in record.retrying:  # Its version is no longer wanted.
@@ -499,7 +399,7 @@ class Rollout:
         finally:
             del self._converging[record.name]
             record.retrying.clear()
-            self._plan_retry(record)
+            retry_s = self._retries.plan(record)
             self.publish(record.name)
         if self.holds:
             self.holds.review_pins()
@@ -510,14 +410,14 @@ class Rollout:
                     log.error("model '%s': %s", record.name, problem)
                     continue
                 outcome = "; what was serving serves on" if record.serving else ""
-                if record.name in self._retries:
-                    outcome += f"; trying again in {self._retries[record.name][1]:g} s"
+                if retry_s:
+                    outcome += f"; trying again in {retry_s:g} s"
                 log.error("cannot load model '%s': %s%s", record.name, problem, outcome)
         if record.listing is None and not (record.serving or record.is_unloaded):
             self.records.pop(record.name, None)
             self._interrupted.discard(record.name)
             self._said.pop(record.name, None)
-        self._retry_ensembles()
+        self._retries.review_ensembles()
         if self._tidying is None:
             loop = asyncio.get_running_loop()
             self._tidying = loop.call_at(self._next_tidy_at, self._tidy)
@@ -577,10 +477,10 @@ class Rollout:
             placed = dataclasses.replace(config, placement="process") if is_apart else config
             place = await self.on_disk(self._placer.place, record.name, placed, size_bytes)
             place = as_shadow(place) if is_apart else place
-            with self._staging(record.name, version, copy.path, config, place, size_bytes) as (
-                build,
-                loaded,
-            ):
+            staging = self._stage.staging(
+                record.name, version, copy.path, config, place, size_bytes
+            )
+            with staging as (build, loaded):
                 announcement = await loaded
                 if not copy.is_whole():  # A worker may have missed a file that it can do without.
                     raise MachineFault
@@ -590,7 +490,7 @@ class Rollout:
                 record.release.warnings[version] = breaks
                 record.serving[version] = Served(key, files, copy, build, announcement)
                 record.release.advance(record)
-            self._move_if_misplaced(record.serving[version])  # It may have crashed meanwhile.
+            self._moves.move_if_misplaced(record.serving[version])  # It may have crashed by now.
             record.failures.pop(key, None)
             if record.holders:
                 record.evicted.pop(version, None)
@@ -606,7 +506,7 @@ class Rollout:
             # A new error has no traceback, which would keep the copy in use.
             record.failures[key] = type(error)(*error.args)
             if config.ensemble:
-                self._failed_ensembles[record.name, key] = config, member_serials
+                self._retries.note_failed_ensemble(record.name, key, config, member_serials)
             if copy and not copy.is_whole():
                 record.failures[key] = MachineFault("its copy was deleted from the cache")
         finally:
@@ -625,36 +525,6 @@ class Rollout:
             if listed.key() not in record.asked_for:
                 raise
         return arrivals.as_found(listed)
-
-    @contextlib.contextmanager
-    def _staging(
-        self,
-        name: str,
-        version: int,
-        path: Path,
-        config: ModelConfig,
-        placement: control.Placement,
-        size_bytes: int,
-        is_trial: bool = False,
-    ) -> Iterator[tuple[control.Build, asyncio.Future[control.Loaded]]]:
-        """Raises _Unheld, as its future may."""
-        if not is_trial and (record := self.records.get(name)) and not record.holders:
-            raise _Unheld
-        build = control.Build(
-            next(self._serials), name, version, path, config, placement, size_bytes=size_bytes
-        )
-        self._trials.update([build.serial] * is_trial)
-        self._staged[build.serial] = (build, asyncio.get_running_loop().create_future())
-        self._staged_by_name.setdefault(name, {})[build.serial] = build
-        self.publish(name)
-        try:
-            yield self._staged[build.serial]
-        finally:
-            del self._staged[build.serial], self._staged_by_name[name][build.serial]
-            self._trials.discard(build.serial)
-            if not self._staged_by_name[name]:
-                del self._staged_by_name[name]
-            self.publish(name)
 
 
 def _on_standby(status: control.VersionStatus) -> control.VersionStatus:
