@@ -1,12 +1,19 @@
 """Sequences that a worker's end or an update takes away."""
 
+import asyncio
 import json
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 
+from onnxserve import InvalidInput
+from onnxserve.config.model_config import SequencesConfig
+from onnxserve.core.sequences import SequenceStep
+from onnxserve.scheduling.sequence_table import HeldState, SequenceTable
+from onnxserve.telemetry.statistics import SequenceStatistics
 from support import zoo
 from support.folders import QUICK_POLL, write
 from support.metrics import metric
@@ -64,6 +71,28 @@ def test_an_old_version_goes_when_its_time_to_drain_is_up(losing, folder):
         step(losing, "long", {"size": [1]}, 3)
     assert metric(losing.http, "onnxserve_sequences", model="long") == 0
     assert metric(losing.http, "onnxserve_sequence_state_bytes", model="long") == 0
+
+
+@pytest.mark.parametrize("counts", [True, False])
+def test_a_restart_on_a_new_version_ends_the_old_sequence_also_during_a_step(counts):
+    """Otherwise its steps would go on from the old state once the new version had crashed."""
+
+    async def use():
+        table, key = SequenceTable("m", SequencesConfig(), 1000, SequenceStatistics), (b"", "7")
+
+        def begin_step(is_start=False):
+            sequence = table.take(SequenceStep(key, is_start, False, 0), 1, time.monotonic_ns())
+            table.set_aside(sequence, HeldState((), (), 4))
+            return sequence
+
+        table.decide(begin_step(is_start=True), True)
+        under_way = begin_step()
+        table.note_start_elsewhere(key, time.monotonic_ns())
+        table.decide(under_way, counts)
+        with pytest.raises(InvalidInput, match="started again on another version"):
+            begin_step()
+
+    asyncio.run(use())
 
 
 def test_the_access_log_names_a_sequence_that_is_refused(losing):

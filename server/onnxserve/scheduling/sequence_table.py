@@ -46,7 +46,7 @@ _NO_STATE = HeldState((), (), 0)
 
 class OpenSequence:
     __slots__ = (
-        *("began_ns", "key", "next_state", "rows", "state"),
+        *("began_ns", "key", "next_state", "restarted_ns", "rows", "state"),
         *("step", "step_count", "step_rows", "used_ns", "waiting"),
     )
 
@@ -54,6 +54,7 @@ class OpenSequence:
         self.key = key
         self.state: HeldState | None = None  # Until its first step has counted.
         self.rows = self.step_count = self.began_ns = self.used_ns = self.step_rows = 0
+        self.restarted_ns = 0  # When its id last began a sequence on another build.
         self.step: SequenceStep | None = None  # The one that has its turn, until it is decided.
         self.next_state: HeldState | None = None  # What that has made.
         self.waiting: deque[Job] | None = None  # Steps that came through other workers meanwhile.
@@ -136,6 +137,8 @@ class SequenceTable:
             self._set_states(sequence, state, None)
             if state is None:
                 del self.open[sequence.key]
+            else:
+                self._close_if_restarted(sequence)
             return
         if step.is_start:
             self._statistics().note_start(is_restart=state is not None)
@@ -151,6 +154,8 @@ class SequenceTable:
             self._close(sequence, "lost", _WORKER_ENDED)
         elif step.is_end:
             self._close(sequence, "ended", _ENDED.format(sequence.step_count))
+        else:
+            self._close_if_restarted(sequence)
 
     def numbers_of(self, steps: Sequence[SequenceStep]) -> list[int]:
         """Of those that have their turns: what each will be in its sequence, if it counts."""
@@ -171,9 +176,11 @@ class SequenceTable:
         return times_ns
 
     def note_start_elsewhere(self, key: SequenceKey, at_ns: int) -> None:
-        sequence = self.open.get(key)
-        if sequence and not sequence.step and sequence.began_ns < at_ns:
-            self._close(sequence, "restarted", "it was started again on another version")
+        """If it stayed open, its old state would be found once the other build had crashed."""
+        if sequence := self.open.get(key):
+            sequence.restarted_ns = max(sequence.restarted_ns, at_ns)
+            if not sequence.step:
+                self._close_if_restarted(sequence)
 
     def note_crash(self) -> None:
         """This process has taken the place of one that ended unasked."""
@@ -219,6 +226,10 @@ class SequenceTable:
         self._gone[sequence.key] = (sequence.began_ns, reason)
         if len(self._gone) > _MAX_REMEMBERED_ENDS:
             self._gone.popitem(last=False)
+
+    def _close_if_restarted(self, sequence: OpenSequence) -> None:
+        if sequence.began_ns < sequence.restarted_ns:
+            self._close(sequence, "restarted", "it was started again on another version")
 
     def _expire(self, sequence: OpenSequence) -> None:
         idle = f"{self._config.idle_timeout_s:g} seconds"
