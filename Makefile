@@ -2,11 +2,11 @@
 
 PYTHON ?= python3
 ARGS ?= --demo
-QUICK := not (full or image or reference)
+SELF_CONTAINED := not (full or image or reference)
 IN_PARALLEL := -n 3 --dist loadfile --no-loadscope-reorder
 BIN := .venv/bin
 # Every pytest process imports each file that it is given, which takes longer than many tests.
-files_marked = $$(grep -rlF --include='test_*.py' 'mark.$(1)' tests | sort)
+files_marked = $$(grep -rlE --include='test_*.py' 'mark\.($(1))' tests | sort)
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
 export ORT_DISABLE_TELEMETRY := 1
@@ -19,19 +19,20 @@ run: .venv/base.stamp
 	@exec $(BIN)/onnxserve serve $(ARGS)
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -q -m "$(QUICK)" $(IN_PARALLEL)
+	$(BIN)/pytest -q -m "not slow and $(SELF_CONTAINED)" $(IN_PARALLEL)
 
 # The tests of the gRPC port, once more on the other engine.
 test-grpcio: .venv/dev.stamp
-	ONNXSERVE_GRPC_ENGINE=grpcio $(BIN)/pytest -q -m "grpc and $(QUICK)"
+	ONNXSERVE_GRPC_ENGINE=grpcio $(BIN)/pytest -q -m "grpc and $(SELF_CONTAINED)"
 
 # The contract, once more with every model in a process of its own.
 test-placement: .venv/dev.stamp
 	ONNXSERVE_PLACEMENT=process $(BIN)/pytest -q -m served tests/contract
 
-# The backend cases, fresh installs, outside clients and a downloaded model.
+# Crashes, updates and outages, the backend cases, fresh installs, outside clients and a downloaded model.
 test-full: .venv/dev.stamp
-	PATH="$(CURDIR)/build/tools/bin:$$PATH" $(BIN)/pytest -q -m full $(IN_PARALLEL) $(call files_marked,full)
+	PATH="$(CURDIR)/build/tools/bin:$$PATH" $(BIN)/pytest -q -m "slow or full" $(IN_PARALLEL) \
+		$(call files_marked,slow|full)
 
 # Compares the tasks' answers with those of transformers, sentence-transformers and Ultralytics, in an
 # environment of its own. It needs 10 GB.

@@ -33,9 +33,9 @@ settings.load_profile("seeded")
 # An engine passes bytes on, so typed fields would take the same way through it as raw ones.
 ON_BOTH_ENGINES = {name for name in CLIENTS if "grpc" in name and "typed" not in name}
 # Files are dealt out whole, in order. One of these at the end would leave the other cores idle.
-SLOW_FILES = (
+LONGEST_FILES = (
     *("test_installs", "test_backend_cases", "test_balancer"),
-    *("test_workers", "test_command_line", "test_updates"),
+    *("test_crashes", "test_workers", "test_command_line", "test_updates"),
 )
 
 
@@ -47,7 +47,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker("grpc")
         if {"server", "served", "grouping"} & set(item.fixturenames):
             item.add_marker("served")
-    items.sort(key=lambda item: item.path.stem not in SLOW_FILES)
+    items.sort(key=lambda item: item.path.stem not in LONGEST_FILES)
 
 
 def pytest_collection_finish():

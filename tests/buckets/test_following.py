@@ -14,6 +14,8 @@ from support.server import Server, wait_until
 from support.text_models import mean_of, put_text_model
 from support.traffic import fill_of, flawless_traffic
 
+pytestmark = pytest.mark.slow
+
 QUIET = "--bucket-quiet-time=0.2"
 CODE = """
     from helper import FACTOR

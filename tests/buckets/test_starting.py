@@ -24,6 +24,8 @@ from support.refusals import refused
 from support.server import FREE_PORTS, run_cli, wait_until
 from support.traffic import WIDTH, fill_of
 
+pytestmark = pytest.mark.slow
+
 OLD = {"age_s": 60}
 
 

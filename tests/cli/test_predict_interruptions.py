@@ -16,6 +16,8 @@ from support.folders import ADMIN, NO_POLL, names_here, put_model, write
 from support.server import COMMAND, Server, free_ports, wait_until
 from support.traffic import WIDTH, fill_of
 
+pytestmark = pytest.mark.slow
+
 NUMBERS = "id,x\n" + "".join(f"é{n},{'bad' if n % 7 == 3 else n}\n" for n in range(20))
 FLAGS = ("--keep=id", "--chunk-rows=2", "--rejects=bad.csv")
 

@@ -352,7 +352,7 @@ def test_a_real_api_server_accepts_every_object_and_pod(api):
         ("node", "RuntimeClass", {"metadata": {"name": "nvidia"}, "handler": "nvidia"}),
     ]:
         api.post(f"/apis/{group}.k8s.io/v1/{kind.lower()}es", json=fields).raise_for_status()
-    wait_until(lambda: dry_run(as_pod(pod_of(render(MOST)))).is_success, timeout_s=10, pause_s=0.2)
+    wait_until(lambda: dry_run(as_pod(pod_of(render(MOST)))).is_success, pause_s=0.2)
 
     items = [as_pod(kserve_pod(example)) for example in KSERVE_EXAMPLES]
     for objects in (render(LEAST), render(MOST)):

@@ -32,6 +32,8 @@ from support.refusals import refused
 from support.server import Server, wait_until
 from support.traffic import fill_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):

@@ -14,6 +14,8 @@ from onnxserve.telemetry.line_writer import LineWriter
 from support.metrics import metric
 from support.server import COMMAND, free_ports, wait_until
 
+pytestmark = pytest.mark.slow
+
 ROW = {"instances": [[1, 2, 3, 4]]}
 DROPPED = "onnxserve_dropped_log_lines_total"
 

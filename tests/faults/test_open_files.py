@@ -12,6 +12,8 @@ from support.certificates import write_certificates
 from support.folders import QUICK_POLL, put_model
 from support.server import COMMAND, wait_until
 
+pytestmark = pytest.mark.slow
+
 LIMITED = ("sh", "-c", 'ulimit -n 256 && exec "$@"', "sh", *COMMAND)
 
 

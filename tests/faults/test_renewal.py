@@ -22,6 +22,8 @@ from support.programs import program
 from support.server import COMMAND, FREE_PORTS, wait_until
 from support.stubs import InferenceStub, v2_pb
 
+pytestmark = pytest.mark.slow
+
 BOTH, NEITHER = (True, True), (False, False)
 
 

@@ -19,6 +19,8 @@ from support.programs import program
 from support.server import COMMAND, Server, wait_until
 from support.stubs import InferenceStub, v2_pb
 
+pytestmark = pytest.mark.slow
+
 WIDTH = 256  # A model has 256 KiB.
 DISK_BYTES = 4 * 2**18 - 2**16
 ISOLATED = ("unshare", "--user", "--map-root-user", "--mount")

@@ -12,6 +12,8 @@ from onnxserve.core.errors import StartupFailed
 from onnxserve.telemetry import traces
 from support.server import wait_until
 
+pytestmark = pytest.mark.slow
+
 CALLERS_TRACE = "a" * 32
 HEADERS = {b"traceparent": f"00-{CALLERS_TRACE}-{'c' * 16}-01".encode()}
 

@@ -2,8 +2,12 @@
 
 import sys
 
+import pytest
+
 from support.programs import run
 from support.server import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_brief_try_fills_in_the_table():

@@ -4,9 +4,13 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 from support import zoo
 from support.mock_gpu import FATAL
 from support.server import ROOT, wait_until
+
+pytestmark = pytest.mark.slow
 
 NEGATE = zoo.from_text("g (float[n, 1] x) => (float[n, 1] y) { y = Neg(x) }")
 

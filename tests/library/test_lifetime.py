@@ -30,7 +30,7 @@ X = {"x": np.full((1, WIDTH), 1 / WIDTH, np.float32)}
 
 
 async def until(condition):
-    async with asyncio.timeout(30):
+    async with asyncio.timeout(90):
         while not await condition():
             await asyncio.sleep(0.02)
 

@@ -17,6 +17,8 @@ from support.pipelines import answer, in_one_stream, put_chain, put_code, scalin
 from support.server import Server, wait_until
 from support.traffic import WIDTH, fill_of
 
+pytestmark = pytest.mark.slow
+
 CALLER = """
 async def predict(inputs, models):
     return await models["triple"](inputs)

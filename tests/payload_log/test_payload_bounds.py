@@ -19,6 +19,8 @@ from support.pipelines import answer, post, scaling
 from support.server import Server, wait_until
 from support.stubs import InferenceStub
 
+pytestmark = pytest.mark.slow
+
 COUNT = "g (float[1] x, float[1] s) => (float[1] y, float[1] sn) { sn = Add(s, x) y = Neg(sn) }"
 
 

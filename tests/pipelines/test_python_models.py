@@ -17,6 +17,8 @@ from support.pipelines import answer, in_one_stream, post, put_chain, put_code, 
 from support.refusals import refused
 from support.server import run_cli, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def load(server, name):
     return server.http.post(f"/v2/repository/models/{name}/load", headers=ADMIN)

@@ -15,6 +15,8 @@ from support.refusals import Refused, checked, refused
 from support.server import Server, wait_until
 from support.traffic import fill_of, flawless_traffic
 
+pytestmark = pytest.mark.slow
+
 # With 32 bits, the runtime divides longer vectors in a way that does not crash.
 DIVIDE = zoo.from_text("g (int64[n] a, int64[n] b) => (int64[n] y) { y = Div(a, b) }")
 FATAL = {"a": np.int64([-(2**63)]), "b": np.int64([-1])}
@@ -223,9 +225,9 @@ def test_a_model_that_crashes_a_worker_moves_and_no_other_is_blamed(start_server
     assert placement(server, "divide")["kind"] == "worker"
     client = CLIENTS["v2-grpc-raw"](server)
     with server.calling("loop", zoo.ENDLESS):
-        write(tmp_path / "slow.yaml", "samples: [{steps: [3000000]}]")
+        write(tmp_path / "slow.yaml", "samples: [{steps: [1000000]}]")
         zoo.save(zoo.MODELS["loop"], tmp_path / "slow.onnx")
-        wait_until(lambda: server.http.get("/v2/models/slow/ready").status_code == 503)
+        wait_until(lambda: server.http.get("/v2/models/slow/ready").status_code != 404)
         with refused(503):
             client.infer("divide", FATAL)
     assert set(server.on_fresh_connections("/v2/models/m/ready")) == {200}

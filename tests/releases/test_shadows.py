@@ -18,6 +18,8 @@ from support.stubs import InferenceStub
 from support.text_models import put_text_model
 from support.traffic import WIDTH, fill_of, flawless_traffic
 
+pytestmark = pytest.mark.slow
+
 COUNTER = zoo.from_text(
     "g (float[n, 1] x, float[n, 1] s) => (float[n, 1] y, float[n, 1] t) "
     "{ t = Add(x, s)\n y = Identity(t) }"

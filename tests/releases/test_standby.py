@@ -6,6 +6,8 @@ from support.folders import WITH_ADMIN, put_model, write
 from support.releases import answering, compared, put_release, status_of
 from support.server import Server, run_cli, wait_until
 
+pytestmark = pytest.mark.slow
+
 RELEASES = {
     "split": "traffic: {1: 50, 2: 50}",
     "shaded": "shadow: 2",

@@ -25,6 +25,8 @@ from support.text_models import (
     unit,
 )
 
+pytestmark = pytest.mark.slow
+
 ARCHITECTURE = {"model_type": "bert", "hidden_size": 6}
 POOLING = "1_Pooling/config.json"
 DROPPED = 0

@@ -23,6 +23,8 @@ from support.server import Server, wait_until
 from support.stubs import InferenceStub, v2_pb
 from support.traffic import WIDTH, fill_of, flawless_traffic
 
+pytestmark = pytest.mark.slow
+
 
 def over_rest(server, action, name, headers=ADMIN):
     checked(server.http.post(f"/v2/repository/models/{name}/{action}", headers=headers))

@@ -6,6 +6,8 @@ from support.folders import QUICK_POLL, WITH_ADMIN, put_model, reason, write
 from support.server import wait_until
 from support.traffic import fill_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("load", ["all", "on-demand"])
 def test_only_the_start_counts_also_for_a_worker_that_is_replaced(start_server, tmp_path, load):

@@ -23,6 +23,8 @@ from support.metrics import metric
 from support.server import wait_until
 from support.traffic import fill_of, flawless_traffic
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def models(tmp_path):

@@ -22,6 +22,8 @@ from support.programs import program
 from support.reference import assert_same, run_directly
 from support.server import FREE_PORTS, run_cli
 
+pytestmark = pytest.mark.slow
+
 
 def assert_one_line(result, *fragments):
     assert result.returncode == 1

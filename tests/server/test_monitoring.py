@@ -21,6 +21,8 @@ from support.sequences import put_total, step
 from support.server import COMMAND, FREE_PORTS, wait_until
 from support.stubs import InferenceStub
 
+pytestmark = pytest.mark.slow
+
 ROW = {"x": np.full((2, 4), 1234.5, np.float32)}
 ODD = 'a"b {x}'
 

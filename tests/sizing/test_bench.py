@@ -15,6 +15,8 @@ from support.certificates import write_certificates
 from support.folders import put_model, write
 from support.server import COMMAND, ROOT, run_cli, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def start(tmp_path, *arguments):
     """All that it might leave behind is in `tmp_path / "home"`."""

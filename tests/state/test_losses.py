@@ -21,6 +21,8 @@ from support.refusals import refused
 from support.sequences import headers, put_total, step
 from support.server import Server, wait_until
 
+pytestmark = pytest.mark.slow
+
 # Its reply takes a while to write as JSON.
 LONG = """g (int64[1] size, float[1] s) => (float[n] y, float[1] sn) <float[1] third = {0.3333}> {
     sn = Add(s, third)

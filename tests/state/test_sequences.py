@@ -80,7 +80,7 @@ def test_sequences_are_merged_along_axis_1(stateful):
     for value in (1, 2):  # Made-up indices fail, so it is probed with these.
         fold(stateful, value, new_id(), start=True, end=True)
     path = "/v1/models/fold/metadata"
-    wait_until(lambda: stateful.http.get(path).json()["batching"]["active"], 5, 0.1)
+    wait_until(lambda: stateful.http.get(path).json()["batching"]["active"], pause_s=0.1)
     rows, runs = (metric(stateful.http, f"onnxserve_batch_rows_{n}") for n in ("sum", "count"))
     streamed(stateful, [message("fold", arrays(1), new_id(), True, True) for _ in range(300)])
     assert metric(stateful.http, "onnxserve_batch_rows_sum") == rows + 300
@@ -158,7 +158,9 @@ def test_limits_and_expiry(stateful):
         step(stateful, "grow", {"x": [0] * 71}, 1)
     assert step(stateful, "grow", {"x": [7]}, 1) == [1] * 30 + [7]
     closed = "onnxserve_sequences_closed_total"
-    wait_until(lambda: metric(stateful.http, closed, model="grow", cause="expired") == 3, 30, 0.3)
+    wait_until(
+        lambda: metric(stateful.http, closed, model="grow", cause="expired") == 3, pause_s=0.3
+    )
     assert metric(stateful.http, "onnxserve_sequence_state_bytes", model="grow") == 0
     with refused(400, NEEDS_START, "it has expired"):
         step(stateful, "grow", {"x": [7]}, 1)
@@ -191,7 +193,7 @@ def test_a_sequence_belongs_to_its_key_whichever_others_come_and_go(stateful, ke
     assert fold(stateful, 5, own, key="other", start=True, end=True) == 5
     write(keys, f"newer\n{sequences.KEY}\n")
     newer = {"authorization": "Bearer newer"}
-    wait_until(lambda: stateful.http.get("/v1/models", headers=newer).is_success, 30, 0.1)
+    wait_until(lambda: stateful.http.get("/v1/models", headers=newer).is_success, pause_s=0.1)
     assert fold(stateful, 1, own, end=True) == 3
 
 
@@ -247,7 +249,7 @@ def test_a_sequence_finishes_on_the_version_that_it_began_on(stateful, update_fo
     assert fold(stateful, 1, named, model="fold/versions/1", end=True) == 3
     replies = streamed(stateful, [message("fold", arrays(1), old, end=n == 2) for n in range(3)])
     assert [each["y"] for each in replies] == [3, 7, 15]
-    wait_until(lambda: not all(each.is_running() for each in processes), 30, 0.1)
+    wait_until(lambda: not all(each.is_running() for each in processes), pause_s=0.1)
     assert fold(stateful, 1, new, end=True) == 1111
     closed = "onnxserve_sequences_closed_total"
     assert metric(stateful.http, closed, model="fold", cause="lost") == 0

@@ -13,6 +13,8 @@ from support.server import wait_until
 from support.stubs import InferenceStub
 from support.traffic import Traffic, flawless_traffic
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.grpc

@@ -17,6 +17,8 @@ from support.refusals import Refused, refused
 from support.server import wait_until
 from support.traffic import Traffic, fill_of
 
+pytestmark = pytest.mark.slow
+
 DIVIDE = zoo.from_text("g (int32[1] a, int32[1] b) => (int32[1] y) { y = Div(a, b) }")
 FATAL = {"a": np.int32([-(2**31)]), "b": np.int32([-1])}
 

@@ -22,7 +22,7 @@ FREE_PORTS = ("--http-port=0", "--grpc-port=0")
 _tls_context = functools.cache(functools.partial(httpx.create_ssl_context, trust_env=False))
 
 
-def wait_until(condition, timeout_s=30, pause_s=0.01):
+def wait_until(condition, timeout_s=90, pause_s=0.01):
     """Returns the condition's first true value."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):

@@ -8,6 +8,8 @@ import pytest
 from support.programs import run
 from support.server import ROOT
 
+pytestmark = pytest.mark.slow
+
 _BAD_LOADS = """
 import sys, pytest
 import calls, harness, load, workloads

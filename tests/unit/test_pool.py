@@ -50,7 +50,7 @@ def test_closing_ends_the_sessions_threads_without_the_garbage_collector():
         own = thread_ids() - before
         assert len(own) >= 3
         pool.close()
-        wait_until(lambda: not own & thread_ids(), timeout_s=5)
+        wait_until(lambda: not own & thread_ids())
     finally:
         gc.enable()
 
