@@ -181,7 +181,7 @@ def test_forced_batching_is_turned_off_by_a_wrong_row_count(served):
     calls = [InferenceStub(served.channel).ModelInfer.future(request) for _ in range(2)]
     assert [v2.grpc_outputs(call.result())["y"].tolist() for call in calls] == [[7], [7]]
     wait_until(lambda: not verdict(served, "forced")["active"])
-    assert "batching is now off" in served.errors()
+    served.wait_for_log("batching is now off")
 
 
 def sentences(random):

@@ -147,10 +147,10 @@ def test_a_version_waits_for_its_marker_and_for_what_the_last_one_had(following,
     cloud.put("prod/held/1/config.yaml", "batching: off")
     wait_until(lambda: ("held", 1) in ready(following))
     cloud.put("prod/held/2/model.onnx", model_bytes(2))
-    wait_until(lambda: "s3://models/prod/held/2 waits for 'config.yaml'" in following.errors())
+    following.wait_for_log("s3://models/prod/held/2 waits for 'config.yaml'")
     cloud.put("prod/held/2/_UPLOADING", "")
     cloud.put("prod/held/2/config.yaml", "")
-    wait_until(lambda: "held/2 waits until _UPLOADING is deleted" in following.errors())
+    following.wait_for_log("held/2 waits until _UPLOADING is deleted")
     after_looks(cloud)
     assert fill_of(following, "held") == 1
     cloud.delete("prod/held/2/_UPLOADING")
@@ -220,7 +220,7 @@ def test_a_key_that_is_no_path_leads_nowhere_and_stops_nobody_else(following, cl
     cloud.put(f"prod/{key}", model_bytes(1))
     cloud.put(f"prod/{name}.onnx", model_bytes(1))
     wait_until(lambda: ready(following) == {*before, (name, 1)})
-    assert repr(f"prod/{key}")[:60] in following.errors().replace("\\\\", "\\")
+    wait_until(lambda: repr(f"prod/{key}")[:60] in following.errors().replace("\\\\", "\\"))
     assert not list(following.cache.parent.rglob("away*"))
     cloud.delete(f"prod/{key}")
 

@@ -109,7 +109,7 @@ def test_a_start_waits_out_an_outage_and_an_upload_and_a_restart_downloads_nothi
     arguments = ("s3://models/slow/m", f"--cache-dir={tmp_path}", "--bucket-quiet-time=0")
     server = start_server(*arguments, wait=False)
     assert_live_but_not_ready(server)
-    wait_until(lambda: "the connection was lost; trying again" in server.errors())
+    server.wait_for_log("the connection was lost; trying again")
     cloud.faults = {}
     wait_until(lambda: "still loading" in server.http.get("/v2/models/m").text)
     assert server.http.get("/v2/health/live").status_code == 200

@@ -149,7 +149,7 @@ def test_the_demo(launch):
 def test_with_no_models_it_says_what_to_do(launch, variables, advice):
     server = launch(**FREE_PORTS, **variables)
     assert server.process.wait(timeout=60) == 1
-    assert advice in server.errors()
+    server.wait_for_log(advice)
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,7 @@ def test_a_model_that_came_while_the_cache_was_unusable_is_tried_again(server, m
     wait_for_model(server, "late")
     assert delays_s()[:2] == ["0.5", "1"]
     assert (fill_of(server, "late"), reason(server, "late")) == (2, "")
+    server.wait_for_log("cannot load model 'junk'")
     assert server.errors().count("cannot load model 'junk'") == 1
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from support.certificates import write_certificates
 from support.folders import QUICK_POLL, put_model
-from support.server import COMMAND, wait_until
+from support.server import COMMAND
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +24,7 @@ def test_idle_connections_leave_room_for_probes_and_loads(start_server, tmp_path
     (tmp_path / "models").mkdir()
     tls = ["--tls-cert=server.pem", "--tls-key=server.key"] * (scheme == "https")
     server = start_server("models", QUICK_POLL, *tls, command=LIMITED, cwd=tmp_path)
-    assert "the limit of 256 open files allows 72 connections" in server.errors()
+    server.wait_for_log("the limit of 256 open files allows 72 connections")
     trust = ssl.create_default_context(cafile=tmp_path / "ca.pem")
 
     def probe():
@@ -37,13 +37,13 @@ def test_idle_connections_leave_room_for_probes_and_loads(start_server, tmp_path
                 held.enter_context(socket.create_connection(address.split(":")))
         assert [probe() for _ in range(3)] == [200] * 3
         put_model(tmp_path / "models/m.onnx", 1)
-        wait_until(lambda: "model 'm' version 1 is ready" in server.errors())
-    assert "the most that the limit on open files allows" in server.errors()
+        server.wait_for_log("model 'm' version 1 is ready")
+    server.wait_for_log("the most that the limit on open files allows")
     assert "Too many open files" not in server.errors()
 
     (worker,) = server.workers()
     worker.rlimit(resource.RLIMIT_NOFILE, (3, 256))
     with socket.create_connection(server.http_endpoint):
-        wait_until(lambda: "cannot accept a connection: Too many open files" in server.errors())
+        server.wait_for_log("cannot accept a connection: Too many open files")
     worker.rlimit(resource.RLIMIT_NOFILE, (256, 256))
     assert probe() == 200

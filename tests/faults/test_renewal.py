@@ -70,7 +70,7 @@ def test_certificates_and_keys_are_followed(start_server, tmp_path):
     shutil.copy(new / "server.pem", live)
     write(live / "keys", "")
     wait_until(lambda: server.errors().count("the last good content stays in use") == 2)
-    assert "key values mismatch" in server.errors()
+    server.wait_for_log("key values mismatch")
     (worker,) = server.workers()
     worker.kill()
     wait_until(lambda: worker not in server.workers())

@@ -123,9 +123,9 @@ def test_a_stream_that_ends_early_is_logged_with_its_cause(start_server, tmp_pat
     with RawGrpc(server) as client:
         stream_id = client.begin(STREAM, is_sent=False)
         client.socket.sendall(client.h2.data_to_send() + frame(RESET, bytes(4), 0, stream_id))
-        wait_until(lambda: '"cancelled"' in server.errors())
+        server.wait_for_log('"cancelled"')
         assert client.outcome(client.begin(STREAM, grpc_timeout="1m")).status == 4
-        wait_until(lambda: '"deadline"' in server.errors())
+        server.wait_for_log('"deadline"')
 
 
 def test_a_client_that_reads_nothing_is_closed_although_a_stream_is_open(start_server, tmp_path):

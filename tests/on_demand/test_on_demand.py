@@ -96,6 +96,7 @@ def test_a_file_that_is_no_model_fails_before_any_request(served):
     assert metric(served.http, "onnxserve_model_state", model="corrupt", state="failed") == 1
     status, message = answer(served, "corrupt")
     assert (status, "not an ONNX model" in message) == (404, True)
+    served.wait_for_log("cannot load model 'corrupt'")
     assert served.errors().count("cannot load model 'corrupt'") == 1
 
 
@@ -243,7 +244,7 @@ def test_a_model_without_room_gets_a_503_until_there_is_some(tmp_path, start_ser
 def test_a_limit_that_no_worker_could_reach_is_warned_of(tmp_path, start_server):
     limits = ("--max-model-memory=2GiB", "--max-worker-memory=1GiB")
     server = start_server(tmp_path, "--load=on-demand", *limits)
-    assert "--max-model-memory is more than the workers may hold" in server.errors()
+    server.wait_for_log("--max-model-memory is more than the workers may hold")
 
 
 def test_half_of_an_update_is_not_loaded(served, models, tmp_path):

@@ -66,7 +66,7 @@ def test_a_full_disk_drops_whole_lines_and_fails_no_request(logging):
     finally:
         worker.rlimit(resource.RLIMIT_FSIZE, limits)
     assert lines_in(folder) == before
-    wait_until(lambda: "the payload log is dropping lines" in server.errors())
+    server.wait_for_log("the payload log is dropping lines")
     send_until_written(server)
     assert len(lines_in(folder)) == len(before) + 1
 

@@ -50,7 +50,7 @@ def test_each_failure_is_one_requests_own(pipelines, case, status, message):
     assert found_status == status and message in found and "secret" not in found
     assert answer(pipelines, "moody") == 11
     if case == -2:
-        wait_until(lambda: "ValueError: a secret" in pipelines.errors())
+        pipelines.wait_for_log("ValueError: a secret")
 
 
 def test_plain_code_calls_a_model_with_plain_numbers(pipelines):
@@ -69,7 +69,7 @@ def test_an_endless_loop_ends_with_its_process(pipelines):
     assert start(pipelines, "moody", -8, 0.3).code() == grpc.StatusCode.DEADLINE_EXCEEDED
     assert answer(pipelines, "six") == 6
     assert answer(pipelines, "moody") == 11
-    assert "ended (stuck run)" in pipelines.errors()
+    pipelines.wait_for_log("ended (stuck run)")
 
 
 def test_outputs_that_are_too_large_together_are_not_made_again(pipelines, repository):

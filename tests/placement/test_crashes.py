@@ -209,7 +209,7 @@ def test_shared_memory_that_cannot_be_made_is_logged_and_tried_again(apart, bare
     try:
         apart("unlinked", DIVIDE)
         line = "cannot share memory with model 'unlinked', so its requests wait: File too large"
-        wait_until(lambda: line in bare.errors())
+        bare.wait_for_log(line)
     finally:
         supervisor.rlimit(psutil.RLIMIT_FSIZE, limits)
     assert CLIENTS["plain-json"](bare).infer("unlinked", halves(3))["y"].tolist() == [3]
@@ -262,7 +262,7 @@ def test_an_update_that_was_loading_at_the_crash_moves_too(start_server, tmp_pat
         wait_until(lambda: is_gone(crashing))
     finally:
         held.resume()
-    wait_until(lambda: "version 2 is ready" in server.errors())
+    server.wait_for_log("version 2 is ready")
     wait_until(lambda: placement(server, "divide/versions/2"))
     assert placement(server, "divide/versions/2")["kind"] == "process"
 

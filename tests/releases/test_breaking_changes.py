@@ -5,7 +5,6 @@ import pytest
 from support import zoo
 from support.folders import ADMIN, index, put_model, write
 from support.releases import add_model, answering, load, put_release, status_of
-from support.server import wait_until
 
 NARROW = zoo.matmul(3, 2)
 CHANGE = "it would break callers of version 1: input 'x' was float32["
@@ -21,7 +20,7 @@ def test_the_reply_the_log_and_the_status_say_what_differs(releasing, repository
     reply = upload(releasing, "warned", 2).json()
     assert reply["state"] == "READY"
     assert reply["warning"].startswith(CHANGE) and "output 'y' was" in reply["warning"]
-    wait_until(lambda: f"model 'warned' version 2: {CHANGE}" in releasing.errors())
+    releasing.wait_for_log(f"model 'warned' version 2: {CHANGE}")
     assert status_of(releasing, "warned")["versions"][-1]["warning"] == reply["warning"]
     assert "warning" not in upload(releasing, "warned", 3).json()
 

@@ -172,7 +172,7 @@ def test_a_broken_file_leaves_the_last_good_one(releasing, repository, name, tex
     said = releasing.http.get(f"/v1/models/{name}/release").json()["problem"]
     assert problem in said and said.endswith("the last good release stays in force")
     assert problem in releasing.http.get(f"/v1/models/{name}").text
-    wait_until(lambda: problem in releasing.errors())
+    releasing.wait_for_log(problem)
     assert metric(releasing.http, "onnxserve_model_update", model=name, state="failed")
     assert releasing.http.delete(f"/v1/models/{name}/versions/1", headers=ADMIN).status_code == 409
     assert "problem" not in put_release(releasing, name, traffic={"2": 100}).json()
@@ -236,7 +236,7 @@ def test_the_command_changes_and_rolls_back(releasing, repository):
     assert ["2", "ready", "100%", "new"] in release("--rollback")
     assert [answering(releasing, each) for each in ("shell", "shell/labels/new")] == [2, 2]
     assert "add up to 50" in " ".join(release("--traffic", "1=50")[0])
-    wait_until(lambda: "model 'shell' has a new release" in releasing.errors())
+    releasing.wait_for_log("model 'shell' has a new release")
     assert "--admin-token" in run_cli("release", releasing.url, "shell", "--rollback").stderr
 
 
@@ -252,7 +252,7 @@ def test_another_programs_release_file_is_left_alone(releasing, repository):
     notes = "name: noted\nversion: 1.2.0\n"
     assert add_model(releasing, repository / "noted", (1, 2), notes).status_code == 200
     assert answering(releasing, "noted") == 2
-    wait_until(lambda: "model 'noted': release.yaml is not read" in releasing.errors())
+    releasing.wait_for_log("model 'noted': release.yaml is not read")
     refusal = put_release(releasing, "noted", traffic={"1": 100})
     assert (refusal.status_code, "rename it" in refusal.text) == (409, True)
     assert (repository / "noted/release.yaml").read_text() == notes

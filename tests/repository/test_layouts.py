@@ -76,8 +76,8 @@ def test_every_layout_mixed_in_one_folder(served):
     assert [fill_of(served, name) for name in names] == [1, 2, 3, 4, 5, 6, 7, 8]
     assert served.http.get("/v2/health/ready").is_success
     assert not {"notes", ".hidden", "bad:name"} & {name for name, _ in index(served)}
-    assert "skipped onnx/model_fp16.onnx" in served.errors()
-    assert "bad:name.onnx is skipped" in served.errors()
+    served.wait_for_log("skipped onnx/model_fp16.onnx")
+    served.wait_for_log("bad:name.onnx is skipped")
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def test_only_the_start_counts_also_for_a_worker_that_is_replaced(start_server, 
 
     assert not is_ready() and server.http.get("/v2/health/live").is_success
     assert fill_of(server) == 1
-    assert "(--strict-readiness): 'bad'" in server.errors()
+    server.wait_for_log("(--strict-readiness): 'bad'")
     bad.unlink()
     wait_until(is_ready)
 

@@ -48,7 +48,7 @@ def test_adding_a_version_and_rolling_it_back(start_server, models, workers):
         assert ready(server) == {("m", 2)}
         shutil.rmtree(models / "m/2")
         traffic.wait_for(1)
-    assert "model 'm' version 2 is unloaded" in server.errors()
+    server.wait_for_log("model 'm' version 2 is unloaded")
 
 
 def test_a_slow_copy_that_stalls_and_a_corrupt_file(start_server, models):
@@ -69,7 +69,7 @@ def test_a_slow_copy_that_stalls_and_a_corrupt_file(start_server, models):
         write(models / "m/2/model.onnx", b"\xff" * 100)
         assert "an update failed" in wait_until(lambda: reason(server, version=2))
         traffic.wait_for(2)
-    assert "version 2: the file is not an ONNX model, or is cut short; what was" in server.errors()
+    server.wait_for_log("version 2: the file is not an ONNX model, or is cut short; what was")
 
 
 def test_weights_that_are_overwritten_in_place_count_only_once_the_writer_is_done(
@@ -132,7 +132,7 @@ def test_a_graph_and_its_weights_are_switched_together(start_server, models, tmp
         assert 33 not in traffic.answers
         assert server.http.post("/v2/repository/models/m/load", headers=ADMIN).is_success
         traffic.wait_for(33)
-    assert "waiting for 'weights.bin' to go with the new 'model.onnx'" in server.errors()
+    server.wait_for_log("waiting for 'weights.bin' to go with the new 'model.onnx'")
 
     (models / "m/model.onnx").unlink()
     wait_until(lambda: not ready(server))
@@ -171,7 +171,7 @@ def test_a_folder_that_cannot_be_read_for_a_while(start_server, models, tmp_path
         models.unlink()
         (tmp_path / "away").rename(models)
         traffic.wait_for(2)
-    assert "cannot be read" in server.errors()
+    server.wait_for_log("cannot be read")
     assert metric(server.http, "onnxserve_sources_unusable") == 0
 
 
@@ -268,7 +268,7 @@ def test_the_old_version_closes_only_after_its_last_request(start_server, models
 def test_a_removed_model_goes_and_an_empty_folder_is_waited_on(start_server, models):
     models.mkdir()
     server = start_server(models, QUICK_POLL)
-    assert "put NAME.onnx" in server.errors()
+    server.wait_for_log("put NAME.onnx")
     assert server.http.get("/v2/health/ready").status_code == 503
     put_model(models / "m.onnx", 1)
     wait_until(lambda: server.http.get("/v2/health/ready").is_success)

@@ -179,7 +179,7 @@ def test_both_onnxruntime_wheels_get_a_warning(start_server, tmp_path):
         "Metadata-Version: 2.1\nName: onnxruntime-gpu\nVersion: 1.32.0\n"
     )
     server = start_server("--demo", env={"PYTHONPATH": str(tmp_path)})
-    assert "both onnxruntime and onnxruntime-gpu are installed" in server.errors()
+    server.wait_for_log("both onnxruntime and onnxruntime-gpu are installed")
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

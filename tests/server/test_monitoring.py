@@ -108,7 +108,7 @@ def test_the_access_log_is_json_and_holds_no_data_or_secret(start_server, tmp_pa
     )
 
     wait_until(lambda: "ModelInfer" in server.errors())  # A line follows its reply.
-    events = [json.loads(line) for line in server.errors().splitlines()]
+    events = [json.loads(line) for line in server.errors().split("\n")[:-1]]
     lines = [event for event in events if event["message"] == "request"]
     assert [(each["outcome"], each.get("status"), each.get("model")) for each in lines] == [
         ("success", 200, "m"),

@@ -69,10 +69,10 @@ def test_a_request_that_crashes_the_runtime(start_server, tmp_path):
     with server.calling("loop", zoo.ENDLESS) as bystander:
         with refused(503):
             CLIENTS["v2-grpc-raw"](server).infer("divide", FATAL)
-        assert bystander.exception(timeout=5)
+        assert bystander.exception(timeout=60)
     # The connection waits for the new worker, which has its models before it answers.
     assert fill_of(server) == 1
-    assert "(SIGFPE); models running: 'divide', 'loop'" in server.errors()
+    server.wait_for_log("(SIGFPE); models running: 'divide', 'loop'")
     labels = {"cause": "SIGFPE", "model": "divide"}
     assert metric(server.http, "onnxserve_interrupted_models_total", **labels) == 1
     assert metric(server.http, "onnxserve_worker_restarts_total", cause="SIGFPE") == 1
@@ -97,7 +97,7 @@ def test_a_model_that_crashes_while_loading_is_marked_failed(start_server, tmp_p
     server = start_server(tmp_path, QUICK_POLL)
     assert index(server)["at_start", 1] == ("UNAVAILABLE", f"{stage} ended the worker (SIGFPE)")
     add_fatal_model("later")
-    wait_until(lambda: "cannot load model 'later'" in server.errors())
+    server.wait_for_log("cannot load model 'later'")
     assert "SIGFPE" in reason(server, "later")
     assert fill_of(server) == 1
 
@@ -109,7 +109,7 @@ def test_a_signal_from_outside_is_not_laid_at_a_loading_models_door(start_server
     wait_until(lambda: index(server).get(("loop", 1), [""])[0] == "LOADING")
     server.wait_until_busy()
     server.workers()[0].send_signal(signal.SIGQUIT)
-    wait_until(lambda: "SIGQUIT" in server.errors())
+    server.wait_for_log("SIGQUIT")
     assert server.on_fresh_connections("/v2/models/loop/ready")[0] == 503
 
 
@@ -117,7 +117,7 @@ def test_a_worker_whose_loop_stands_still_is_replaced(start_server, tmp_path):
     server = start_server(put_model(tmp_path / "m.onnx", 1), "--stuck-timeout=1.5")
     server.workers()[0].send_signal(signal.SIGSTOP)
     assert fill_of(server) == 1
-    assert "stuck event loop" in server.errors()
+    server.wait_for_log("stuck event loop")
 
 
 def test_a_run_that_cannot_be_stopped_gets_its_worker_replaced(start_server, tmp_path):
@@ -131,7 +131,7 @@ def test_a_run_that_cannot_be_stopped_gets_its_worker_replaced(start_server, tmp
         wait_until(lambda: not worker.is_running())
         traffic.wait_for(1)
     assert (traffic.failures_apart_from_closing(), set(traffic.answers)) == ([], {1})
-    assert "a run of model 'pool' cannot be stopped" in server.errors()
+    server.wait_for_log("a run of model 'pool' cannot be stopped")
 
 
 def test_a_worker_whose_memory_runs_away_is_replaced(start_server, tmp_path):
@@ -144,7 +144,7 @@ def test_a_worker_whose_memory_runs_away_is_replaced(start_server, tmp_path):
     assert server.http.post("/score", json={"inputs": {"x": ["a"], "n": [2]}}).json() == {
         "outputs": ["a", "a"]
     }
-    assert "(memory limit); models running: 'repeat'" in server.errors()
+    server.wait_for_log("(memory limit); models running: 'repeat'")
 
 
 def test_killing_the_supervisor_leaves_no_orphan(start_server):

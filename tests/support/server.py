@@ -93,6 +93,13 @@ class Server:
     def errors(self):
         return self._stderr.read_text()
 
+    def wait_for_log(self, text):
+        """Threads write the log, so a line may come later than what it tells of."""
+        try:
+            wait_until(lambda: text in self.errors())
+        except AssertionError:
+            raise AssertionError(f"{text!r} is not in the log:\n{self.errors()}") from None
+
     def _announced(self, pattern):
         return wait_until(lambda: re.search(pattern, self._living_output()))[1]
 
