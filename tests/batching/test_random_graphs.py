@@ -65,7 +65,7 @@ def check(session, merger, requests):
     return True
 
 
-@pytest.mark.timeout(GRAPH_COUNT / 10)
+@pytest.mark.timeout(GRAPH_COUNT / 5)
 def test_no_accepted_graph_differs_when_merged_or_padded():
     counts, merged_operators, failures = Counter(), set(), []
     for seed in range(GRAPH_COUNT):

@@ -3,6 +3,7 @@
 import asyncio
 import operator
 import types
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -30,14 +31,15 @@ class Rig:
         memory = types.SimpleNamespace(run=operator.call, run_at_once=operator.call)
         admission = Admission(100, 2**30, 1)
         at_end_of_turn = asyncio.get_running_loop().call_soon
-        self.scheduler = Scheduler(
-            Pool([self], 1, {}),
-            admission,
-            memory,
-            self.lanes.append,
-            at_end_of_turn,
-            lambda: self.now_ns,
-        )
+        with mock.patch("time.thread_time_ns", lambda: self.now_ns):
+            self.scheduler = Scheduler(
+                Pool([self], 1, {}),
+                admission,
+                memory,
+                self.lanes.append,
+                at_end_of_turn,
+                lambda: self.now_ns,
+            )
         self.scheduler.merging = Merging(
             Merger(LAYOUT, padding), cost, max_rows, max_bytes, max_delay_ns
         )
@@ -77,6 +79,10 @@ class Rig:
             return await ended
         finally:
             self.scheduler.cancel(job)
+
+    def drive_timers(self):
+        """From now on a request times out by the rig's clock alone."""
+        asyncio.get_running_loop().time = lambda: self.now_ns / 1e9
 
     def take(self, seconds):
         def pass_time(_):
@@ -200,6 +206,7 @@ async def taught(seconds, x=((1,),)):
 
 
 async def refusals_of_a_burst(rig, x=((1,),)):
+    rig.drive_timers()
     tasks = [await rig.submit(x, timeout_s=1) for _ in range(32)]
     return (await rig.answers(*tasks)).count(TooBusy)
 
@@ -238,6 +245,7 @@ async def test_what_was_let_in_is_refused_once_it_is_known_to_be_hopeless():
 @scenario
 async def test_runs_that_time_out_teach_too():
     rig, loop = Rig(max_rows=1), asyncio.get_running_loop()
+    rig.drive_timers()
     for _ in range(2):
         task = await rig.submit([[1]], timeout_s=0.2)
 
@@ -284,19 +292,16 @@ async def test_with_a_delay_a_lane_waits_until_the_batch_is_full_or_the_time_is_
 async def test_shapes_that_ran_briefly_run_on_the_loop_and_others_never_do():
     rig = Rig()
     rig.scheduler.brief_runs = BriefRuns(operator.call)
-    for _ in range(100):  # A run of the rig's may be slow by chance.
-        if not (await rig.submit([[1]]), rig.lanes)[1]:
-            break
-        await rig.answers()
-        await asyncio.sleep(0)
-    await asyncio.sleep(0)
+    first = await rig.submit([[1]])
+    assert rig.lanes
+    await rig.answers(first)
     rig.shapes.clear()
     tasks = await asyncio.gather(*(rig.submit([[n]]) for n in (2, 13, 3)))
     assert not rig.lanes
     assert await rig.answers(*tasks) == [[[-2]], InvalidInput, [[-3]]]
     assert rig.shapes[0] == (3, 1)
 
-    rig.during_run = lambda _: sum(range(200_000))
+    rig.take(0.002)
     for _ in range(3):
         slow = await rig.submit([[1, 2]])
         assert rig.lanes

@@ -141,7 +141,8 @@ def test_real_requests_of_one_token_are_enough_to_probe_padding(served):
 
 def answers_at_once(server, name, requests):
     infer = InferenceStub(server.channel).ModelInfer
-    calls = [infer.future(v2.grpc_request(name, each)) for each in requests]
+    with server.only_running(None):  # Or a quick worker might answer each before the next is sent.
+        calls = [infer.future(v2.grpc_request(name, each)) for each in requests]
     return [v2.grpc_outputs(call.result()) for call in calls]
 
 

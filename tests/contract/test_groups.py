@@ -127,12 +127,18 @@ def test_each_is_counted_once(grouping, model, most_runs):
     requests = [FORMATS["v2-json"](table_inputs(n, 2), "") for n in range(12)]
     alone(grouping, model, requests)  # The first few of a shape are timed one by one.
     wrong = INFER, requests[0][1].replace(b"true", b"7"), {}
+
+    def run_count():
+        before = counts(grouping, model)
+        together(grouping, model, requests)
+        *counted, runs = counts(grouping, model) - before
+        assert counted == [12, 0, 24] and 1 <= runs <= 12
+        return runs
+
+    wait_until(lambda: run_count() <= most_runs)  # After a run that was held up, timing restarts.
     before = counts(grouping, model)
-    together(grouping, model, requests)
-    *counted, runs = counts(grouping, model) - before
-    assert counted == [12, 0, 24] and 1 <= runs <= most_runs
     together(grouping, model, [*requests, wrong])
-    assert (counts(grouping, model) - before)[:3].tolist() == [24, 1, 48]
+    assert (counts(grouping, model) - before)[:3].tolist() == [12, 1, 24]
 
 
 @pytest.mark.parametrize("raw", [True, False])

@@ -292,13 +292,14 @@ def test_all_workers_write_to_one_file_and_are_counted(logged, folder):
 def test_duckdb_and_pandas_read_all_of_it(logged, folder, monkeypatch):
     """With whatever the other tests have left there."""
     CLIENTS["v2-grpc-raw"](logged.server).infer("iris", {"measurements": np.ones((1, 4), "f")})
+    logged.next()  # The next may reach the other worker, which might write first.
     reply = logged.server.http.post(
         "/v1/models/iris:predict",
         json={"instances": [[1, 1, 1, 1]]},
         headers={"x-request-id": '007 "}'},
     )
     label = str(reply.json()["predictions"][0]["species"])
-    logged.next(2)
+    logged.next()
     monkeypatch.chdir(folder.parent)
     paths = sorted(folder.glob("*.jsonl"))
     lines = [json.loads(line) for path in paths for line in path.read_bytes().splitlines()]

@@ -65,8 +65,13 @@ def test_a_crash_fails_what_had_begun_and_runs_nothing_twice(pipelines, reposito
 
 
 @pytest.mark.full
-def test_an_endless_loop_ends_with_its_process(pipelines):
-    assert start(pipelines, "moody", -8, 0.3).code() == grpc.StatusCode.DEADLINE_EXCEEDED
+def test_an_endless_loop_ends_with_its_process(pipelines, repository):
+    def has_begun():
+        """Code does not begin for a request whose time is up."""
+        assert start(pipelines, "moody", -8, 0.3).code() == grpc.StatusCode.DEADLINE_EXCEEDED
+        return "-8" in (repository.parent / "runs").read_text().split()
+
+    wait_until(has_begun)
     assert answer(pipelines, "six") == 6
     assert answer(pipelines, "moody") == 11
     pipelines.wait_for_log("ended (stuck run)")

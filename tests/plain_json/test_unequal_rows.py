@@ -10,7 +10,7 @@ from onnx import numpy_helper
 
 from onnxserve.codecs.plain_json.codec import PlainCodec
 from onnxserve.config.model_config import BatchingConfig, ModelConfig, QueueConfig
-from onnxserve.core.errors import DeadlineExceeded, InvalidInput, TooLarge
+from onnxserve.core.errors import DeadlineExceeded, InvalidInput, TooBusy, TooLarge
 from support import zoo
 from support.engines import Call, serving
 from support.folders import NO_POLL, write
@@ -285,19 +285,20 @@ def test_more_rows_than_the_queue_takes(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("config", "settings", "kind", "words"),
+    ("config", "settings", "kinds", "words"),
     [
-        (UNMERGED, {"max_reply_bytes": 1000}, TooLarge, "--max-reply-bytes"),
-        (UNMERGED, {"request_timeout_s": 0.2}, DeadlineExceeded, "0.2 seconds"),
-        (ModelConfig(max_batch_size=8), {}, InvalidInput, "max_batch_size is 8"),
+        (UNMERGED, {"max_reply_bytes": 1000}, {TooLarge}, "--max-reply-bytes"),
+        # The queue refuses a row that is late, if it sees so before the request's timer goes off.
+        (UNMERGED, {"request_timeout_s": 0.2}, {DeadlineExceeded, TooBusy}, "0.2 seconds"),
+        (ModelConfig(max_batch_size=8), {}, {InvalidInput}, "max_batch_size is 8"),
     ],
 )
 def test_a_limit_holds_for_the_whole_request_and_ends_its_runs(
-    tmp_path, config, settings, kind, words
+    tmp_path, config, settings, kinds, words
 ):
     async def scenario(call, scheduler):
         error = await call([[1], [2, 3]] * 50_000).ended
-        assert type(error) is kind and words in str(error)
+        assert type(error) in kinds and words in str(error)
         assert scheduler.depth() == 0 and runs_of(scheduler) < 50_000
 
     in_engine(tmp_path, scenario, config, **settings)

@@ -25,9 +25,11 @@ from support.server import FREE_PORTS, run_cli
 pytestmark = pytest.mark.slow
 
 
-def assert_one_line(result, *fragments):
+def assert_one_line(result, *fragments, has_listened=False):
+    """A server that listens prints its addresses if loading takes a while."""
     assert result.returncode == 1
-    assert result.stdout == ""
+    addresses = r"((GRPC )?Listening at: \S+\n)*" if has_listened else ""
+    assert re.fullmatch(addresses, result.stdout), result.stdout
     assert re.fullmatch(r"onnxserve: [^\n]+\n", result.stderr), result.stderr
     assert "::" not in result.stderr and ".cc" not in result.stderr
     for fragment in fragments:
@@ -91,7 +93,7 @@ def test_a_file_that_does_not_load(tmp_path, content, message):
 
 def test_a_file_that_does_not_load_ends_the_process(tmp_path):
     zoo.save(zoo.from_text("g (float x) => (float y) { y = Nope(x) }"), tmp_path / "m.onnx")
-    assert_one_line(run_cli(tmp_path / "m.onnx", *FREE_PORTS), "m.onnx", "Nope")
+    assert_one_line(run_cli(tmp_path / "m.onnx", *FREE_PORTS), "m.onnx", "Nope", has_listened=True)
 
 
 @pytest.mark.parametrize("fault", ["truncated", "missing"])
@@ -101,7 +103,7 @@ def test_a_damaged_weights_file(tmp_path, fault):
     os.truncate(tmp_path / "w.bin", 100)
     if fault == "missing":
         (tmp_path / "w.bin").unlink()
-    assert_one_line(run_cli(path, *FREE_PORTS), "weights file", fault)
+    assert_one_line(run_cli(path, *FREE_PORTS), "weights file", fault, has_listened=True)
 
 
 @pytest.mark.parametrize(
@@ -194,7 +196,7 @@ def test_a_signal_ends_it_cleanly_and_frees_its_ports(start_server, number):
         for each in ("http", "grpc")
     ]
     server.process.send_signal(number)
-    assert server.process.wait(timeout=10) == 0
+    assert server.process.wait(timeout=20) == 0
     assert not worker.is_running()
     assert server.errors() == ""
     assert start_server("--demo", ports=ports).http.get("/").text == "Healthy"

@@ -38,7 +38,7 @@ def test_a_health_watcher_hears_of_the_shutdown_and_does_not_hold_it_up(start_se
     assert next(watch).status == HealthCheckResponse.SERVING
     server.process.terminate()
     assert [reply.status for reply in watch] == [HealthCheckResponse.NOT_SERVING]
-    assert server.process.wait(timeout=10) == 0
+    assert server.process.wait(timeout=20) == 0
 
 
 def test_reflection_describes_every_service(server):

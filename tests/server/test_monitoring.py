@@ -6,6 +6,7 @@ import os
 import pty
 import subprocess
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from support import v2, zoo
 from support.clients import CLIENTS
 from support.folders import write
+from support.metrics import metric
 from support.pipelines import answer, put_chain, put_code
 from support.refusals import refused
 from support.sequences import put_total, step
@@ -25,6 +27,8 @@ pytestmark = pytest.mark.slow
 
 ROW = {"x": np.full((2, 4), 1234.5, np.float32)}
 ODD = 'a"b {x}'
+# At its exit a server waits only briefly for its last spans to be sent.
+PROMPT_EXPORT = {"OTEL_BSP_SCHEDULE_DELAY": "20"}
 
 
 def scrape(server):
@@ -54,7 +58,9 @@ def test_metrics(start_server, tmp_path):
         with refused(404):
             client.infer("made-up", ROW)
     with server.calling("loop", zoo.ENDLESS), server.calling("loop", zoo.ENDLESS):
-        assert value(scrape(server), "onnxserve_queue_depth", model="loop") == 1
+        wait_until(lambda: value(scrape(server), "onnxserve_queue_depth", model="loop") == 1)
+    cancelled = {"model": "loop", "outcome": "cancelled"}
+    wait_until(lambda: metric(server.http, "onnxserve_requests_total", **cancelled) == 2)
     wait_until(server.is_idle)
 
     # The parser adds `_total` to Triton's names, so their true form is checked in the text.
@@ -162,8 +168,9 @@ def test_each_step_and_call_has_a_span_also_if_it_fails(start_server, tmp_path, 
     )
     put_code(tmp_path / "code", "def predict(inputs, models): models['g'](inputs)")
     put_chain(tmp_path / "both", "g", "code")
-    server = start_server(tmp_path, "--tracing", "--allow-python", env=receiver.env)
+    server = start_server(tmp_path, "--tracing", "--allow-python", env=receiver.env | PROMPT_EXPORT)
     assert answer(server, "both")[0] == 500
+    wait_until(lambda: any(not span.parent_span_id for span in receiver.spans))
     server.process.terminate()
     assert server.process.wait(timeout=20) == 0
 
@@ -177,8 +184,9 @@ def test_each_step_and_call_has_a_span_also_if_it_fails(start_server, tmp_path, 
 @pytest.mark.grpc
 def test_spans_continue_the_callers_trace(start_server, tmp_path, receiver):
     server = start_server(
-        zoo.save(zoo.matmul(4), tmp_path / "m.onnx"), "--tracing", env=receiver.env
+        zoo.save(zoo.matmul(4), tmp_path / "m.onnx"), "--tracing", env=receiver.env | PROMPT_EXPORT
     )
+    began_ns = time.time_ns()
     parents = {digit * 32: f"00-{digit * 32}-{'c' * 16}-01" for digit in "ab"}
     rest, grpc = ({"traceparent": each} for each in parents.values())
     for headers in (
@@ -188,6 +196,7 @@ def test_spans_continue_the_callers_trace(start_server, tmp_path, receiver):
         assert server.http.post("/score", json={"instances": [[1] * 4]}, headers=headers).is_success
     InferenceStub(server.channel).ModelInfer(v2.grpc_request("m", ROW), metadata=list(grpc.items()))
     server.http.get("/v2/health/ready")
+    wait_until(lambda: sum(span.parent_span_id.hex() == "c" * 16 for span in receiver.spans) >= 2)
     server.process.terminate()
     assert server.process.wait(timeout=20) == 0
 
@@ -202,7 +211,8 @@ def test_spans_continue_the_callers_trace(start_server, tmp_path, receiver):
             at for each in stages for at in (each.start_time_unix_nano, each.end_time_unix_nano)
         ]
         assert times == sorted(times)
-        assert abs(times[0] - whole.start_time_unix_nano) < 10**9
+        for at_ns in (times[0], whole.start_time_unix_nano):
+            assert began_ns - 10**7 < at_ns < time.time_ns()
 
 
 def test_a_steps_span_names_its_sequence(start_server, tmp_path, receiver):
@@ -210,6 +220,7 @@ def test_a_steps_span_names_its_sequence(start_server, tmp_path, receiver):
     assert step(server, "total", {"x": [[2]]}, 7, start=True) == [[2]]
     server.process.terminate()
     assert server.process.wait(timeout=20) == 0
+    wait_until(lambda: receiver.spans)  # They were sent at the exit, and a thread takes them in.
     attributes = {each.key: each.value.string_value for each in receiver.spans[-1].attributes}
     assert attributes["onnxserve.sequence_id"] == "7"
 

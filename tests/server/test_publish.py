@@ -94,6 +94,7 @@ def test_no_route_or_method_shows_anything_else(served):
 def test_callers_learn_what_failed_and_the_log_has_the_rest(served, name):
     reason = served.http.get(f"/v1/models/{name}/metadata").json()["error"]
     assert FAILED[name][2] in reason and "the server's log has more" in reason
+    served.wait_for_log(f"'{name}'")
     (logged,) = [line for line in served.errors().splitlines() if f"'{name}'" in line]
     assert "private" in logged
 

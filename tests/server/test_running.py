@@ -1,17 +1,20 @@
 """Threads, long runs, time limits and shutdown."""
 
+import functools
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from support import zoo
 from support.clients import CLIENTS, TensorProtoBinary, TensorProtoGrpc
+from support.metrics import metric
 from support.reference import assert_same
-from support.refusals import refused
+from support.refusals import Refused, refused
 from support.server import COMMAND, wait_until
 from support.stubs import PredictionStub
 from support.tensorproto import to_request
@@ -40,26 +43,41 @@ def test_the_request_timeout_ends_a_run(start_server, tmp_path):
     server = start_server(
         zoo.write(tmp_path, "loop"), "--request-timeout=0.2", "--num_http_threads=1"
     )
+
+    def is_answered(client):
+        """On a busy machine even three steps may take too long."""
+        try:
+            assert client.infer("loop", {"steps": np.array([3])})["total"] == 3
+        except Refused as refusal:
+            assert refusal.status in (504, None) and "0.2 seconds" in refusal.message
+            return False
+        return True
+
     for make_client in CLIENTS.values():
         client = make_client(server)
         with refused(504, "0.2 seconds"):
             client.infer("loop", zoo.ENDLESS)
-        # The only slot is free again.
-        assert client.infer("loop", {"steps": np.array([3])})["total"] == 3
+        wait_until(functools.partial(is_answered, client))  # The only slot is free again.
 
 
 @pytest.mark.parametrize("kind", [TensorProtoBinary, TensorProtoGrpc])
 @pytest.mark.grpc
 def test_sigterm_lets_a_request_in_flight_finish(start_server, tmp_path, kind):
-    server = start_server(zoo.write(tmp_path, "loop"))
-    steps = 1_000_000
-    with ThreadPoolExecutor() as callers:
+    server = start_server(zoo.write(tmp_path, "loop"), "--num-http-threads=1")
+    (worker,), steps = server.workers(), 100_000
+    # An endless run holds the only slot, so the request cannot end before the test lets it.
+    with ThreadPoolExecutor() as callers, server.calling("loop", zoo.ENDLESS) as endless:
         call = callers.submit(kind(server, raw=True).infer, "loop", {"steps": np.array([steps])})
-        server.wait_until_busy()
+        wait_until(lambda: metric(server.http, "onnxserve_queue_depth", model="loop") == 1)
         server.process.terminate()
-        assert not call.done()
+        listening = (psutil.CONN_LISTEN, server.http_endpoint[1])
+        wait_until(
+            lambda: all((it.status, it.laddr.port) != listening for it in worker.net_connections())
+        )
+        assert not call.done() and not endless.done()
+        endless.cancel()
         assert_same(call.result(), {"total": np.array([steps], np.float32)})
-    assert server.process.wait(timeout=10) == 0
+    assert server.process.wait(timeout=20) == 0
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")

@@ -28,7 +28,8 @@ def ends_in_order(folder, lists, leaving=()):
     ends = {}
 
     async def ask():
-        async with serving(path, CONFIG) as engine:
+        # So long that no slow first run makes the lists behind it seem hopeless.
+        async with serving(path, CONFIG, request_timeout_s=10**6) as engine:
             calls = [Call(engine, CODEC, {"input": texts}) for texts in lists]
             for place, call in enumerate(calls):
                 call.ended.add_done_callback(lambda end, at=place: ends.update({at: end.result()}))
