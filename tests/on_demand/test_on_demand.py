@@ -131,7 +131,7 @@ def test_the_least_recently_used_goes_and_its_counts_come_back_with_it(served):
         fill_of(served, f"m{number}")
     wait_until(lambda: loaded(served) == {"kept", "m1", "m3", "m4"})
     assert 'model="m2"' not in served.http.get("/metrics").text
-    assert metric(served.http, "onnxserve_model_memory_bytes") <= 700 * 1024
+    wait_until(lambda: metric(served.http, "onnxserve_model_memory_bytes") <= 700 * 1024)
     assert metric(served.http, "onnxserve_model_evictions_total") > 0
     fill_of(served, "m2")
     assert count() == before + 1
@@ -254,6 +254,7 @@ def test_half_of_an_update_is_not_loaded(served, models, tmp_path):
     assert (status, "waiting for 'model.onnx'" in message) == (404, True)
     shutil.copy(tmp_path / "model.onnx", models / "parts/1")
     wait_until(lambda: index(served)["parts", 1][0] == "READY")
+    wait_until(lambda: served.http.get("/v2/models/parts/ready").is_success)  # In the worker too.
     assert fill_of(served, "parts") == 2
 
 
@@ -285,6 +286,21 @@ def test_an_open_sequence_keeps_its_model(served):
     crowd_out(served)
     assert "total" in loaded(served)
     assert sequences.step(served, "total", {"x": [[3]]}, 1, end=True) == [[5]]
+    evict(served, "total")
+
+
+def test_so_does_one_whose_process_is_too_slow_to_report_it(served):
+    wait_until(lambda: not served.model_processes())
+    assert sequences.step(served, "total", {"x": [[2]]}, 2, start=True) == [[2]]
+    (process,) = served.model_processes()
+    process.suspend()
+    try:
+        assert fill_of(served, "m1") == 1
+        served.http.get("/metrics")  # It waits as long for the process as the eviction does.
+        assert "total" in loaded(served)
+    finally:
+        process.resume()
+    assert sequences.step(served, "total", {"x": [[3]]}, 2, end=True) == [[5]]
     evict(served, "total")
 
 

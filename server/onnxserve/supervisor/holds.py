@@ -154,9 +154,11 @@ class Holds:
                 self.start(successor)
 
     async def _let_go_of_state(self, record: ModelRecord, pid: int) -> None:
-        await self._ledger.refresh(self._fleet.model_processes.processes())
+        is_current = await self._ledger.refresh(self._fleet.model_processes.processes())
         versions = [(record.name, version) for version in record.serving]
-        if not (self._ledger.has_sequences(versions) or self._is_needed(record.name, pid)):
+        # A sequence may have begun since an earlier report.
+        may_have_sequences = not is_current or self._ledger.has_sequences(versions)
+        if not (may_have_sequences or self._is_needed(record.name, pid)):
             self._remove(record, pid)
         self._fleet.tell_again(record.name, pid)
 

@@ -37,12 +37,14 @@ class Ledger:
         self._model_process_restarts: Counter[tuple[str, str]] = Counter()
         self._interrupted: Counter[tuple[str, str]] = Counter()
 
-    async def refresh(self, workers: Iterable[ChildProcess]) -> None:
+    async def refresh(self, workers: Iterable[ChildProcess]) -> bool:
+        """Whether all of them have reported in time."""
+        asking = [asyncio.create_task(self._ask(each)) for each in workers if each.is_accepting]
+        if not asking:
+            return True
         # A late report must still be taken, since a worker sends each change only once.
-        if asking := [
-            asyncio.create_task(self._ask(each)) for each in workers if each.is_accepting
-        ]:
-            await asyncio.wait(asking, timeout=_REPORT_TIMEOUT_S)
+        _, late = await asyncio.wait(asking, timeout=_REPORT_TIMEOUT_S)
+        return not late
 
     def totals(
         self,
