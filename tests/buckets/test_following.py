@@ -143,8 +143,8 @@ def test_half_of_an_upload_is_never_served(following, cloud, tmp_path):
 
 
 def test_a_version_waits_for_its_marker_and_for_what_the_last_one_had(following, cloud):
+    cloud.put("prod/held/1/config.yaml", "batching: off")  # First, or it may be served without.
     cloud.put("prod/held/1/model.onnx", model_bytes(1))
-    cloud.put("prod/held/1/config.yaml", "batching: off")
     wait_until(lambda: ("held", 1) in ready(following))
     cloud.put("prod/held/2/model.onnx", model_bytes(2))
     following.wait_for_log("s3://models/prod/held/2 waits for 'config.yaml'")
@@ -203,9 +203,9 @@ def test_a_download_that_goes_wrong_is_not_served_and_is_tried_again(
 
 def test_a_config_that_cannot_be_read_holds_back_only_its_model(following, cloud):
     cloud.faults = {"prod/closed/config.yaml": (403, "AccessDenied")}
+    cloud.put("prod/closed/config.yaml", "batching: off")  # First, or it may be served without.
     for key in ("closed/model.onnx", "open.onnx"):
         cloud.put(f"prod/{key}", model_bytes(1))
-    cloud.put("prod/closed/config.yaml", "batching: off")
     wait_until(lambda: ("open", 1) in ready(following) and unusable(following) == 1)
     assert ("closed", 1) not in ready(following)
     cloud.faults = {}

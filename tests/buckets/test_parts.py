@@ -1,6 +1,7 @@
 """Credentials, checks on downloads and the settling of changes, with no server."""
 
 import os
+import socket
 import time
 
 import pytest
@@ -18,7 +19,6 @@ from onnxserve.repository.buckets.mirror import Mirror
 from onnxserve.repository.buckets.settling import Settling
 from support.folders import write
 from support.mock_cloud import AZURE_KEY, FLIP, KEY_ID, SECRET, TOKEN
-from support.server import free_ports
 
 CONTENT = bytes(range(256))
 
@@ -125,9 +125,11 @@ def test_azures_connection_string_and_googles_emulator(cloud, monkeypatch):
 
 
 def test_trouble_with_the_endpoint_is_named(monkeypatch, refusal):
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_ports(1)[0]}")
-    with pytest.raises(BucketFailed, match="the connection was refused") as caught:
-        listed()
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # It does not listen, and nobody else can.
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        with pytest.raises(BucketFailed, match="the connection was refused") as caught:
+            listed()
     assert caught.value.may_pass
     monkeypatch.setenv("AWS_ENDPOINT_URL", "127.0.0.1:9")
     assert "AWS_ENDPOINT_URL is not of the form" in refusal("serve", "s3://models")

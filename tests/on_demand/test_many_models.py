@@ -32,6 +32,8 @@ def test_each_worker_loads_for_itself_and_the_rest_is_read_after_the_start(tmp_p
     with Server(tmp_path, *flags, NO_POLL) as server:
         assert metric(server.http, "onnxserve_models", state="loaded") == 2
         wait_until(lambda: index(server)["m299", 1][0] == "UNAVAILABLE")
+        # The index is the supervisor's, and may be ahead of this worker.
+        wait_until(lambda: "m299" not in server.http.get("/v1/models").json()["models"])
         assert len(server.http.get("/v1/models").json()["models"]) == COUNT - 1
         assert len(server.http.get("/metrics").text.splitlines()) < 150
 
@@ -44,6 +46,7 @@ def test_each_worker_loads_for_itself_and_the_rest_is_read_after_the_start(tmp_p
             assert set(threads.map(call, (7 * each % 53 for each in range(120)))) == {WIDTH}
         wait_until(lambda: metric(server.http, "onnxserve_model_memory_bytes") <= 2 * 2**20)
         assert index(server)["m297", 1] == index(server)["m298", 1] == ("READY", "")
+        server.wait_for_log("cannot load model 'm299'")
         assert server.errors().count("\n") == 1
 
 

@@ -151,6 +151,7 @@ def test_changes_load_first_and_fail_no_request(releasing, repository):
         (repository / "steps/.5").rename(repository / "steps/5")
         write(repository / "steps/release.yaml", "traffic: {2: 100}\nversion_labels: {next: 5}")
         traffic.wait_for(2)
+        assert load(releasing, "steps").is_success  # It returns once both workers follow.
         assert answering(releasing, "steps/labels/next") == 5
     (repository / "steps/release.yaml").unlink()
     wait_until(lambda: answering(releasing, "steps") == 5)

@@ -54,13 +54,15 @@ def test_a_shadow_is_loaded_with_its_model(cold):
 
 
 def test_no_caller_waits_for_a_shadow_to_load(cold, folder):
-    write(folder / "slow/config.yaml", "inputs: {x: 'float32[n]'}\noutputs: {y: 'float32[n]'}")
-    write(folder / "slow/release.yaml", "shadow: 2")
-    write(folder / "slow/2/config.yaml", "allow_shadow: true")
+    write(folder / ".slow/config.yaml", "inputs: {x: 'float32[n]'}\noutputs: {y: 'float32[n]'}")
+    write(folder / ".slow/release.yaml", "shadow: 2")
+    write(folder / ".slow/2/config.yaml", "allow_shadow: true")
     code = "def predict(inputs, models):\n    return {'y': inputs['x']}\n"
-    write(folder / "slow/2/model.py", f"import threading\nthreading.Event().wait()\n{code}")
-    write(folder / "slow/1/model.py", code)
+    write(folder / ".slow/2/model.py", f"import threading\nthreading.Event().wait()\n{code}")
+    write(folder / ".slow/1/model.py", code)
+    (folder / ".slow").rename(folder / "slow")
     wait_until(lambda: len(status_of(cold, "slow").get("versions", ())) == 2)
+    wait_until(lambda: cold.http.get("/v2/models/slow/ready").is_success)  # In this worker too.
     reply = cold.http.post("/v1/models/slow:predict", json={"instances": [5]})
     assert reply.json() == {"predictions": [5]}
     assert [each["state"] for each in status_of(cold, "slow")["versions"]] == ["ready", "loading"]

@@ -471,6 +471,8 @@ WARNINGS = ("the type float16, and the graph has float32", "v2/model.onnx is not
 def test_warnings_are_logged_once(served):
     for _ in range(3):
         index(served)  # Each is another look at the folder.
+    for each in WARNINGS:
+        served.wait_for_log(each)
     assert [served.errors().count(each) for each in WARNINGS] == [1, 1, 1]
 
 

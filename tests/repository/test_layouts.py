@@ -112,7 +112,7 @@ def test_a_bad_model_fails_alone_with_its_reason(served, name, message):
     with refused(404, "failed to load", message):
         fill_of(served, name)
     assert message in index(served)[name, 1][1]
-    assert any(name in line and message in line for line in served.errors().splitlines())
+    wait_until(lambda: any(name in it and message in it for it in served.errors().splitlines()))
 
 
 def test_a_source_may_be_one_models_folder(start_server, tmp_path):

@@ -107,5 +107,6 @@ def test_a_model_that_needs_what_we_lack_fails_alone(served, name):
 def test_ignored_fields_get_one_warning(served):
     for _ in range(3):
         index(served)  # Each is another look at the folder.
-    assert served.errors().count("ignored: optimization.cuda, response_cache") == 1
-    assert served.errors().count("change nothing: mine") == 1
+    for warning in ("ignored: optimization.cuda, response_cache", "change nothing: mine"):
+        served.wait_for_log(warning)
+        assert served.errors().count(warning) == 1

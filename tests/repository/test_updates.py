@@ -38,6 +38,11 @@ def pass_looks(server, models):
     wait_until(lambda: (name, 1) in ready(server))
 
 
+def wait_until_served(server, name, version):
+    """The index is the supervisor's, and may be ahead of the worker."""
+    wait_until(lambda: server.http.get(f"/v2/models/{name}/versions/{version}/ready").is_success)
+
+
 @pytest.mark.parametrize("workers", [1, 2])
 def test_adding_a_version_and_rolling_it_back(start_server, models, workers):
     put_model(models / "m/1/model.onnx", 1)
@@ -57,6 +62,7 @@ def test_a_slow_copy_that_stalls_and_a_corrupt_file(start_server, models):
     with flawless_traffic(server, 1, 2) as traffic:
         write(models / "m/2/model.onnx", content[:9000])
         assert "cut short" in wait_until(lambda: reason(server, version=2))
+        wait_until(lambda: "cut short" in server.http.get("/v1/models/m").text)
         status = server.http.get("/v1/models/m").json()["model_version_status"]
         assert [(each["version"], each["state"]) for each in status] == [
             ("2", "END"),
@@ -140,6 +146,7 @@ def test_a_graph_and_its_weights_are_switched_together(start_server, models, tmp
     wait_until(lambda: "waiting for 'weights.bin'" in reason(server))
     (models / "m/weights.bin").touch()
     wait_until(lambda: ready(server))
+    wait_until_served(server, "m", 1)
     assert fill_of(server) == 55
 
 
@@ -261,6 +268,7 @@ def test_the_old_version_closes_only_after_its_last_request(start_server, models
     with server.calling("m", zoo.ENDLESS) as endless:
         put_model(models / "m/2/model.onnx", 2)
         wait_until(lambda: ready(server) == {("m", 2)})
+        wait_until_served(server, "m", 2)
         assert fill_of(server) == 2
         assert not endless.done()
 
@@ -283,6 +291,7 @@ def test_a_slow_load_stalls_neither_liveness_nor_another_model(start_server, mod
     server = start_server(models, wait=False)
     assert server.http.get("/v2/health/live").is_success
     wait_until(lambda: ready(server) == {("a", 1)})
+    wait_until_served(server, "a", 1)
     with flawless_traffic(server, 1, model="a"):
         loading = server.http.post("/v1/models/loop:predict", json={"inputs": [1]})
         assert (loading.status_code, loading.headers["retry-after"]) == (503, "1")
