@@ -82,6 +82,7 @@ def test_certificates_and_keys_are_followed(start_server, tmp_path):
         headers={"authorization": "Bearer fixed"},
         verify=context_of(old, old),
         limits=httpx.Limits(keepalive_expiry=None),
+        timeout=60,
         trust_env=False,
     ) as connected:
         assert metric(connected, "onnxserve_credentials_unusable") == 2
@@ -117,9 +118,11 @@ def test_half_of_a_token_is_never_a_token(tmp_path):
     assert (files.current.admin_tokens, files.unusable()) == (("after",), {"admin_tokens": True})
 
 
-def test_a_closed_terminal_drains_the_server(tmp_path):
+@contextlib.contextmanager
+def hung_up(tmp_path, *flags):
+    """Gives the process and a client, of a server whose terminal has closed once it was ready."""
     ours, theirs = pty.openpty()
-    command = [program("setsid"), "--ctty", *COMMAND, "--demo", *FREE_PORTS, "--drain-delay=2"]
+    command = [program("setsid"), "--ctty", *COMMAND, "--demo", *FREE_PORTS, *flags]
     streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
     with subprocess.Popen([*command, f"--cache-dir={tmp_path}"], **streams) as process:
         try:
@@ -129,8 +132,17 @@ def test_a_closed_terminal_drains_the_server(tmp_path):
                 client = httpx.Client(base_url=url, timeout=60, trust_env=False)
                 wait_until(lambda: client.get("/v2/health/ready").is_success)
             with contextlib.closing(client):
-                wait_until(lambda: client.get("/v2/health/ready").status_code == 503)
-                assert client.post("/score", json={"instances": [[1, 2, 3, 4]]}).is_success
-            assert process.wait(timeout=30) == 0
+                yield process, client
         finally:
             process.kill()
+
+
+def test_a_closed_terminal_drains_the_server(tmp_path):
+    with hung_up(tmp_path, "--drain-delay=1000") as (_, client):
+        wait_until(lambda: client.get("/v2/health/ready").status_code == 503)
+        assert client.post("/score", json={"instances": [[1, 2, 3, 4]]}).is_success
+
+
+def test_a_closed_terminal_ends_the_server_without_an_error(tmp_path):
+    with hung_up(tmp_path) as (process, _):
+        assert process.wait(timeout=30) == 0

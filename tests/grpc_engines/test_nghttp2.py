@@ -25,6 +25,19 @@ def filled(count):
     return framed(v2.grpc_request("filled", {"shape": np.array([count])}).SerializeToString())
 
 
+def not_yet_sent_away(server, **options):
+    """A client that has heard a GOAWAY with its greeting would begin no call."""
+
+    def connect():
+        client = RawGrpc(server, **options)
+        if not client.seen(ngh2.GoAwayReceived):
+            return client
+        client.socket.close()
+        return None
+
+    return wait_until(connect)
+
+
 @pytest.fixture(scope="module")
 def own(tmp_path_factory):
     folder = tmp_path_factory.mktemp("nghttp2")
@@ -56,7 +69,8 @@ def raw(own):
         (b"\0\xff\xff\xff\xff", {}, 8, "--max-request-bytes"),
         (REQUEST, {"grpc_encoding": "zstd"}, 12, "encoding 'zstd'"),
         (REQUEST, {"grpc_timeout": "soon"}, 3, "grpc-timeout"),
-        (REQUEST, {"grpc_timeout": "0n"}, 4, "no answer within"),
+        # In one write, since a call whose time ends before its message has come gets other words.
+        (REQUEST, {"grpc_timeout": "0n", "is_sent": False}, 4, "no answer within"),
         (REQUEST, {"x_long": "x" * 5000}, 8, "metadata is over the limit"),
     ],
 )
@@ -131,9 +145,9 @@ def test_a_stream_that_ends_early_is_logged_with_its_cause(start_server, tmp_pat
 def test_a_client_that_reads_nothing_is_closed_although_a_stream_is_open(start_server, tmp_path):
     server = start_server(zoo.write(tmp_path, "filled"), ENGINE, "--idle-timeout=0.5")
     (worker,) = server.workers()
-    with RawGrpc(server, window_bytes=2**30) as client:
-        client.begin(STREAM)
-        client.send(client.begin(), filled(8 * MIB))
+    with not_yet_sent_away(server, window_bytes=2**30) as client:
+        client.begin(STREAM, is_sent=False)
+        client.send(client.begin(is_sent=False), filled(8 * MIB))
         address = client.socket.getsockname()
         wait_until(lambda: address not in [each.raddr for each in worker.net_connections()])
 
@@ -195,7 +209,8 @@ def test_replies_that_nobody_reads_are_bounded(own, raw, count, calls):
 
 def test_slow_senders_slow_readers_and_idlers_are_sent_away(start_server, tmp_path):
     models = [zoo.write(tmp_path, name) for name in ("scalar", "filled")]
-    server = start_server(*models, ENGINE, "--receive-timeout=0.5", "--idle-timeout=1")
+    # The greeting and the whole calls must beat these, though the test stands still for 2 s.
+    server = start_server(*models, ENGINE, "--receive-timeout=3", "--idle-timeout=3")
     host, _, port = server.grpc_address.rpartition(":")
     with (
         socket.create_connection((host, int(port)), timeout=30) as silent,
@@ -245,7 +260,7 @@ def test_a_call_that_crosses_the_first_goaway_is_answered(start_server, tmp_path
 
 def test_old_age_waits_for_a_client_that_is_slow_to_hear_of_it(start_server, tmp_path):
     server = start_server(zoo.write(tmp_path, "scalar"), ENGINE, "--max-connection-age=0.5")
-    with RawGrpc(server) as busy:
+    with not_yet_sent_away(server) as busy:
         for _ in range(4):  # Two seconds, by the server's own clock.
             with RawGrpc(server) as other:
                 other.until(lambda other=other: other.is_closed)

@@ -20,7 +20,18 @@ pytestmark = pytest.mark.slow
 # With 32 bits, the runtime divides longer vectors in a way that does not crash.
 DIVIDE = zoo.from_text("g (int64[n] a, int64[n] b) => (int64[n] y) { y = Div(a, b) }")
 FATAL = {"a": np.int64([-(2**63)]), "b": np.int64([-1])}
-REPEAT = zoo.from_text("g (string[1] x, int64[1] n) => (string[m] y) { y = Expand(x, n) }")
+# It keeps its copies for n ** 4 steps, so a large run lasts until the watchdog has seen it.
+REPEAT = zoo.from_text("""g (string[1] x, int64[1] n) => (string[m] y) <bool go = {1}> {
+    copies = Expand(x, n)
+    count = Shape(copies)
+    square = Mul(count, count)
+    steps = Mul(square, square)
+    same = Loop<body = step (int64 i, bool c, int64[1] t) => (bool c2, int64[1] t2) {
+        c2 = Identity(c)
+        t2 = Identity(t)
+    }>(steps, go, count)
+    y = Expand(copies, same)
+}""")
 
 RESTARTS = "onnxserve_model_process_restarts_total"
 
@@ -44,8 +55,7 @@ def is_gone(process):
 def bare(tmp_path_factory):
     models = tmp_path_factory.mktemp("apart")
     put_model(models / "m.onnx", 1)
-    flags = (QUICK_POLL, WITH_ADMIN, "--max-worker-memory=400MB", "--stuck-timeout=3")
-    with Server(models, *flags) as server:
+    with Server(models, QUICK_POLL, WITH_ADMIN, "--max-worker-memory=400MB") as server:
         server.models = models
         yield server
         assert "worker" not in server.errors()
@@ -160,19 +170,27 @@ def test_deadlines_and_cancellation_reach_the_run(apart):
 def test_memory_that_runs_away_ends_only_that_process(apart):
     client = CLIENTS["v2-grpc-raw"](apart("repeat", REPEAT))
     with refused(500, "the model's process ended (memory limit)"):
-        client.infer("repeat", {"x": np.array(["x" * 10**6], object), "n": np.array([3000])})
+        client.infer("repeat", {"x": np.array(["x" * 10**6], object), "n": np.array([1000])})
     inputs = {"x": np.array(["a"], object), "n": np.array([2])}
     assert client.infer("repeat", inputs)["y"].tolist() == ["a", "a"]
 
 
-def test_a_run_that_cannot_be_stopped_ends_only_that_process(apart):
-    server = apart("pool", zoo.UNSTOPPABLE, "warmup: false")
-    (process,), infer = server.model_processes(), stubs.InferenceStub(server.channel).ModelInfer
+def test_a_run_that_cannot_be_stopped_ends_only_that_process(start_server, tmp_path):
+    write(tmp_path / "pool.yaml", "placement: process\nwarmup: false")
+    zoo.save(zoo.UNSTOPPABLE, tmp_path / "pool.onnx")
+    put_model(tmp_path / "m.onnx", 1)
+    # Heartbeats, and the run's start, must beat these times though a process stands still for 2 s.
+    server = start_server(tmp_path, "--stuck-timeout=3")
+    (process,), workers = server.model_processes(), server.workers()
+    client, small = CLIENTS["v2-grpc-raw"](server), {"shape": np.array([1, 1, 300, 300])}
+    client.infer("pool", small)  # The connection and the link are there before the time runs.
+    infer = stubs.InferenceStub(server.channel).ModelInfer
     with refused(504):
-        infer(v2.grpc_request("pool", {"shape": np.array([1, 1, 1500, 1500])}), timeout=1.5)
+        infer(v2.grpc_request("pool", {"shape": np.array([1, 1, 1500, 1500])}), timeout=3)
     wait_until(lambda: is_gone(process))
-    inputs = {"shape": np.array([1, 1, 300, 300])}
-    assert CLIENTS["v2-rest-json"](server).infer("pool", inputs)["y"].item() == pytest.approx(300)
+    assert CLIENTS["v2-rest-json"](server).infer("pool", small)["y"].item() == pytest.approx(300)
+    assert (fill_of(server), server.workers()) == (1, workers)
+    assert "worker" not in server.errors()
 
 
 def test_an_update_fails_no_call_and_leaves_no_process_behind(apart):

@@ -60,12 +60,13 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("state")
     put_fold(folder / "fold/1/model.onnx")
     write(folder / "fold/config.yaml", "{state: {h: hn}, batching: safe}")
-    zoo.save(zoo.from_text(GROW), folder / "grow.onnx")
-    write(
-        folder / "grow.yaml",
-        "state: {past: {output: present, shape: [0]}}\n"
-        "sequences: {idle_timeout_s: 1, max_count: 3, max_bytes: 800}",
-    )
+    for name, limits in (
+        ("grow", "{max_count: 3, max_bytes: 800}"),
+        ("fleeting", "{idle_timeout_s: 0.1}"),
+    ):
+        zoo.save(zoo.from_text(GROW), folder / f"{name}.onnx")
+        state = "state: {past: {output: present, shape: [0]}}"
+        write(folder / f"{name}.yaml", f"{state}\nsequences: {limits}")
     zoo.save(zoo.from_text(DIVIDE), folder / "divide.onnx")
     write(folder / "divide.yaml", "state: {s: sn}")
     zoo.save(zoo.from_text(CONTROLLED), folder / "triton/1/model.onnx")

@@ -2,11 +2,8 @@
 
 import asyncio
 import json
-import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 
 from onnxserve import InvalidInput
@@ -17,13 +14,14 @@ from onnxserve.telemetry.statistics import SequenceStatistics
 from support import zoo
 from support.folders import QUICK_POLL, write
 from support.metrics import metric
+from support.raw_http import RawConnection, head
 from support.refusals import refused
 from support.sequences import headers, put_total, step
 from support.server import Server, wait_until
 
 pytestmark = pytest.mark.slow
 
-# Its reply takes a while to write as JSON.
+# Its output can be large enough to show in the memory that its process shares.
 LONG = """g (int64[1] size, float[1] s) => (float[n] y, float[1] sn) <float[1] third = {0.3333}> {
     sn = Add(s, third)
     y = Expand(sn, size)
@@ -49,14 +47,25 @@ def losing(folder):
 def test_a_workers_end_loses_only_the_sequence_that_it_was_answering(losing):
     for own in (1, 2):
         step(losing, "long", {"size": [1]}, own, start=True)
-    (worker,) = losing.workers()
-    before = worker.memory_info().rss
-    with ThreadPoolExecutor(1) as thread:
-        call = thread.submit(step, losing, "long", {"size": [10_000_000]}, 1)
-        wait_until(lambda: worker.memory_info().rss > before + 20e6, pause_s=0.001)
-        worker.send_signal(signal.SIGKILL)
-        with pytest.raises(httpx.TransportError):
-            call.result()
+    (worker,), processes = losing.workers(), losing.model_processes()
+
+    def shared_bytes():
+        return sum(each.memory_info().shared for each in processes)
+
+    before, body = shared_bytes(), b'{"inputs": {"size": [10000000]}}'
+    lines = "x-sequence-id: 1", f"Content-Length: {len(body)}"
+    with RawConnection(losing) as caller:
+        # The worker passes the step on, and stands still before the answer can come.
+        for each in processes:
+            each.suspend()
+        caller.send(head("/v1/models/long:predict", *lines) + body)
+        losing.on_fresh_connections("/v2/health/live")  # The step came before these.
+        worker.suspend()
+        for each in processes:
+            each.resume()
+        wait_until(lambda: shared_bytes() > before + 20e6)
+        worker.kill()
+        assert caller.is_closed()
     wait_until(lambda: losing.http.get("/v1/models/long/metadata").is_success, pause_s=0.1)
     with refused(400, "it was lost, because a worker ended"):
         step(losing, "long", {"size": [1]}, 1)

@@ -147,7 +147,12 @@ def test_refusals(stateful):
     assert step(stateful, "fold", two_rows, 6, end=True) == [[3], [6]]
 
 
-def test_limits_and_expiry(stateful):
+def wait_until_no_state_is_held(server, model):
+    """A step counts only after its reply, and another worker may be quicker to ask."""
+    wait_until(lambda: metric(server.http, "onnxserve_sequence_state_bytes", model=model) == 0)
+
+
+def test_limits(stateful):
     for own in (1, 2, 3):
         assert step(stateful, "grow", {"x": [own] * 30}, own, start=True) == [own] * 30
     with refused(503, "sequences.max_count"):
@@ -157,19 +162,27 @@ def test_limits_and_expiry(stateful):
     with refused(413, "sequences.max_bytes"):
         step(stateful, "grow", {"x": [0] * 71}, 1)
     assert step(stateful, "grow", {"x": [7]}, 1) == [1] * 30 + [7]
+    for own in (1, 2, 3):
+        step(stateful, "grow", {"x": [0]}, own, end=True)
+    wait_until_no_state_is_held(stateful, "grow")
+
+
+def test_expiry(stateful):
+    for own in (1, 2, 3):
+        assert step(stateful, "fleeting", {"x": [own]}, own, start=True) == [own]
     closed = "onnxserve_sequences_closed_total"
     wait_until(
-        lambda: metric(stateful.http, closed, model="grow", cause="expired") == 3, pause_s=0.3
+        lambda: metric(stateful.http, closed, model="fleeting", cause="expired") == 3, pause_s=0.3
     )
-    assert metric(stateful.http, "onnxserve_sequence_state_bytes", model="grow") == 0
+    assert metric(stateful.http, "onnxserve_sequence_state_bytes", model="fleeting") == 0
     with refused(400, NEEDS_START, "it has expired"):
-        step(stateful, "grow", {"x": [7]}, 1)
+        step(stateful, "fleeting", {"x": [7]}, 1)
 
 
 def test_a_sequence_can_end_when_there_is_no_room_for_more_state(stateful):
     step(stateful, "grow", {"x": [1] * 100}, 1, start=True)
     assert step(stateful, "grow", {"x": [2]}, 1, end=True) == [1] * 100 + [2]
-    assert metric(stateful.http, "onnxserve_sequence_state_bytes", model="grow") == 0
+    wait_until_no_state_is_held(stateful, "grow")
 
 
 def test_large_states_take_no_memory_before_the_queue_has_admitted_them(stateful):
@@ -238,11 +251,17 @@ def test_a_sequence_finishes_on_the_version_that_it_began_on(stateful, update_fo
         fold(stateful, 1, own, start=True)
     processes = stateful.model_processes()
     update_fold(2, 10)
-    body, sent = {"inputs": {"x": [[0]], "at": [[0]]}}, headers("probe", True, True)
-    path = "/v1/models/fold/versions/1:predict"
-    wait_until(
-        lambda: stateful.http.post(path, json=body, headers=sent).status_code == 404, 60, 0.1
-    )
+
+    def has_switched():
+        body = {"inputs": {"x": [[0]], "at": [[0]]}}
+        sent = headers(new_id(), True, True) | {"connection": "close"}
+        reply = stateful.http.post("/v1/models/fold/versions/1:predict", json=body, headers=sent)
+        return reply.status_code == 404
+
+    wait_until(has_switched, pause_s=0.1)
+    for worker in stateful.workers():  # They hear of it one by one.
+        with stateful.only_running(worker):
+            wait_until(has_switched, pause_s=0.1)
     stateful.workers()[0].terminate()  # Its successor has never seen version 1 serve.
     assert [fold(stateful, 1, new, start=not n) for n in range(3)] == [1, 11, 111]
     assert [fold(stateful, 1, again, start=not n) for n in range(3)] == [1, 11, 111]

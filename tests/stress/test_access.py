@@ -140,6 +140,8 @@ def test_listening_beyond_loopback_without_a_key_gets_a_warning(start_server):
         pytest.skip("this user cannot make a network namespace")
     for key, is_warned in (([], True), (["--api-key=k"], False)):
         server = start_server("--demo", "--address=0.0.0.0", *key, command=(*isolated, *COMMAND))
+        if is_warned:
+            server.wait_for_log("without --api-key")
         assert ("without --api-key" in server.errors()) == is_warned
 
 
@@ -156,7 +158,7 @@ def gets_through(server, folder, identity):
         context.load_cert_chain(own[1], own[0])
     try:
         https = httpx.get(
-            f"https://{server.http_address}/", verify=context, trust_env=False
+            f"https://{server.http_address}/", verify=context, timeout=60, trust_env=False
         ).is_success
     except httpx.TransportError:
         https = False
@@ -164,7 +166,7 @@ def gets_through(server, folder, identity):
         *(path.read_bytes() for path in [folder / "ca.pem", *own])
     )
     with grpc.secure_channel(server.grpc_address, credentials) as channel:
-        call = InferenceStub(channel).ServerLive.future(v2_pb.ServerLiveRequest(), timeout=10)
+        call = InferenceStub(channel).ServerLive.future(v2_pb.ServerLiveRequest(), timeout=60)
         return https, call.code() == grpc.StatusCode.OK
 
 

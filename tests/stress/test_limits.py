@@ -12,6 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from support import v2, zoo
 from support.clients import CLIENTS, post_legacy
 from support.folders import write
+from support.metrics import metric
 from support.raw_http import RawConnection, head
 from support.refusals import checked, refused
 from support.server import Server, wait_until
@@ -69,10 +70,15 @@ def test_a_burst_of_grpc_calls_is_answered_or_refused_but_never_cancelled(start_
 @pytest.mark.grpc
 def test_a_full_queue_refuses_and_starves_nobody_and_departed_callers_leave_it(tight):
     stub, endless = InferenceStub(tight.channel), v2.grpc_request("loop", zoo.ENDLESS)
-    calls = []
-    for _ in range(3):
+
+    def wait_for_depth(depth):
+        wait_until(lambda: metric(tight.http, "onnxserve_queue_depth", model="loop") == depth)
+
+    calls = [stub.ModelInfer.future(endless)]
+    tight.wait_until_busy()
+    for depth in (1, 2):
         calls.append(stub.ModelInfer.future(endless))
-        tight.wait_until_busy()
+        wait_for_depth(depth)
     reply = tight.http.post("/v1/models/loop:predict", json={"inputs": [1]})
     assert (reply.status_code, reply.headers["retry-after"]) == (503, "1")
     with refused(503, "queue.max_requests"):
@@ -82,6 +88,7 @@ def test_a_full_queue_refuses_and_starves_nobody_and_departed_callers_leave_it(t
     assert_serves(tight)
     for call in calls:
         call.cancel()
+    wait_for_depth(0)
     wait_until(tight.is_idle)
     assert tight.http.post("/v1/models/loop:predict", json={"inputs": [1]}).is_success
 
@@ -127,9 +134,17 @@ def test_bodies_that_are_still_arriving_count_and_small_requests_pass_them(tight
     def status_of_large():
         return tight.http.post("/v2/models/scalar/infer", content=bytes(MIB + 100_000)).status_code
 
+    def lacks_room():
+        """It sends no body, which could take the room before the slow one has."""
+        lines = f"Content-Length: {MIB + 100_000}", "Expect: 100-continue"
+        with RawConnection(tight) as asking:
+            asking.send(head("/v2/models/scalar/infer", *lines))
+            return asking.reply()[0] == 503
+
     with RawConnection(tight) as slow:
         slow.send(start + bytes(2 * MIB - 1))
-        wait_until(lambda: status_of_large() == 503)
+        wait_until(lacks_room)
+        assert status_of_large() == 503
         with refused(503, "--max-buffered-bytes"):
             CLIENTS["v2-grpc-raw"](tight).infer("echo_int64", large)
         assert_serves(tight)
@@ -235,8 +250,9 @@ def test_headers_over_the_limit(tight):
 
 @pytest.mark.grpc
 def test_slow_and_idle_connections_are_closed(start_server, tmp_path):
+    # Prompt callers too must beat these, also on a machine that stands still for two seconds.
     server = start_server(
-        zoo.write(tmp_path, "scalar"), "--receive-timeout=1.5", "--idle-timeout=0.5"
+        zoo.write(tmp_path, "scalar"), "--receive-timeout=3.5", "--idle-timeout=3"
     )
     never = queue.Queue()
     silent_call = server.channel.stream_unary("/inference.GRPCInferenceService/ModelInfer").future(

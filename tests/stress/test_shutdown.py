@@ -1,6 +1,7 @@
 """SIGTERM fails no accepted request, and old connections are asked to move on."""
 
 import signal
+import time
 
 import grpc
 import httpx
@@ -18,19 +19,29 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.grpc
-def test_it_serves_through_the_delay_while_not_ready_and_then_only_refuses_connections(
-    start_server, tmp_path, workers
-):
-    server = start_server(
-        put_model(tmp_path / "m.onnx", 1), "--drain-delay=5", f"--workers={workers}"
-    )
-    with Traffic(server) as traffic:
-        traffic.wait_for(1)
+def test_it_serves_through_the_delay_while_not_ready(start_server, tmp_path, workers):
+    flags = ("--drain-delay=1000", f"--workers={workers}")
+    server = start_server(put_model(tmp_path / "m.onnx", 1), *flags)
+    with flawless_traffic(server, 1) as traffic:
         server.process.terminate()
         wait_until(lambda: set(server.on_fresh_connections("/v2/health/ready")) == {503})
         traffic.wait_for(1)
+    assert server.errors() == ""
+    server.process.kill()
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.grpc
+def test_after_the_delay_it_only_refuses_connections(start_server, tmp_path, workers):
+    flags = ("--drain-delay=1", f"--workers={workers}")
+    server = start_server(put_model(tmp_path / "m.onnx", 1), *flags)
+    with Traffic(server) as traffic:
+        traffic.wait_for(1)
         assert traffic.failures == []
+        began = time.monotonic()
+        server.process.terminate()
         assert server.process.wait(timeout=30) == 0
+        assert time.monotonic() - began >= 1
     assert set(traffic.answers) == {1}
     for failure in traffic.failures_apart_from_closing():
         is_unavailable = isinstance(failure, Refused) and failure.status == 503

@@ -21,6 +21,20 @@ pytestmark = pytest.mark.slow
 
 DIVIDE = zoo.from_text("g (int32[1] a, int32[1] b) => (int32[1] y) { y = Div(a, b) }")
 FATAL = {"a": np.int32([-(2**31)]), "b": np.int32([-1])}
+# It keeps its copies for n ** 4 steps, so a large run lasts until the watchdog has seen it.
+REPEAT = zoo.from_text("""g (string[1] x, int64[1] n) => (string[m] y) <bool go = {1}> {
+    copies = Expand(x, n)
+    count = Shape(copies)
+    square = Mul(count, count)
+    steps = Mul(square, square)
+    same = Loop<body = step (int64 i, bool c, int64[1] t) => (bool c2, int64[1] t2) {
+        c2 = Identity(c)
+        t2 = Identity(t)
+    }>(steps, go, count)
+    y = Expand(copies, same)
+}""")
+# A healthy worker must beat it, also on a machine that stands still for two seconds.
+STUCK_TIMEOUT = "--stuck-timeout=3"
 
 
 def test_workers_share_the_cpu_budget_and_their_statistics_add_up(start_server, tmp_path):
@@ -114,7 +128,7 @@ def test_a_signal_from_outside_is_not_laid_at_a_loading_models_door(start_server
 
 
 def test_a_worker_whose_loop_stands_still_is_replaced(start_server, tmp_path):
-    server = start_server(put_model(tmp_path / "m.onnx", 1), "--stuck-timeout=1.5")
+    server = start_server(put_model(tmp_path / "m.onnx", 1), STUCK_TIMEOUT)
     server.workers()[0].send_signal(signal.SIGSTOP)
     assert fill_of(server) == 1
     server.wait_for_log("stuck event loop")
@@ -123,7 +137,7 @@ def test_a_worker_whose_loop_stands_still_is_replaced(start_server, tmp_path):
 def test_a_run_that_cannot_be_stopped_gets_its_worker_replaced(start_server, tmp_path):
     write(tmp_path / "pool.yaml", "warmup: false")
     models = [zoo.save(zoo.UNSTOPPABLE, tmp_path / "pool.onnx"), put_model(tmp_path / "m.onnx", 1)]
-    server = start_server(*models, "--request-timeout=3", "--stuck-timeout=2")
+    server = start_server(*models, "--request-timeout=3", STUCK_TIMEOUT)
     (worker,) = server.workers()
     with Traffic(server) as traffic:
         with refused(504):
@@ -135,11 +149,10 @@ def test_a_run_that_cannot_be_stopped_gets_its_worker_replaced(start_server, tmp
 
 
 def test_a_worker_whose_memory_runs_away_is_replaced(start_server, tmp_path):
-    repeat = zoo.from_text("g (string[1] x, int64[1] n) => (string[m] y) { y = Expand(x, n) }")
-    server = start_server(zoo.save(repeat, tmp_path / "repeat.onnx"), "--max-worker-memory=400MB")
+    server = start_server(zoo.save(REPEAT, tmp_path / "repeat.onnx"), "--max-worker-memory=400MB")
     with refused(503):
         # The cap on runs does not see the characters of strings.
-        inputs = {"x": np.array(["x" * 10**6], object), "n": np.array([3000])}
+        inputs = {"x": np.array(["x" * 10**6], object), "n": np.array([1000])}
         CLIENTS["v2-grpc-raw"](server).infer("repeat", inputs)
     assert server.http.post("/score", json={"inputs": {"x": ["a"], "n": [2]}}).json() == {
         "outputs": ["a", "a"]
@@ -154,6 +167,9 @@ def test_killing_the_supervisor_leaves_no_orphan(start_server):
     server.process.kill()
 
     def is_gone(worker):
-        return not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE
+        try:
+            return not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
 
     wait_until(lambda: all(map(is_gone, workers)))
