@@ -4,6 +4,7 @@ import gzip
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -13,13 +14,27 @@ import pytest
 from onnxserve.cli.files import database, parquet_output
 from onnxserve.cli.remote import Remote
 from support.folders import ADMIN, NO_POLL, names_here, put_model, write
-from support.server import COMMAND, Server, free_ports, wait_until
+from support.server import Server, free_ports, wait_until
 from support.traffic import WIDTH, fill_of
 
 pytestmark = pytest.mark.slow
 
 NUMBERS = "id,x\n" + "".join(f"é{n},{'bad' if n % 7 == 3 else n}\n" for n in range(20))
 FLAGS = ("--keep=id", "--chunk-rows=2", "--rejects=bad.csv")
+# The command, which stands still before its tenth request.
+STOPS_MIDWAY = """
+import itertools, signal
+from onnxserve.cli.main import main
+from onnxserve.cli.remote import Remote
+
+def post(*arguments, send=Remote.post, numbers=itertools.count(1)):
+    if next(numbers) == 10:
+        signal.raise_signal(signal.SIGSTOP)
+    return send(*arguments)
+
+Remote.post = post
+main()
+"""
 
 
 @pytest.fixture
@@ -91,26 +106,23 @@ def test_rows_that_were_rejected_are_not_lost_by_going_on_without_the_flag(predi
 
 def test_a_second_run_is_refused_and_a_killed_one_is_cleared_up(predict, table_server, tmp_path):
     content, flags = (
-        "x\n" + "1\n2\n" * 2000,
+        "x\n" + "1\n2\n" * 100,
         ("--chunk-rows=10", "--rejects=bad.csv", "-o", "out.csv"),
     )
     write(tmp_path / "in.csv", content)
     (temporary := tmp_path / "tmp").mkdir()
-    command = [*COMMAND, "predict", table_server.url, "single", "in.csv", "--api-key=k", *flags]
+    command = [sys.executable, "-c", STOPS_MIDWAY, "predict", table_server.url, "single", "in.csv"]
+    command += ["--api-key=k", *flags]
     with subprocess.Popen(
         command, cwd=tmp_path, env=os.environ | {"TMPDIR": str(temporary)}
     ) as run:
         try:
-            journals = lambda: tmp_path.glob(".onnxserve-*/journal")  # noqa: E731
-            wait_until(
-                lambda: any(each.stat().st_size > 1000 for each in journals()), pause_s=0.001
-            )
-            run.send_signal(signal.SIGSTOP)
+            assert os.WIFSTOPPED(os.waitpid(run.pid, os.WUNTRACED)[1])
             assert "another run is writing" in predict("single", None, *flags)[1]
         finally:
             run.kill()
     assert "going on after" in predict("single", None, *flags)[1]
-    assert Path("out.csv").read_text() == '"x"\n' + "1.0\n2.0\n" * 2000
+    assert Path("out.csv").read_text() == '"x"\n' + "1.0\n2.0\n" * 100
     assert names_here() == ["bad.csv", "in.csv", "out.csv", "tmp"]
     assert not any(temporary.iterdir())
 

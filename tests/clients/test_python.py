@@ -4,12 +4,12 @@ import asyncio
 import inspect
 import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
 
 import numpy as np
 import onnxserve_client as api
 import pytest
+from onnxserve_client._attempts import Attempts
 from onnxserve_client._errors import retry_after_s
 
 from support import zoo
@@ -172,26 +172,42 @@ def test_cancelling_ends_the_run(fragile, scheme):
     assert asyncio.run(cancel_and_call_again())["total"] == 1
 
 
-def test_overload_is_retried(fragile, connect, scheme, overload, refusals):
+def on_each_refusal(monkeypatch, act):
+    """`act` takes the call's attempts, before the client decides whether to make another."""
+    pause_after = Attempts.pause_after
+
+    def act_first(attempts, *arguments, **options):
+        act(attempts)
+        return pause_after(attempts, *arguments, **options)
+
+    monkeypatch.setattr(Attempts, "pause_after", act_first)
+
+
+def test_overload_is_retried(fragile, connect, scheme, overload, refusals, monkeypatch):
     with pytest.raises(api.Unavailable, match="queue"):
         connect(fragile, retries=0).predict("loop", ONE_STEP)
     assert refusals() == 1
 
-    with ThreadPoolExecutor() as threads:
-        threads.submit(lambda: wait_until(lambda: refusals() > 1) and overload())
-        started = time.monotonic()
-        assert connect(fragile).predict("loop", ONE_STEP)["total"] == 1
+    on_each_refusal(monkeypatch, lambda _: overload())
+    started = time.monotonic()
+    assert connect(fragile).predict("loop", ONE_STEP)["total"] == 1
     assert time.monotonic() - started > (1 if scheme == "http" else 0.125)
 
 
-def test_no_retry_is_made_past_the_deadline(fragile, overload, refusals):
-    with api.Client(fragile.url, timeout_s=1) as client, pytest.raises(api.Unavailable) as caught:
+def test_no_retry_is_made_past_the_deadline(fragile, overload, refusals, monkeypatch):
+    def leave_one_second(attempts):
+        monkeypatch.setattr(attempts, "_deadline", time.monotonic() + 1)
+
+    on_each_refusal(monkeypatch, leave_one_second)
+    with api.Client(fragile.url) as client, pytest.raises(api.Unavailable) as caught:
         client.predict("loop", ONE_STEP)
     assert (caught.value.retry_after_s, refusals()) == (1, 1)
 
 
 def test_retry_after_as_a_proxy_may_send_it():
-    assert 28 < retry_after_s(formatdate(time.time() + 30, usegmt=True)) <= 30
+    due = int(time.time()) + 30
+    pause_s = retry_after_s(formatdate(due, usegmt=True))
+    assert due - time.time() <= pause_s <= 30
     assert retry_after_s("soon") is None
 
 

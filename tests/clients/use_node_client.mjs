@@ -84,10 +84,12 @@ const cases = {
     });
   },
 
-  async overload({ url, client }) {
+  async overload({ url }) {
     await assert.rejects(new Client(url, { retries: 0 }).predict("loop", oneStep), {
       code: "UNAVAILABLE",
     });
+    // Another process frees the model, and may take longer than the default retries last.
+    const client = new Client(url, { retries: 20 });
     assert.equal((await client.predict("loop", oneStep)).total.data[0], 1);
   },
 
@@ -95,11 +97,13 @@ const cases = {
     const arrivals = [];
     const busy = http.createServer((request, reply) => {
       arrivals.push(Date.now());
-      if (!request.url.startsWith("/silent")) reply.writeHead(503, { "retry-after": "1" }).end();
+      // The second pause would end after the deadline.
+      const headers = { "retry-after": arrivals.length === 1 ? "1" : "30" };
+      if (!request.url.startsWith("/silent")) reply.writeHead(503, headers).end();
     });
     await new Promise((resolve) => busy.listen(0, "127.0.0.1", resolve));
     const url = `http://127.0.0.1:${busy.address().port}`;
-    await assert.rejects(new Client(url).embed("m", ["a"], { timeoutMs: 2000 }), {
+    await assert.rejects(new Client(url).embed("m", ["a"], { timeoutMs: 30_000 }), {
       code: "UNAVAILABLE",
     });
     assert.equal(arrivals.length, 2);

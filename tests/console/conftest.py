@@ -12,7 +12,8 @@ NAMES_ON_LOOPBACK = ["--host-resolver-rules=MAP *.test 127.0.0.1", "--no-proxy-s
 
 @pytest.fixture(scope="module")
 def browser():
-    expect.set_options(timeout=15_000)
+    # After a slow poll the page pauses for up to 10 s, and a change may take several polls to show.
+    expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(
             executable_path=program("chromium"), args=QUIET + NAMES_ON_LOOPBACK

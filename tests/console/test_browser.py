@@ -223,7 +223,9 @@ def test_the_charts_follow_one_models_traffic(page, visit, guarded):
                 callers.submit(call, body)
             for series in ("requests", "errors", "queued", "p50", "p99", "rows"):
                 expect(value(series)).to_have_text(re.compile("[1-9]"))
-            assert page.locator("g.requests .line").first.bounding_box()["height"] > 20
+            # Found and measured in one step, since each poll replaces it.
+            line = "document.querySelector('g.requests .line')"
+            assert page.evaluate(f"{line}.getBoundingClientRect().height") > 20
             visit("picture")
             expect(value("errors")).to_have_text("0")
             page.get_by_role("link", name="All models").click()

@@ -13,7 +13,7 @@ from support import zoo
 from support.console import KEY, bar_widths, press, region, run_copied, send
 from support.folders import write
 from support.sequences import put_total
-from support.server import Server
+from support.server import Server, wait_until
 from support.text_models import BARE_EXPORT, SCORER, TABLE, ids_of, put_text_model, unit
 
 pytestmark = pytest.mark.full
@@ -255,6 +255,7 @@ def test_requests_to_a_model_with_state_are_the_steps_of_a_sequence(page, visit)
     page.route("**/*:predict", lambda route: held.append(route), times=1)
     press(page, "Send")
     expect(page.get_by_label("Outcome")).to_contain_text("Waiting")
+    wait_until(lambda: page.wait_for_timeout(10) or held)  # Handlers run only during its calls.
     press(page, "New sequence")
     held[0].continue_()
     expect(page.get_by_label("Outcome")).to_contain_text("HTTP 200")

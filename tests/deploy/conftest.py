@@ -1,5 +1,5 @@
 import contextlib
-import random
+import os
 import socket
 import subprocess
 
@@ -13,11 +13,13 @@ from support.server import ROOT
 @pytest.fixture(scope="session")
 def own_address():
     """Gives loopback addresses on which servers can use the ports that the shipped files name."""
-    unused = random.sample(range(20, 255), 235)
+    # Each process has its own, so that none takes an address that another is about to use.
+    high, low = divmod(os.getpid() % (254 * 256), 256)
+    unused = list(range(1, 255))
 
     def take():
         while True:
-            address = f"127.0.0.{unused.pop()}"
+            address = f"127.{high + 1}.{low}.{unused.pop()}"
             with contextlib.suppress(OSError):
                 for port in (8001, 50051):
                     socket.create_server((address, port)).close()

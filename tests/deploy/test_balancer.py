@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import re
 import socketserver
 import struct
 import threading
@@ -139,15 +140,21 @@ def test_calls_are_spread_and_passed_on_whole(balancer):
             fill_of(balancer, "absent", caller)
 
 
-def test_a_rolling_restart_fails_no_request(balancer):
+def test_a_rolling_restart_fails_no_request(balancer, tmp_path):
+    def why_it_went_down(number, since):
+        pattern = re.compile(rf"rest_replicas/replica-{number} is DOWN, reason: ([^,]+),")
+        return wait_until(lambda: pattern.search(log.read_text(), since))[1]
+
+    log = tmp_path / "haproxy.log"
     balancer.start(*REPLICAS)
     with Load(balancer) as load:
         load.wait_for_answers(REPLICAS)
         for number in REPLICAS:
-            old = balancer.replicas[number].process
+            old, since = balancer.replicas[number].process, len(log.read_text())
             old.terminate()
             wait_until(lambda: balancer.states().count("DOWN") == 2, pause_s=0.1)
-            assert old.poll() is None, "it left before the balancer had noticed"
+            reason = why_it_went_down(number, since)
+            assert reason.startswith("Layer7"), "it left before the balancer had noticed"
             assert old.wait(timeout=30) == 0
             balancer.start(number)
             load.wait_for_answers(REPLICAS)

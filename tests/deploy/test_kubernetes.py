@@ -390,7 +390,7 @@ def test_a_pod_with_a_volume_a_download_and_secrets(start_pod, tmp_path):
     rest, rpc = (f"{start_pod.address}:{p['containerPort']}" for p in pod["containers"][0]["ports"])
     with (
         httpx.Client(
-            base_url=f"https://{rest}", verify=trusting(authority), trust_env=False
+            base_url=f"https://{rest}", verify=trusting(authority), timeout=60, trust_env=False
         ) as http,
         grpc.secure_channel(
             rpc, grpc.ssl_channel_credentials(authority), [("grpc.enable_http_proxy", 0)]
@@ -409,12 +409,21 @@ def test_a_pod_with_a_volume_a_download_and_secrets(start_pod, tmp_path):
         assert reply.status_code == 413
         assert reply.headers["access-control-allow-origin"] == "https://app.test"
 
-        stopped = time.monotonic()
-        server.process.terminate()
-        wait_until(lambda: not probe("readiness"))
-        assert probe("liveness") and fill_of(caller) == 7
+    stopped = time.monotonic()
+    server.process.terminate()
     assert server.process.wait(timeout=pod["terminationGracePeriodSeconds"]) == 0
     assert time.monotonic() - stopped >= USUAL["drainDelay"]
+
+
+def test_a_pod_that_is_told_to_stop_serves_on_but_is_not_ready(start_pod, tmp_path):
+    put_model(tmp_path / "store/live/m.onnx", 7)
+    values = {"models": USUAL["models"] | {"hub": []}, "drainDelay": 300}
+    server, probe = start_pod(pod_of(render(IMAGE | values)))
+    assert probe("readiness")
+    server.process.terminate()
+    wait_until(lambda: not probe("readiness"))
+    assert probe("liveness") and fill_of(server) == 7
+    server.process.kill()
 
 
 def test_a_pod_waits_for_its_models_without_a_restart_and_a_bad_one_stops_a_rollout(

@@ -102,6 +102,14 @@ def test_every_query_and_rule_evaluates(start_server, start_prometheus, own_addr
             query = query.replace(variable, value)
         return [float(each["value"][1]) for each in ask("/query", query=query)["result"]]
 
+    def wait_for_values(query, are_enough=bool):
+        """A scrape that takes longer than its interval hides every series until the next one."""
+        try:
+            wait_until(lambda: are_enough(values(query)), pause_s=0.1)
+        except AssertionError as error:
+            error.add_note(query)
+            raise
+
     def sees_traffic():
         sent.extend(fill_of(server, client=each) for each in ("plain-json", "v2-grpc-raw"))
         with refused(404):
@@ -114,10 +122,10 @@ def test_every_query_and_rule_evaluates(start_server, start_prometheus, own_addr
 
     for panel in DASHBOARD["panels"]:
         for target in panel["targets"]:
-            assert any(map(math.isfinite, values(target["expr"]))), target["expr"]
+            wait_for_values(target["expr"], lambda found: any(map(math.isfinite, found)))
             # A legend that names a label which the query drops would be blank.
             for label in re.findall(r"{{(\w+)}}", target["legendFormat"]):
-                assert values(
+                wait_for_values(
                     f"count by ({label}) ({target['expr']}) unless on ({label}) vector(1)"
                 )
     for variable in DASHBOARD["templating"]["list"]:
@@ -135,4 +143,5 @@ def test_every_query_and_rule_evaluates(start_server, start_prometheus, own_addr
     for rule in rules():
         assert rule["health"] == "ok", rule
         # A rule about a metric that does not exist is healthy too.
-        assert all(values(name) for name in re.findall(r"onnxserve_\w+", rule["query"])), rule
+        for name in re.findall(r"onnxserve_\w+", rule["query"]):
+            wait_for_values(name)

@@ -119,6 +119,7 @@ def test_requests_pass_whole_and_are_logged_as_their_callers(proxy):
 
 
 def test_the_console_works_under_the_prefix(proxy):
+    expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(
             executable_path=program("chromium"),
@@ -128,6 +129,6 @@ def test_the_console_works_under_the_prefix(proxy):
         page.on("request", lambda request: asked.append(request.url))
         page.goto(f"{proxy.url}/ml/ui/#/iris")
         page.get_by_role("button", name="Send", exact=True).click()
-        expect(page.get_by_label("Outcome")).to_contain_text("HTTP 200", timeout=15_000)
+        expect(page.get_by_label("Outcome")).to_contain_text("HTTP 200")
         expect(page.get_by_label("Code", exact=True)).to_contain_text(f"{proxy.url}/ml/v1/models")
     assert all(url.startswith(f"{proxy.url}/ml/") for url in asked)

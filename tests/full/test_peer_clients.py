@@ -22,8 +22,9 @@ def test_perf_analyzer(server, protocol, options):
     report = run(
         *(program("perf_analyzer"), "-m", "iris", "--shape", "measurements:1,4", "-i", protocol),
         *("-u", getattr(server, f"{protocol}_address"), "--concurrency-range", "4", *options),
-        # Only whether it works is of interest here, so any three short windows count as stable.
-        *("--measurement-interval", "300", "--stability-percentage", "999"),
+        # Only whether it works is of interest here, so any three windows count as stable.
+        # They go by count, since it fails on a span of time in which no request ends.
+        *("--measurement-mode", "count_windows", "--stability-percentage", "999"),
     )
     assert float(re.search(r"Throughput: ([\d.]+) infer/sec", report)[1]) > 0
     assert int(re.search(r"Successful request count: (\d+)", report)[1]) > 0

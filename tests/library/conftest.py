@@ -33,6 +33,7 @@ def models(tmp_path_factory):
     folder = put_task_models(tmp_path_factory.mktemp("models"))
     for name in ZOO:
         zoo.write(folder, name)
+    write(folder / "arithmetic.yaml", "batching: safe")  # `auto` sizes batches by its timings.
     write(folder / "double.onnx", scaling(2))
     write(folder / "named/model.onnx", scaling(2))
     write(folder / "named/config.yaml", "features: [a, b, c]")

@@ -102,16 +102,15 @@ def test_it_follows_its_folder_wherever_the_program_goes(tmp_path, monkeypatch, 
 
 
 def test_stopping_waits_for_calls_but_not_for_ever(tmp_path):
-    async def use():
-        async with Engine(zoo.write(tmp_path, "loop"), drain_timeout=1) as engine:
-            brief = asyncio.create_task(engine.predict("loop", {"steps": [1000]}))
-            endless = asyncio.create_task(engine.predict("loop", zoo.ENDLESS))
+    async def stop_during(inputs, drain_timeout):
+        async with Engine(zoo.write(tmp_path, "loop"), drain_timeout=drain_timeout) as engine:
+            call = asyncio.create_task(engine.predict("loop", inputs))
             await asyncio.sleep(0)
-        assert (await brief)["total"].tolist() == [1000]
-        with pytest.raises(Unavailable, match="stopped before"):
-            await endless
+        return await call
 
-    asyncio.run(use())
+    assert asyncio.run(stop_during({"steps": [1000]}, 60))["total"].tolist() == [1000]
+    with pytest.raises(Unavailable, match="stopped before"):
+        asyncio.run(stop_during(zoo.ENDLESS, 0.1))
 
 
 def test_a_program_ends_though_it_forgets_an_engine_in_the_middle_of_a_run(tmp_path):

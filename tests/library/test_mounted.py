@@ -27,7 +27,9 @@ PREDICT = "/ml/v1/models/iris:predict"
 @contextlib.contextmanager
 def hosted(app, **options):
     with socket.create_server(("127.0.0.1", 0)) as listening:
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, **options))
+        # By default it closes an idle connection just when httpx would last use it.
+        config = uvicorn.Config(app, log_config=None, timeout_keep_alive=600, **options)
+        server = uvicorn.Server(config)
         thread = threading.Thread(target=server.run, args=([listening],))
         thread.start()
         try:
@@ -40,12 +42,10 @@ def hosted(app, **options):
             thread.join()
 
 
-@pytest.fixture(scope="module")
-def app(tmp_path_factory):
-    folder = put_task_models(tmp_path_factory.mktemp("mounted"))
-    zoo.write(folder, "loop")
+@contextlib.contextmanager
+def mounted(*sources, **settings):
     engine = onnxserve.Engine(
-        folder,
+        *sources,
         demo=True,
         api_key="key",
         admin_token="admin-secret",
@@ -53,8 +53,8 @@ def app(tmp_path_factory):
         max_request_bytes="1MiB",
         max_buffered_bytes="1MiB",
         max_header_bytes="4KiB",
-        receive_timeout=1,
         cors_origin="https://pages.example",
+        **settings,
     )
 
     @contextlib.asynccontextmanager
@@ -71,6 +71,14 @@ def app(tmp_path_factory):
 
     with hosted(app) as client:
         client.headers.update(KEY)
+        yield client
+
+
+@pytest.fixture(scope="module")
+def app(tmp_path_factory):
+    folder = put_task_models(tmp_path_factory.mktemp("mounted"))
+    zoo.write(folder, "loop")
+    with mounted(folder) as client:
         yield client
 
 
@@ -115,16 +123,24 @@ def test_keys(app):
         assert connection.recv(12) == b"HTTP/1.1 401"
 
 
+def wait_until_the_budget_is_free(app):
+    body = json.dumps({"instances": [FLOWER]}).encode().ljust(1_000_000)
+    wait_until(lambda: app.post(PREDICT, content=body).status_code == 200)
+
+
 def test_limits(app):
     with sent(app, PREDICT, 2**21) as connection:
         assert connection.recv(12) == b"HTTP/1.1 413"
     assert app.post(PREDICT, content=(b" " * 2**16 for _ in range(40))).status_code == 413
     assert app.get("/ml/v1/models", headers={"long": "x" * 5000}).status_code == 431
-    with sent(app, PREDICT, 900_000, b" " * 800_000) as connection:
-        assert connection.recv(12) == b"HTTP/1.1 408"
-    # What those held of the budget is free again.
-    body = json.dumps({"instances": [FLOWER]}).encode().ljust(1_000_000)
-    wait_until(lambda: app.post(PREDICT, content=body).status_code == 200)
+    wait_until_the_budget_is_free(app)
+
+
+def test_a_body_that_stops_coming():
+    with mounted(receive_timeout=1) as app:
+        with sent(app, PREDICT, 900_000, b" " * 800_000) as connection:
+            assert connection.recv(12) == b"HTTP/1.1 408"
+        wait_until_the_budget_is_free(app)
 
 
 def test_a_caller_who_leaves_has_the_run_stopped(app):
@@ -184,6 +200,7 @@ def test_the_console_in_a_browser(app):
     from support.console import region, send
     from support.programs import program
 
+    expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         quiet = ["--disable-background-networking", "--disable-component-update"]
         page = playwright.chromium.launch(

@@ -19,10 +19,11 @@ from support.programs import run
 from support.server import ROOT, wait_until
 
 FREE_PORTS = {"http_port": 0, "grpc_port": 0}
-# Its fork keeps the socket to the server open.
+# Its fork keeps the socket to the server open. The signal may come while `print` is still flushing,
+# when a second `print` would raise.
 PARENT = """
 import os, signal, sys, onnxserve
-signal.signal(signal.SIGINT, lambda *_: print("interrupted", flush=True))
+signal.signal(signal.SIGINT, lambda *_: os.write(1, b"interrupted\\n"))
 server = onnxserve.Server(demo=True, http_port=0, grpc_port=0).start()
 if not os.fork():
     signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -57,6 +57,16 @@ def poisson(generator, rate, count, bound_s=20):
     return generator.poisson(rate, count, bound_s, time.perf_counter() + 60)
 
 
+@pytest.fixture
+def skip_ahead(monkeypatch):
+    """Moves the generator's clock on by so many seconds."""
+    skips_s = []
+    monkeypatch.setattr(
+        "onnxserve.cli.sizing.generator.now", lambda: time.perf_counter() + sum(skips_s)
+    )
+    return skips_s.append
+
+
 def test_no_request_waits_for_a_reply():
     all_have_come, seen = threading.Barrier(30), []
 
@@ -99,12 +109,17 @@ def test_a_generator_that_stalls_takes_the_blame():
     assert "The load generator was the limit" in notes_on(run, 0.1, 100)
 
 
-@pytest.mark.full
-def test_a_slow_server_takes_the_blame():
-    with calling(lambda _: time.sleep(3) or 200) as generator:
+def test_a_slow_server_takes_the_blame(skip_ahead):
+    all_have_come = threading.Barrier(10, action=lambda: skip_ahead(15))
+
+    def answer(_):
+        all_have_come.wait(20)
+        return 200
+
+    with calling(answer) as generator:
         run = poisson(generator, 50, 10)
-    assert not run.holds(3)
-    assert not notes_on(run, 3, 100)
+    assert not run.failures and not run.holds(15)
+    assert not notes_on(run, 15, 100)
 
 
 def test_too_few_connections_take_the_blame():
@@ -123,14 +138,18 @@ def test_failures_count_against_the_bound(status):
     assert not result.holds(20)
 
 
-def test_connections_that_the_server_closes_are_replaced():
+def test_connections_that_the_server_closes_are_replaced(skip_ahead):
+    numbers = itertools.count(1)
+
     def answer(request):
         request.close_connection = True
+        if next(numbers) == 20 + 3:  # The third of the second run ends it.
+            skip_ahead(30)
         return 200
 
     with calling(answer, connections=2) as generator:
         assert poisson(generator, 200, 20).failures == 0
-        result = generator.back_to_back(1, 0.5, time.perf_counter() + 60)
+        result = generator.back_to_back(1, 30, time.perf_counter() + 60)
     assert result.failures == 0
     assert result.requests > 1
 
