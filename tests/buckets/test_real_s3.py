@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,7 +20,7 @@ from support.folders import QUICK_POLL, model_bytes, ready
 from support.metrics import metric
 from support.mock_cloud import KEY_ID, SECRET, variables_without_a_cloud
 from support.programs import program, run
-from support.server import ROOT, run_cli, wait_until
+from support.server import ROOT, free_ports, run_cli, wait_until
 from support.traffic import flawless_traffic
 
 pytestmark = pytest.mark.full
@@ -40,23 +39,11 @@ IDENTITIES = [
 ]
 
 
-@contextlib.contextmanager
-def reserved_port():
-    """Linux gives it to nobody by chance, but a server that names it can listen there."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        port = holder.getsockname()[1]
-        if not psutil.LINUX:  # There it would keep that server out too.
-            holder.close()
-        yield port
-
-
 class Seaweed:
-    def __init__(self, folder, stack):
+    def __init__(self, folder):
         parts = ("master", "volume", "filer", "s3")
         names = [f"{part}.port{end}" for part in parts for end in ("", ".grpc")]
-        self._ports = {name: stack.enter_context(reserved_port()) for name in names}
+        self._ports = dict(zip(names, free_ports(len(names)), strict=True))
         self._folder, self.url = folder, f"http://127.0.0.1:{self._ports['s3.port']}"
         (folder / "s3.json").write_text(json.dumps({"identities": IDENTITIES}))
 
@@ -96,8 +83,8 @@ class Seaweed:
 
 @pytest.fixture(scope="module")
 def s3(shared_cloud, tmp_path_factory):
-    with contextlib.ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
-        server = Seaweed(folder := tmp_path_factory.mktemp("s3"), stack)
+    with pytest.MonkeyPatch.context() as patch:
+        server = Seaweed(folder := tmp_path_factory.mktemp("s3"))
         variables_without_a_cloud(patch, folder, server.url)
         options = {"client_options": {"allow_http": True}, "retry_config": {"max_retries": 0}}
         server.store = S3Store("models", access_key_id=KEY_ID, **options)

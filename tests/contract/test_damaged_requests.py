@@ -10,9 +10,6 @@ from hypothesis import strategies as st
 from support import mutations, v2
 from support.refusals import assert_not_our_fault
 
-# The first of these starts the shared server, which may mean a process for each of its models.
-pytestmark = pytest.mark.timeout(func_only=True)
-
 PLAIN = [
     ("iris", {"instances": [[1, 2, 3, 4]], "output_filter": ["species"]}),
     ("arithmetic", {"instances": [{"a": [1, 2, 3], "b": [1, 2, 3]}] * 2}),

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import socket
 import subprocess
 import threading
 from pathlib import Path
@@ -13,7 +12,7 @@ import pytest
 
 from onnxserve.telemetry.line_writer import LineWriter
 from support.metrics import metric
-from support.server import COMMAND, wait_until
+from support.server import COMMAND, free_ports, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -24,11 +23,7 @@ DROPPED = "onnxserve_dropped_log_lines_total"
 @contextlib.contextmanager
 def serving(tmp_path, *flags, redirections="", **streams):
     """Gives the process and a client. It must end with status 0 on SIGTERM."""
-    # While this is bound the kernel gives the port to nobody else, but the server can have it.
-    reserved = socket.socket()
-    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    reserved.bind(("127.0.0.1", 0))
-    port = reserved.getsockname()[1]
+    (port,) = free_ports(1)
     flags = ("--demo", f"--http-port={port}", "--grpc-port=0", f"--cache-dir={tmp_path}", *flags)
     command = ["sh", "-c", f'exec "$@" {redirections}', "sh", *COMMAND, "--access-log", *flags]
     client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False)
@@ -38,7 +33,7 @@ def serving(tmp_path, *flags, redirections="", **streams):
         with contextlib.suppress(httpx.TransportError):
             return client.get("/v2/health/ready").is_success
 
-    with reserved, client, subprocess.Popen(command, **streams) as process:
+    with client, subprocess.Popen(command, **streams) as process:
         try:
             wait_until(is_ready, timeout_s=200, pause_s=0.1)
             yield client

@@ -12,7 +12,7 @@ from support.clients import CLIENTS
 from support.folders import ADMIN, QUICK_POLL, WITH_ADMIN, index, put_model, write
 from support.metrics import metric
 from support.refusals import Refused, checked, refused
-from support.server import Server, wait_until
+from support.server import Server, is_gone, wait_until
 from support.traffic import fill_of, flawless_traffic
 
 pytestmark = pytest.mark.slow
@@ -20,18 +20,6 @@ pytestmark = pytest.mark.slow
 # With 32 bits, the runtime divides longer vectors in a way that does not crash.
 DIVIDE = zoo.from_text("g (int64[n] a, int64[n] b) => (int64[n] y) { y = Div(a, b) }")
 FATAL = {"a": np.int64([-(2**63)]), "b": np.int64([-1])}
-# It keeps its copies for n ** 4 steps, so a large run lasts until the watchdog has seen it.
-REPEAT = zoo.from_text("""g (string[1] x, int64[1] n) => (string[m] y) <bool go = {1}> {
-    copies = Expand(x, n)
-    count = Shape(copies)
-    square = Mul(count, count)
-    steps = Mul(square, square)
-    same = Loop<body = step (int64 i, bool c, int64[1] t) => (bool c2, int64[1] t2) {
-        c2 = Identity(c)
-        t2 = Identity(t)
-    }>(steps, go, count)
-    y = Expand(copies, same)
-}""")
 
 RESTARTS = "onnxserve_model_process_restarts_total"
 
@@ -42,13 +30,6 @@ def halves(number):
 
 def placement(server, model):
     return server.http.get(f"/v1/models/{model}/metadata").json().get("placement", {})
-
-
-def is_gone(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.fixture(scope="module")
@@ -168,7 +149,7 @@ def test_deadlines_and_cancellation_reach_the_run(apart):
 
 
 def test_memory_that_runs_away_ends_only_that_process(apart):
-    client = CLIENTS["v2-grpc-raw"](apart("repeat", REPEAT))
+    client = CLIENTS["v2-grpc-raw"](apart("repeat", zoo.REPEAT))
     with refused(500, "the model's process ended (memory limit)"):
         client.infer("repeat", {"x": np.array(["x" * 10**6], object), "n": np.array([1000])})
     inputs = {"x": np.array(["a"], object), "n": np.array([2])}

@@ -3,7 +3,6 @@
 import signal
 
 import numpy as np
-import psutil
 import pytest
 from onnx import numpy_helper
 
@@ -14,25 +13,13 @@ from support.folders import QUICK_POLL, index, put_model, reason, write
 from support.metrics import metric
 from support.reference import assert_same, run_directly
 from support.refusals import Refused, refused
-from support.server import wait_until
+from support.server import is_gone, wait_until
 from support.traffic import Traffic, fill_of
 
 pytestmark = pytest.mark.slow
 
 DIVIDE = zoo.from_text("g (int32[1] a, int32[1] b) => (int32[1] y) { y = Div(a, b) }")
 FATAL = {"a": np.int32([-(2**31)]), "b": np.int32([-1])}
-# It keeps its copies for n ** 4 steps, so a large run lasts until the watchdog has seen it.
-REPEAT = zoo.from_text("""g (string[1] x, int64[1] n) => (string[m] y) <bool go = {1}> {
-    copies = Expand(x, n)
-    count = Shape(copies)
-    square = Mul(count, count)
-    steps = Mul(square, square)
-    same = Loop<body = step (int64 i, bool c, int64[1] t) => (bool c2, int64[1] t2) {
-        c2 = Identity(c)
-        t2 = Identity(t)
-    }>(steps, go, count)
-    y = Expand(copies, same)
-}""")
 # A healthy worker must beat it, also on a machine that stands still for two seconds.
 STUCK_TIMEOUT = "--stuck-timeout=3"
 
@@ -149,7 +136,9 @@ def test_a_run_that_cannot_be_stopped_gets_its_worker_replaced(start_server, tmp
 
 
 def test_a_worker_whose_memory_runs_away_is_replaced(start_server, tmp_path):
-    server = start_server(zoo.save(REPEAT, tmp_path / "repeat.onnx"), "--max-worker-memory=400MB")
+    server = start_server(
+        zoo.save(zoo.REPEAT, tmp_path / "repeat.onnx"), "--max-worker-memory=400MB"
+    )
     with refused(503):
         # The cap on runs does not see the characters of strings.
         inputs = {"x": np.array(["x" * 10**6], object), "n": np.array([1000])}
@@ -165,11 +154,4 @@ def test_killing_the_supervisor_leaves_no_orphan(start_server):
     workers = server.workers()
     workers[0].send_signal(signal.SIGSTOP)
     server.process.kill()
-
-    def is_gone(worker):
-        try:
-            return not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
     wait_until(lambda: all(map(is_gone, workers)))

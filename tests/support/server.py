@@ -1,5 +1,6 @@
 """A real `onnxserve` process on free loopback ports."""
 
+import atexit
 import contextlib
 import functools
 import os
@@ -18,6 +19,7 @@ import psutil
 ROOT = Path(__file__).resolve().parents[2]
 COMMAND = (sys.executable, "-m", "onnxserve")
 FREE_PORTS = ("--http-port=0", "--grpc-port=0")
+_GAIN_CHANGED = re.compile(r'^.*"level":"info".*: batching is now .*\n', re.MULTILINE)
 # Otherwise every client would read all the authorities' certificates anew.
 _tls_context = functools.cache(functools.partial(httpx.create_ssl_context, trust_env=False))
 
@@ -32,9 +34,24 @@ def wait_until(condition, timeout_s=90, pause_s=0.01):
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in held]
+    """They stay bound, so Linux gives them to nobody by chance. A server can still listen there."""
+    ports = []
+    for _ in range(count):
+        holder = socket.socket()
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        ports.append(holder.getsockname()[1])
+        atexit.register(holder.close)
+        if not psutil.LINUX:  # There it would keep that server out too.
+            holder.close()
+    return ports
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def model_path(prefix, model, version=""):
@@ -91,7 +108,8 @@ class Server:
         return self._stdout.read_text()
 
     def errors(self):
-        return self._stderr.read_text()
+        """Its log, without the lines that tell whether merged runs have proved faster."""
+        return _GAIN_CHANGED.sub("", self._stderr.read_text())
 
     def wait_for_log(self, text):
         """Threads write the log, so a line may come later than what it tells of."""

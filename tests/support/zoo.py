@@ -163,6 +163,18 @@ UNSTOPPABLE = from_text("""g (int64[4] shape) => (float[1, 1, h, w] y) {
     ones = ConstantOfShape<value = float[1] {1}>(shape)
     y = LpPool<kernel_shape = [300, 300]>(ones)
 }""")
+# It keeps its copies for n ** 4 steps, so a large run lasts until the watchdog has seen it.
+REPEAT = from_text("""g (string[1] x, int64[1] n) => (string[m] y) <bool go = {1}> {
+    copies = Expand(x, n)
+    count = Shape(copies)
+    square = Mul(count, count)
+    steps = Mul(square, square)
+    same = Loop<body = step (int64 i, bool c, int64[1] t) => (bool c2, int64[1] t2) {
+        c2 = Identity(c)
+        t2 = Identity(t)
+    }>(steps, go, count)
+    y = Expand(copies, same)
+}""")
 ENDLESS = {"steps": np.array([2**62])}
 
 
