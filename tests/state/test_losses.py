@@ -84,8 +84,9 @@ def test_an_old_version_goes_when_its_time_to_drain_is_up(losing, folder):
     assert metric(losing.http, "onnxserve_sequence_state_bytes", model="long") == 0
 
 
+@pytest.mark.parametrize("is_start", [True, False])
 @pytest.mark.parametrize("counts", [True, False])
-def test_a_restart_on_a_new_version_ends_the_old_sequence_also_during_a_step(counts):
+def test_a_restart_on_a_new_version_ends_the_old_sequence_also_during_a_step(counts, is_start):
     """Otherwise its steps would go on from the old state once the new version had crashed."""
 
     async def use():
@@ -97,7 +98,7 @@ def test_a_restart_on_a_new_version_ends_the_old_sequence_also_during_a_step(cou
             return sequence
 
         table.decide(begin_step(is_start=True), True)
-        under_way = begin_step()
+        under_way = begin_step(is_start)
         table.note_start_elsewhere(key, time.monotonic_ns())
         table.decide(under_way, counts)
         with pytest.raises(InvalidInput, match="started again on another version"):

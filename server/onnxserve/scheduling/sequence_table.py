@@ -131,7 +131,7 @@ class SequenceTable:
         """Ends the turn of its step."""
         step, state, made = sequence.step, sequence.state, sequence.next_state
         assert step
-        sequence.step, sequence.used_ns = None, time.monotonic_ns()
+        sequence.step, taken_ns, sequence.used_ns = None, sequence.used_ns, time.monotonic_ns()
         self.open.move_to_end(sequence.key)
         if made is None or counts is False:
             self._set_states(sequence, state, None)
@@ -143,7 +143,7 @@ class SequenceTable:
         if step.is_start:
             self._statistics().note_start(is_restart=state is not None)
             self._gone.pop(sequence.key, None)
-            sequence.began_ns, sequence.rows = sequence.used_ns, sequence.step_rows
+            sequence.began_ns, sequence.rows = taken_ns, sequence.step_rows
             sequence.step_count = 0
         sequence.step_count += 1
         if state and state.size_bytes == made.size_bytes:

@@ -154,7 +154,8 @@ class Holds:
                 self.start(successor)
 
     async def _let_go_of_state(self, record: ModelRecord, pid: int) -> None:
-        is_current = await self._ledger.refresh(self._fleet.model_processes.processes())
+        processes = self._fleet.model_processes.processes_of(record.name)
+        is_current = await self._ledger.refresh(processes)
         versions = [(record.name, version) for version in record.serving]
         # A sequence may have begun since an earlier report.
         may_have_sequences = not is_current or self._ledger.has_sequences(versions)

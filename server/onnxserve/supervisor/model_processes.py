@@ -88,6 +88,10 @@ class ModelProcesses:
     def processes(self) -> list[ChildProcess]:
         return [host.process for host in self._hosts.values() if host.process]
 
+    def processes_of(self, model: str) -> list[ChildProcess]:
+        hosts = (host for host in self._hosts.values() if model in host.model_names())
+        return [host.process for host in hosts if host.process]
+
     def news_for(
         self, worker: ChildProcess, builds: Iterable[control.Build]
     ) -> dict[int, tuple[bytes, ...]]:
