@@ -3,7 +3,7 @@
 PYTHON ?= python3
 ARGS ?= --demo
 SELF_CONTAINED := not (full or image or reference)
-IN_PARALLEL := -n 3 --dist loadfile --no-loadscope-reorder
+BY_FILE := --dist loadfile --no-loadscope-reorder
 BIN := .venv/bin
 # Every pytest process imports each file that it is given, which takes longer than many tests.
 files_marked = $$(grep -rlE --include='test_*.py' 'mark\.($(1))' tests | sort)
@@ -19,7 +19,7 @@ run: .venv/base.stamp
 	@exec $(BIN)/onnxserve serve $(ARGS)
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -q -m "not slow and $(SELF_CONTAINED)" $(IN_PARALLEL)
+	$(BIN)/pytest -q -m "not slow and $(SELF_CONTAINED)" -n 3 $(BY_FILE)
 
 # The tests of the gRPC port, once more on the other engine.
 test-grpcio: .venv/dev.stamp
@@ -30,8 +30,9 @@ test-placement: .venv/dev.stamp
 	ONNXSERVE_PLACEMENT=process $(BIN)/pytest -q -m served tests/contract
 
 # Crashes, updates and outages, the backend cases, fresh installs, outside clients and a downloaded model.
+# They wait more than the others do, so more of them run at once.
 test-full: .venv/dev.stamp
-	PATH="$(CURDIR)/build/tools/bin:$$PATH" $(BIN)/pytest -q -m "slow or full" $(IN_PARALLEL) \
+	PATH="$(CURDIR)/build/tools/bin:$$PATH" $(BIN)/pytest -q -m "slow or full" -n 5 $(BY_FILE) \
 		$(call files_marked,slow|full)
 
 # Compares the tasks' answers with those of transformers, sentence-transformers and Ultralytics, in an

@@ -34,8 +34,8 @@ settings.load_profile("seeded")
 ON_BOTH_ENGINES = {name for name in CLIENTS if "grpc" in name and "typed" not in name}
 # Files are dealt out whole, in order. One of these at the end would leave the other cores idle.
 LONGEST_FILES = (
-    *("test_installs", "test_backend_cases", "test_balancer"),
-    *("test_crashes", "test_workers", "test_command_line", "test_updates"),
+    *("test_installs", "test_backend_cases", "test_balancer", "test_openapi", "test_bench"),
+    *("test_layouts", "test_crashes", "test_workers", "test_command_line", "test_updates"),
 )
 
 

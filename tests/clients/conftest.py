@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import fcntl
 import shutil
-import sys
 
+import onnxserve_client as api
 import pytest
 
 from support import zoo
@@ -15,10 +15,6 @@ from support.folders import NO_POLL, write
 from support.programs import program, run
 from support.server import ROOT, Server, wait_until
 from support.text_models import put_text_model
-
-# As installed it is tested in test_packages.py.
-sys.path.insert(0, str(ROOT / "clients/python"))
-import onnxserve_client as api
 
 
 class Awaited:

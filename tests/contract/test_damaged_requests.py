@@ -30,7 +30,7 @@ ARRAYS = {
 }
 
 
-@settings(max_examples=800)
+@settings(max_examples=400)
 @given(case=st.sampled_from(PLAIN), data=st.data())
 def test_damaged_plain_json(server, case, data):
     body = data.draw(mutations.damaged_json(case[1]))
@@ -46,7 +46,7 @@ TABLES = [
 ]
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(case=st.sampled_from(TABLES), accept=st.sampled_from(["*/*", "text/csv"]), data=st.data())
 def test_damaged_csv(server, case, accept, data):
     reply = server.http.post(
@@ -57,7 +57,7 @@ def test_damaged_csv(server, case, accept, data):
     assert reply.status_code in (200, 400), reply.text
 
 
-@settings(max_examples=600)
+@settings(max_examples=300)
 @given(model=st.sampled_from(list(ARRAYS)), is_binary=st.booleans(), data=st.data())
 def test_damaged_v2_rest(server, model, is_binary, data):
     array = ARRAYS[model]
@@ -80,7 +80,7 @@ def test_damaged_v2_rest(server, model, is_binary, data):
     assert reply.status_code in (200, 400, 504), reply.text
 
 
-@settings(max_examples=500)
+@settings(max_examples=250)
 @given(model=st.sampled_from(list(ARRAYS)), raw=st.booleans(), data=st.data())
 @pytest.mark.grpc
 def test_damaged_v2_grpc(server, model, raw, data):

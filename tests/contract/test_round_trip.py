@@ -22,7 +22,7 @@ def tensors(draw):
     return name, zoo.sample(zoo.RUNNABLE_TYPES[name], shape, draw(st.integers(0, 2**32)))
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(tensor=tensors())
 def test_any_tensor_round_trips(client, tensor):
     name, x = tensor

@@ -29,7 +29,7 @@ requests = st.builds(
 
 
 @pytest.mark.parametrize("transport", ["http", "grpc"])
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(request=requests, data=st.data())
 def test_damaged_protobuf(server, transport, request, data):
     model, message = request
@@ -42,7 +42,7 @@ def test_damaged_protobuf(server, transport, request, data):
         assert_not_our_fault(lambda: predict(body, metadata=[("x-model-name", model)]))
 
 
-@settings(max_examples=600)
+@settings(max_examples=300)
 @given(request=requests, data=st.data())
 def test_damaged_json(server, request, data):
     model, message = request

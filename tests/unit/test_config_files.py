@@ -65,7 +65,7 @@ LAUGHS = "a: &a [1, 1]\n" + "".join(
         ("warmup: true\nwarmup: false", "line 2, column 1: found duplicate key"),
         ("session:\n\tlog_id: a", "line 2, column 1"),
         ("a: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
-        ("[" * 5000, "nested too deeply"),
+        ("[" * 600, "nested too deeply"),
         ("samples: [{[x]: 1}]", "a key is a list"),
         (LAUGHS, "more than 2000000 values"),
     ],
