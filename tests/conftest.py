@@ -6,7 +6,10 @@ import sys
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 gc.disable()  # Until the tests have been collected: imports make many objects and little garbage.
-signal.signal(signal.SIGQUIT, signal.SIG_DFL)  # A background job starts out ignoring it.
+# A background job, or one under nohup, starts out ignoring these, as would all that it starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 import pytest
 from hypothesis import HealthCheck, settings
