@@ -135,6 +135,8 @@ def test_the_probe_at_loading_agrees(name):
 
 def exported(estimator):
     """Without the ZipMap, which the server also takes off before it merges."""
+    if "random_state" in estimator.get_params():
+        estimator.set_params(random_state=0)
     options = {"zipmap": False} if is_classifier(estimator) else None
     opsets = {"": 21, "ai.onnx.ml": 3}
     return to_onnx(estimator.fit(IRIS_X, IRIS_Y), IRIS_X[:1], options=options, target_opset=opsets)

@@ -38,11 +38,14 @@ def fitted(*steps):
         ([LogisticRegression(max_iter=500)], SHOWN),
         ([SimpleImputer(), KNeighborsClassifier()], EXPECTED),
         ([KNNImputer(), KNeighborsClassifier()], EXPECTED),
-        ([StandardScaler(), DecisionTreeClassifier()], EXPECTED),
+        ([StandardScaler(), DecisionTreeClassifier(random_state=0)], EXPECTED),
         ([KNeighborsClassifier()], NanFate(hidden_by="TopK")),
         ([SimpleImputer(missing_values=-1.0), KNeighborsClassifier()], NanFate(hidden_by="TopK")),
         ([BernoulliNB()], NanFate(hidden_by="Greater")),
-        ([PCA(2), DecisionTreeClassifier()], NanFate(hidden_by="TreeEnsembleClassifier")),
+        (
+            [PCA(2), DecisionTreeClassifier(random_state=0)],
+            NanFate(hidden_by="TreeEnsembleClassifier"),
+        ),
     ],
     ids=str,
 )
