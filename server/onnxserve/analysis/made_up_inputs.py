@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxserve.core.element_types import BYTES, STRING, ElementType
-from onnxserve.core.errors import InvalidInput, ServeError
+from onnxserve.core.errors import InvalidInput, ServeError, without_frames
 from onnxserve.core.signature import InputSpec, Signature
 from onnxserve.core.tensors import Array, Value
 from onnxserve.core.value_types import MapType, SequenceType, TensorType, ValueType
@@ -116,7 +116,7 @@ async def search(
         try:
             return Found(shapes, inputs, await run(inputs, time_s))
         except ServeError as error:
-            errors.append(error.with_traceback(None))
+            errors.append(without_frames(error))
             if not isinstance(error, InvalidInput):
                 break  # It lacked time or memory, and the next guess is larger.
         shapes, time_s = guesses.after(str(errors[-1])), give_up_at - time.monotonic()

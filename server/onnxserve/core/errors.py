@@ -4,6 +4,9 @@ import errno
 import re
 from collections.abc import Collection
 from itertools import islice
+from typing import TypeVar
+
+Failure = TypeVar("Failure", bound=Exception)
 
 _MAX_QUOTED_CHARACTERS = 80
 _MAX_LISTED_NAMES = 12
@@ -142,6 +145,14 @@ _OUTCOMES: dict[type, str] = {
 def outcome_of(error: BaseException) -> str:
     """The word for it in metrics, logs and traces."""
     return next(_OUTCOMES[kind] for kind in type(error).__mro__ if kind in _OUTCOMES)
+
+
+def without_frames(error: Failure) -> Failure:
+    """Its frames hold tensors, and often the error itself. Our own faults keep them for the log."""
+    link: BaseException | None = error if isinstance(error, ServeError) else None
+    while link is not None:
+        link.__traceback__, link = None, link.__cause__ or link.__context__
+    return error
 
 
 def is_machine_fault(error: BaseException | None) -> bool:

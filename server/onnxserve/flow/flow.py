@@ -14,7 +14,14 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from onnxserve.config.settings import Settings
-from onnxserve.core.errors import Conflict, Unavailable, deadline_passed, outcome_of, quoted
+from onnxserve.core.errors import (
+    Conflict,
+    Unavailable,
+    deadline_passed,
+    outcome_of,
+    quoted,
+    without_frames,
+)
 from onnxserve.core.names import FINGERPRINT_HEADER
 from onnxserve.core.sequences import ID_HEADER
 from onnxserve.core.tensors import INLINE_BYTES, total_bytes
@@ -290,7 +297,7 @@ class Flow:
         request.is_over, request.on_abandon = True, None
         self._observer.refused[outcome_of(error)] += 1
         self._sequences.end(request, None)
-        request.refuse(error)
+        request.refuse(without_frames(error))
 
     def _wait_for_load(self, requests: list[Request], cold: NotLoadedYet) -> None:
         """Each keeps only its body, and then starts again."""

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from onnxserve.core.errors import (
     DeadlineExceeded,
     InvalidInput,
-    ServeError,
     TooBusy,
     TooLarge,
     Unavailable,
     outcome_of,
+    without_frames,
 )
 from onnxserve.core.tensors import INLINE_BYTES, Stack, total_bytes
 from onnxserve.flow.codec import Decoded, DecodedWork, Encode
@@ -79,7 +79,9 @@ class Group:
 
     def hold(self, task: asyncio.Future[Any] | None) -> None:
         """The task is cancelled if every caller leaves."""
-        self._tasks += [task] if task else []
+        if task:
+            self._tasks.append(task)
+            task.add_done_callback(self._tasks.remove)
 
     def decode(self, request: Request) -> Decoded | DecodedWork:
         try:
@@ -128,8 +130,7 @@ class Group:
 
     def fail(self, requests: Sequence[Request], error: Exception) -> None:
         """Only the want of room or time is known to hold for each of several requests."""
-        if isinstance(error, ServeError):  # Its frames hold tensors, and may end up in a cycle.
-            error.__traceback__ = error.__context__ = None
+        error = without_frames(error)
         if self._timeout_advice and isinstance(error, DeadlineExceeded | TooBusy):
             error = type(error)(f"{error}; {self._timeout_advice}")
         if len(requests) > 1 and not isinstance(error, Unavailable | DeadlineExceeded):
@@ -257,12 +258,11 @@ class Group:
 
     def _start(self, requests: Sequence[Request], step: Coroutine[Any, Any, None]) -> None:
         def on_end(task: asyncio.Future[None]) -> None:
-            self._tasks.remove(task)
             if not task.cancelled() and isinstance(error := task.exception(), Exception):
                 self.fail(requests, error)
 
-        self._tasks.append(asyncio.ensure_future(step))
-        self._tasks[-1].add_done_callback(on_end)
+        self.hold(task := asyncio.ensure_future(step))
+        task.add_done_callback(on_end)
 
     def _check_size(self, size_bytes: int) -> None:
         if size_bytes > self._max_bytes:

@@ -11,7 +11,14 @@ import numpy as np
 
 from onnxserve.config.pipelines import GRAPH
 from onnxserve.core.element_types import BYTES
-from onnxserve.core.errors import DeadlineExceeded, ModelFailed, ServeError, Unavailable, outcome_of
+from onnxserve.core.errors import (
+    DeadlineExceeded,
+    ModelFailed,
+    ServeError,
+    Unavailable,
+    outcome_of,
+    without_frames,
+)
 from onnxserve.core.sequences import SequenceStep
 from onnxserve.core.signature import Signature
 from onnxserve.core.tensors import Stack, Value, aligned, as_strings, first_of
@@ -234,7 +241,7 @@ class Call:
         if not isinstance(error, ServeError):
             log.error("a run of model '%s' failed", self._model.info.name, exc_info=error)
             error = ModelFailed("internal error; the log has it")
-        return place, place + 1, error.with_traceback(None)
+        return place, place + 1, without_frames(error)
 
     def _deliver(self, pieces: list[Piece]) -> None:
         on_pieces = self._on_pieces

@@ -14,7 +14,13 @@ from typing import Any
 from onnxserve.control import link as wire
 from onnxserve.control.link import Link, Message
 from onnxserve.control.messages import NewLink, ProcessEnded
-from onnxserve.core.errors import ModelProcessEnded, ServeError, Unavailable, deadline_passed
+from onnxserve.core.errors import (
+    ModelProcessEnded,
+    ServeError,
+    Unavailable,
+    deadline_passed,
+    without_frames,
+)
 from onnxserve.core.sequences import SequenceKey, SequenceStep
 from onnxserve.core.tensors import Array, Value
 from onnxserve.scheduling.admission import no_room
@@ -343,7 +349,7 @@ class RemoteScheduler:
         try:
             packed = link.tensors.pack(values)
         except ServeError as error:
-            refusal = error.with_traceback(None)
+            refusal = without_frames(error)
             self._links.at_end_of_turn(lambda: self._fail(group, places, refusal))
             return
         what = (self.serial, packed, group.output_names, group.rows, *group.deadline)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from onnxserve.core.errors import GpuLost, ServeError
+from onnxserve.core.errors import GpuLost, without_frames
 from onnxserve.core.tensors import Value
 from onnxserve.runtime.lane import Lane
 from onnxserve.runtime.session import Session
@@ -126,5 +126,4 @@ class Runner:
     def _kept(self, error: Exception) -> Exception:
         if isinstance(error, RowCountMismatch):
             self.on_mismatch(str(error))
-        # Its traceback would hold the run's frame, and so the inputs, in a cycle.
-        return error.with_traceback(None) if isinstance(error, ServeError) else error
+        return without_frames(error)

@@ -11,7 +11,14 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from onnxserve.core.errors import InvalidInput, ServeError, TooLarge, deadline_passed, quoted
+from onnxserve.core.errors import (
+    InvalidInput,
+    ServeError,
+    TooLarge,
+    deadline_passed,
+    quoted,
+    without_frames,
+)
 from onnxserve.core.sequences import SequenceKey, SequenceStep
 from onnxserve.core.tensors import Array, Value, size_bytes, total_bytes
 from onnxserve.scheduling.admission import no_room
@@ -141,7 +148,7 @@ class SequenceScheduler(Scheduler):
                 first = self._first_state(rows)
             sequence = self.sequences.take(step, rows, now_ns)
         except ServeError as error:
-            return error.with_traceback(None)
+            return without_frames(error)
         state = first or sequence.state
         step.join(self._decide, sequence)
         return state
@@ -192,7 +199,7 @@ class SequenceScheduler(Scheduler):
                     self._set_aside(job.sequence_steps, result.outputs)
                 except ServeError as error:
                     # Several members are tried again alone, unless they are all said to lack room.
-                    job.outcome = error.with_traceback(None) if job.count == 1 else TooLarge(error)
+                    job.outcome = without_frames(error) if job.count == 1 else TooLarge(error)
                 else:
                     outputs = {name: result.outputs[name] for name in output_names}
                     numbers = self.sequences.numbers_of(job.sequence_steps)

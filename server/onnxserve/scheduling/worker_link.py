@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from onnxserve.control import link as wire
 from onnxserve.control.link import Link, Message
-from onnxserve.core.errors import ServeError, Unavailable
+from onnxserve.core.errors import ServeError, Unavailable, without_frames
 from onnxserve.core.sequences import SequenceStep
 from onnxserve.core.tensors import Array
 from onnxserve.scheduling.job import Deadline, HostedQueue, Job, RunResult
@@ -105,7 +105,7 @@ class WorkerLink(Link):
             try:
                 return self.tensors.pack(outcome.outputs), *outcome[1:]
             except ServeError as error:
-                return error.with_traceback(None)
+                return without_frames(error)
         # The worker logs it under its request. The runtime's own classes may not cross.
         return outcome if isinstance(outcome, ServeError) else RuntimeError(repr(outcome))
 

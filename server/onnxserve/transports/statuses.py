@@ -38,7 +38,11 @@ _MAX_MESSAGE_BYTES = 2000
 
 
 def refusal_for(error: Exception, request_id: str) -> Refusal:
-    """An error that is not in the table is our fault: its detail goes to the log alone."""
+    """An error that is not in the table is our fault: its detail goes to the log alone.
+
+    Every request's error ends here, so this is also where it lets go of its frames.
+    """
+    errors.without_frames(error)
     for kind in type(error).__mro__:
         if kind in _STATUSES:
             message = str(error).encode(errors="backslashreplace")[:_MAX_MESSAGE_BYTES]

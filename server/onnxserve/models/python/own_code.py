@@ -1,6 +1,7 @@
 """A model.py in this server's own form: `predict(inputs, models)`, and perhaps `load(folder)`."""
 
 import asyncio
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -37,8 +38,9 @@ class Models:
         def call(inputs: Mapping[str, Any], outputs: Sequence[str] = ()) -> Any:
             names = [outputs] if isinstance(outputs, str) else outputs
             options = CallOptions(name, version, [*map(str, names)])
-            future = self._others.call(self._execution, options, inputs)
-            return asyncio.wrap_future(future) if self._is_async else future.result()
+            # No variable holds the future, since its error would then hold this frame in a cycle.
+            start = functools.partial(self._others.call, self._execution, options, inputs)
+            return asyncio.wrap_future(start()) if self._is_async else start().result()
 
         async def call_async(inputs: Mapping[str, Any], outputs: Sequence[str] = ()) -> Outputs:
             return cast(Outputs, await call(inputs, outputs))

@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxserve.control import link as wire
 from onnxserve.control.messages import ProcessEnded
-from onnxserve.core.errors import InvalidInput, ModelFailed, ServeError, quoted
+from onnxserve.core.errors import InvalidInput, ModelFailed, ServeError, quoted, without_frames
 from onnxserve.core.names import parse_version
 from onnxserve.core.sequences import SequenceStep
 from onnxserve.core.tensors import Array, Stack, Value, first_of
@@ -169,7 +169,7 @@ class PythonStandIn(RemoteScheduler):
             return
         except ServeError as error:
             is_named = not isinstance(error, ModelFailed)
-            error = error.with_traceback(None)
+            error = without_frames(error)
             link.send((wire.REPLY, number, error if is_named else named_error(label, error)))
             return
 

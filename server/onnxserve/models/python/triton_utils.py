@@ -253,6 +253,7 @@ def _response_of(call: Future[Any]) -> InferenceResponse:
     try:
         outputs = call.result()
     except errors.ServeError as error:
+        errors.without_frames(error)
         codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
         return InferenceResponse(error=TritonError(str(error), next(codes, TritonError.INTERNAL)))
     arrays = {name: each for name, each in outputs.items() if isinstance(each, np.ndarray)}

@@ -191,7 +191,7 @@ class TaskCall:
         self._arrival: asyncio.Future[None] | None = None
         self._deadline = _NEVER if call.timeout_s is None else time.monotonic() + call.timeout_s
         self._receive_by = self._send_by = _NEVER
-        self._task = asyncio.ensure_future(self._serve(method))
+        self._task: asyncio.Task[None] | None = asyncio.ensure_future(self._serve(method))
         call.offer_reply = self._write_at_once
 
     def on_data(self, data: bytes, is_last: bool) -> None:
@@ -210,7 +210,9 @@ class TaskCall:
     def on_close(self) -> None:
         self._is_over = True
         self._call.offer_request = self._call.offer_reply = None
-        self._task.cancel()
+        if self._task:
+            self._task.cancel()
+            self._task = None  # A cancelled task keeps its frames, which refer to this object.
         self._consume()
         self._call.permit.release()
         end_watch(self._call, "cancelled")  # The task may not have begun.

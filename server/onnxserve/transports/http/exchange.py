@@ -137,6 +137,7 @@ class Exchange(Request):
         self.permit.release()
         if self._task:
             self._task.cancel()
+            self._task = None  # A cancelled task keeps its frames, which refer to this object.
         if self.watch:
             self.watch.end("cancelled")
 
