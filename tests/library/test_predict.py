@@ -1,7 +1,10 @@
 """`Engine.predict`, against onnxruntime called directly."""
 
 import asyncio
+import contextlib
+import gc
 import itertools
+import weakref
 
 import httpx
 import numpy as np
@@ -13,6 +16,7 @@ from onnxserve import DeadlineExceeded, InvalidInput, ModelFailed, ModelNotFound
 from support import zoo
 from support.colour_models import picture
 from support.reference import run_directly
+from support.server import wait_until
 from support.traffic import WIDTH
 
 ROW = np.float32([[1, 2, 3]])
@@ -64,6 +68,21 @@ def test_calls_share_runs_and_nothing_else(engine, as_given):
     assert statistics(engine, "arithmetic")["execution_count"] - before < 16
     for array in itertools.chain.from_iterable(each.values() for each in answers):
         assert array.flags.owndata and array.flags.writeable
+
+
+def test_a_failed_call_frees_its_inputs_without_the_collector(engine):
+    async def fail(x):
+        with contextlib.suppress(InvalidInput):
+            await engine.predict("wide", {"x": x})
+            pytest.fail("the row is too narrow")
+        return weakref.ref(x)
+
+    gc.disable()
+    try:
+        sent = asyncio.run(fail(ROW.copy()))
+        wait_until(lambda: sent() is None, timeout_s=30)
+    finally:
+        gc.enable()
 
 
 def test_rows_that_would_mix_are_not_merged(engine):

@@ -232,6 +232,29 @@ def test_a_calling_model_gets_each_of_tritons_error_codes(pipelines, repository)
     assert post(pipelines, "asking", [[0, 0, 0]]).json() == {"outputs": [*range(8)]}
 
 
+def test_a_failed_call_leaves_the_traceback_of_the_error_being_handled(pipelines, repository):
+    code = """
+        import triton_python_backend_utils as pb
+        def look_up_in_vain(): raise KeyError
+        class TritonPythonModel:
+            def execute(self, requests):
+                try:
+                    look_up_in_vain()
+                except KeyError:
+                    pb.InferenceRequest(model_name="absent", inputs=requests[0].inputs()).exec()
+                    raise
+        """
+    put_code(repository / "falling_back", code)
+    load(pipelines, "falling_back").raise_for_status()
+    assert post(pipelines, "falling_back", [[0, 0, 0]]).status_code == 500
+    pipelines.wait_for_log("in look_up_in_vain")
+
+
+def test_an_error_that_is_its_own_cause_fails_the_load(pipelines, repository):
+    put_code(repository / "own_cause", "error = ValueError('itself')\nraise error from error")
+    assert "raised ValueError in model.py, line 2: itself" in load(pipelines, "own_cause").text
+
+
 def test_tritons_python_models_with_sequences_are_refused(pipelines, repository):
     write(repository / "sequenced/1/model.py", "raise SystemExit")
     write(repository / "sequenced/config.pbtxt", 'backend: "python" sequence_batching {}')

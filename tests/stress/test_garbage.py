@@ -1,4 +1,4 @@
-"""A request that ends badly frees its bytes at once.
+"""A request frees its bytes at once, however it ends.
 
 The collector is prompted by the number of objects and not by their size, so a body that lay in a
 cycle would stay for hundreds of requests, outside every limit.
@@ -14,6 +14,7 @@ import pytest
 from support import v2, zoo
 from support.clients import CLIENTS
 from support.folders import ADMIN, NO_POLL, WITH_ADMIN, write
+from support.pictures import COLOURS_CONFIG, encoded, noise, put_picture_model
 from support.pipelines import put_code, put_config
 from support.raw_grpc import INFER, STREAM, RawGrpc, framed
 from support.raw_http import RawConnection, head
@@ -57,6 +58,19 @@ RESHAPES = {"inputs": {"x": "float32[n]", "shape": "int64[k]"}, "outputs": {"y":
 CALLS_RESHAPE = {
     "calling": "def predict(inputs, models): return models['reshape'](inputs)",
     "awaiting": "async def predict(inputs, models): return await models['reshape'](inputs)",
+    "grouping": """
+        import asyncio
+        async def predict(inputs, models):
+            async with asyncio.TaskGroup() as group:
+                group.create_task(models["reshape"](inputs))
+        """,
+    "triton": """
+        import triton_python_backend_utils as pb
+        class TritonPythonModel:
+            def execute(self, requests):
+                call = pb.InferenceRequest(model_name="reshape", inputs=requests[0].inputs())
+                return [call.exec()]
+        """,
 }
 # One is decoded on the event loop, and the other in a thread.
 XS = [np.ones(LARGE_BYTES // 4, np.float32), np.ones(100_000, np.float32)]
@@ -67,6 +81,7 @@ def watched(tmp_path_factory):
     models, site = tmp_path_factory.mktemp("models"), tmp_path_factory.mktemp("site")
     write(site / "sitecustomize.py", REPORTS_GARBAGE)
     zoo.write(models, "reshape")
+    put_picture_model(models / "colours", config=COLOURS_CONFIG)
     for name, config in (("endless", ""), ("apart", "placement: process")):
         zoo.save(zoo.from_text(ENDLESS), models / f"{name}.onnx")
         write(models / f"{name}.yaml", config)
@@ -118,6 +133,13 @@ def test_a_caller_who_leaves_while_the_body_is_decoded(watched):
     body = json.dumps({"inputs": {"x": [0.5] * 2_000_000, "steps": [2**62]}}).encode()
     with RawConnection(watched) as connection:
         connection.send(head("/v1/models/endless:predict", f"content-length: {len(body)}") + body)
+    assert_all_freed(watched)
+
+
+@pytest.mark.parametrize(("end", "status"), [(None, 200), (-100, 400)])
+def test_a_multipart_upload(watched, end, status):
+    file = encoded(noise(300, 300))[:end]
+    assert watched.http.post("/models/colours", files={"file": file}).status_code == status
     assert_all_freed(watched)
 
 

@@ -2,7 +2,7 @@
 
 import errno
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from itertools import islice
 from typing import TypeVar
 
@@ -149,19 +149,24 @@ def outcome_of(error: BaseException) -> str:
 
 def without_frames(error: Failure) -> Failure:
     """Its frames hold tensors, and often the error itself. Our own faults keep them for the log."""
-    link: BaseException | None = error if isinstance(error, ServeError) else None
-    while link is not None:
-        link.__traceback__, link = None, link.__cause__ or link.__context__
+    if isinstance(error, ServeError):
+        for each in _with_causes(error):
+            each.__traceback__ = None
     return error
 
 
 def is_machine_fault(error: BaseException | None) -> bool:
     """Whether it came of a lack of memory, files or threads, or of a failing disk."""
-    while error is not None:
-        if isinstance(error, MemoryError) or _SHORTAGE.search(str(error)):
-            return True
+    chain = _with_causes(error)
+    return any(isinstance(each, MemoryError) or _SHORTAGE.search(str(each)) for each in chain)
+
+
+def _with_causes(error: BaseException | None) -> Iterable[BaseException]:
+    chain: dict[int, BaseException] = {}
+    while error is not None and id(error) not in chain:  # A model's code may `raise e from e`.
+        chain[id(error)] = error
         error = error.__cause__ or error.__context__
-    return False
+    return chain.values()
 
 
 def is_disk_full(error: OSError) -> bool:

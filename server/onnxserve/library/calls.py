@@ -24,10 +24,10 @@ class Prediction(Request):
         super().__init__(Permit(worker.wiring.budget), headers)
         self.codec, self.body = _CODEC, body
         self._worker = worker
-        self._outputs: asyncio.Future[Outputs] = asyncio.get_running_loop().create_future()
+        self._outputs: asyncio.Future[Outputs] | None = None
 
     async def outputs(self) -> Outputs:
-        bridge = self._worker.bridge
+        bridge, self._outputs = self._worker.bridge, asyncio.get_running_loop().create_future()
         bridge.expect(self._outputs, self.abandon)
         try:
             bridge.to_engine(self._submit)
@@ -37,6 +37,7 @@ class Prediction(Request):
             raise
         finally:
             bridge.forget(self._outputs)
+            self._outputs = None  # Its error holds this frame, and so the body, in a cycle.
 
     def answer(self, reply: Reply) -> None:
         assert isinstance(reply, ArrayReply) and self.served_version is not None
@@ -67,7 +68,8 @@ class Prediction(Request):
 
     def _end(self, outcome: Outputs | Exception) -> None:
         self.permit.release()
-        self._worker.bridge.settle(self._outputs, outcome)
+        if outputs := self._outputs:
+            self._worker.bridge.settle(outputs, outcome)
 
 
 async def ask(worker: LocalWorker, question: Callable[[Service], Awaitable[Result]]) -> Result:

@@ -40,7 +40,7 @@ _MAX_MESSAGE_BYTES = 2000
 def refusal_for(error: Exception, request_id: str) -> Refusal:
     """An error that is not in the table is our fault: its detail goes to the log alone.
 
-    Every request's error ends here, so this is also where it lets go of its frames.
+    The error has then done its work, and lets go of its frames.
     """
     errors.without_frames(error)
     for kind in type(error).__mro__:

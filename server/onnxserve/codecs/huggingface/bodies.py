@@ -112,7 +112,10 @@ def _read_form(body: bytes, content_type: bytes) -> tuple[list[File], list[tuple
             boundary=multipart.parse_options_header(content_type)[1].get(b"boundary"),
             config={"MAX_MEMORY_FILE_SIZE": math.inf},
         )
-        parser.write(body)
+        try:
+            parser.write(body)
+        finally:
+            parser.parser = None  # Its callbacks refer back to it, and hold the files in a cycle.
     except (ValueError, LookupError) as error:
         raise InvalidInput(f"the multipart upload is malformed: {quoted(str(error))}") from None
     if not has_ended:

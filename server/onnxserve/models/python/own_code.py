@@ -84,6 +84,7 @@ class OwnCode(Code):
             return self._checked(returned, execution)
         except BaseException as error:
             while isinstance(error, BaseExceptionGroup):  # As a TaskGroup raises.
+                error.__traceback__ = None  # It holds the inputs, and the group itself.
                 error = error.exceptions[0]
             is_stopped = (
                 isinstance(error, asyncio.CancelledError) and not execution.wanted_members()

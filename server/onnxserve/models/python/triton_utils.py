@@ -253,7 +253,8 @@ def _response_of(call: Future[Any]) -> InferenceResponse:
     try:
         outputs = call.result()
     except errors.ServeError as error:
-        errors.without_frames(error)
+        # Its frames hold the call in a cycle. Its context is the model's own, and keeps its frames.
+        error.__traceback__ = error.__context__ = None
         codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
         return InferenceResponse(error=TritonError(str(error), next(codes, TritonError.INTERNAL)))
     arrays = {name: each for name, each in outputs.items() if isinstance(each, np.ndarray)}
