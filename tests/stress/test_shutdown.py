@@ -1,14 +1,17 @@
 """SIGTERM fails no accepted request, and old connections are asked to move on."""
 
 import signal
+import subprocess
 import time
 
 import grpc
 import httpx
+import numpy as np
 import pytest
 
 from support import v2, zoo
 from support.folders import put_model
+from support.raw_grpc import RawGrpc, framed
 from support.refusals import Refused
 from support.server import wait_until
 from support.stubs import InferenceStub
@@ -62,6 +65,30 @@ def test_an_open_stream_does_not_hold_the_shutdown_up(start_server, tmp_path):
     server.process.terminate()
     assert replies.code() == grpc.StatusCode.UNAVAILABLE
     assert server.process.wait(timeout=10) == 0
+
+
+@pytest.mark.grpc
+def test_a_silent_connection_does_not_hold_the_shutdown_up(start_server, tmp_path):
+    server = start_server(zoo.write(tmp_path, "constant"), "--drain-timeout=1000")
+    with RawGrpc(server) as connection:
+        connection.round_trip()
+        server.process.terminate()
+        assert server.process.wait(timeout=15) == 0
+    assert server.errors() == ""
+
+
+@pytest.mark.grpc
+def test_a_reply_that_is_read_slowly_is_not_cut_off(start_server, tmp_path):
+    server, count = start_server(zoo.write(tmp_path, "filled")), 4_000_000
+    request = v2.grpc_request("filled", {"shape": np.array([count])}).SerializeToString()
+    with RawGrpc(server, window_bytes=2**30) as connection:
+        connection.send(call := connection.begin(), framed(request))
+        connection.until(lambda: connection.outcomes[call].data)
+        server.process.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(timeout=5)
+        outcome = connection.outcome(call)
+    assert outcome.status == 0 and len(outcome.data) > 4 * count
 
 
 @pytest.mark.grpc

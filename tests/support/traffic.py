@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import os
 import threading
 import time
 
@@ -14,6 +15,7 @@ from support.server import wait_until
 
 WIDTH = 64
 _CLIENTS = ("tensorproto-binary-raw", "v2-grpc-raw", "v2-rest-binary")
+_HTTP_CLIENT_COUNT = sum("grpc" not in name for name in _CLIENTS)
 _LONGEST_S = 120
 
 
@@ -57,16 +59,15 @@ class Traffic(Callers):
         wait_until(lambda: [self._latest.get(name) for name in _CLIENTS] == [fill] * len(_CLIENTS))
 
     def failures_apart_from_closing(self):
-        """In the instant that a listener closes, the kernel may reset one connection that no
-        worker has accepted, and grpcio may cancel one call that no handler has seen."""
-        rest = list(self.failures)
-        for is_excused in (
-            lambda error: isinstance(error, httpx.ReadError),
-            lambda error: getattr(error, "status", None) == grpc.StatusCode.CANCELLED,
-        ):
-            for error in [each for each in rest if is_excused(each)][:1]:
-                rest.remove(error)
-        return rest
+        """In the instant that a listener closes, the kernel may reset each HTTP caller's connection
+        that no worker has accepted, and grpcio may cancel calls that no handler has seen."""
+        # httpx raises the second if the reset comes while it is still sending.
+        resets = (httpx.ReadError, httpx.RemoteProtocolError)
+        excused = [each for each in self.failures if isinstance(each, resets)][:_HTTP_CLIENT_COUNT]
+        if os.environ.get("ONNXSERVE_GRPC_ENGINE") == "grpcio":
+            cancelled = grpc.StatusCode.CANCELLED
+            excused += [each for each in self.failures if getattr(each, "status", 0) == cancelled]
+        return [each for each in self.failures if each not in excused]
 
     def _call(self, server, model, client):
         deadline = time.monotonic() + _LONGEST_S

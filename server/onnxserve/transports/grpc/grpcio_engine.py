@@ -4,6 +4,7 @@ Every method is mounted as a stream of requests, so that a call's key and the li
 before its message is read.
 """
 
+import asyncio
 import contextlib
 import functools
 import logging
@@ -26,6 +27,7 @@ from onnxserve.transports.grpc.calls import (
 from onnxserve.transports.statuses import refusal_for
 
 _INT_MAX = 2**31 - 1
+_LAST_REPLY_S = 2.0
 _MAX_UNTAKEN_CALLS = 8 * MAX_CALLS_PER_CONNECTION
 
 # grpcio logs a traceback when a caller leaves just as its reply is sent, which is nobody's fault.
@@ -37,7 +39,7 @@ logging.getLogger("grpc._cython.cygrpc").addFilter(
 class GrpcioServer:
     def __init__(self, methods: Sequence[GrpcMethod], settings: Settings, calls: Calls) -> None:
         self._settings = settings
-        table = _MethodTable(methods, calls)
+        self._table = table = _MethodTable(methods, calls)
         self._server = grpc.aio.server(handlers=[table], options=_options(settings))
         self._tls: TlsFiles | None = None
         self._tls_in_use: TlsFiles | None = None
@@ -63,7 +65,13 @@ class GrpcioServer:
         await self._server.start()
 
     async def drain(self) -> None:
-        await self._server.stop(self._settings.drain_timeout_s + 1)
+        """By itself, grpcio would also wait out a connection that was made just as it stopped."""
+        stopping = asyncio.ensure_future(self._server.stop(self._settings.drain_timeout_s + 1))
+        while not stopping.done():
+            had_calls = bool(self._table.open_count)
+            await asyncio.wait([stopping], timeout=_LAST_REPLY_S)
+            if not (had_calls or self._table.open_count):
+                await self._server.stop(None)
 
     def _renewed_configuration(self) -> grpc.ServerCertificateConfiguration | None:
         """A thread of grpcio's calls it before each handshake."""
@@ -102,6 +110,7 @@ def _options(settings: Settings) -> list[tuple[str, int]]:
 class _MethodTable(grpc.GenericRpcHandler):  # type: ignore[misc]
     def __init__(self, methods: Sequence[GrpcMethod], calls: Calls) -> None:
         self._calls = calls
+        self.open_count = 0  # A call counts until its reply has been written.
         self._handlers = {
             method.path: self._unary(method)
             if isinstance(method, UnaryMethod)
@@ -150,7 +159,12 @@ class _MethodTable(grpc.GenericRpcHandler):  # type: ignore[misc]
             for name, value in context.invocation_metadata()
         }
         peer = functools.partial(_peer_address, context)
+        self.open_count += 1
+        context.add_done_callback(self._count_end)
         return self._calls.new_call(method, headers, context.time_remaining(), peer)
+
+    def _count_end(self, _: object) -> None:
+        self.open_count -= 1
 
 
 def _peer_address(context: grpc.aio.ServicerContext) -> str:
