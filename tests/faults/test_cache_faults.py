@@ -189,6 +189,12 @@ def test_whose_fault_a_failed_load_is(cause, is_the_machines):
     assert is_machine_fault(failure) == is_the_machines
 
 
+def test_an_error_that_is_its_own_cause_is_judged():
+    error = ValueError("itself")
+    error.__cause__ = error
+    assert not is_machine_fault(error)
+
+
 def test_a_cache_in_the_temporary_folder_is_not_taken_over_by_another_user(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setenv("XDG_CACHE_HOME", str(write(tmp_path / "a file", "")))

@@ -250,11 +250,6 @@ def test_a_failed_call_leaves_the_traceback_of_the_error_being_handled(pipelines
     pipelines.wait_for_log("in look_up_in_vain")
 
 
-def test_an_error_that_is_its_own_cause_fails_the_load(pipelines, repository):
-    put_code(repository / "own_cause", "error = ValueError('itself')\nraise error from error")
-    assert "raised ValueError in model.py, line 2: itself" in load(pipelines, "own_cause").text
-
-
 def test_tritons_python_models_with_sequences_are_refused(pipelines, repository):
     write(repository / "sequenced/1/model.py", "raise SystemExit")
     write(repository / "sequenced/config.pbtxt", 'backend: "python" sequence_batching {}')
